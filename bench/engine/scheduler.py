@@ -8,12 +8,16 @@
 Every decoding sequence gets a token in each step. What is left of the token budget goes to the
 unfinished prefill, then to the head of the waiting queue while it has a slot and its whole prompt
 fits. Only a running sequence that needs a block preempts another.
+
+An asynchronous engine schedules a step when the one before it begins. So a step that follows
+another knows only of the arrivals and aborts that had come by then.
 """
 
 import heapq
 from collections import deque
 from dataclasses import dataclass
 from itertools import count
+from random import Random
 from typing import NamedTuple
 
 from app.governor.signals import EngineSample
@@ -75,8 +79,12 @@ class Engine:
         self._finishing: dict[int, list[Sequence]] = {}
 
         self._ends_at: float | None = None
-        self._last_ended_at = 0.0
+        self._began_at = self._last_ended_at = 0.0
+        self._random = Random(0)
+        self._attended = 0
         self._aborted: list[Sequence] = []
+        self._aborted_late: list[int] = []
+        """The lengths of aborted sequences that were already in the next step."""
         self._queries = self._hits = self._preemptions = 0
 
     def submit(self, sequence: Sequence, now: float) -> None:
@@ -113,23 +121,27 @@ class Engine:
 
     def begin(self, now: float) -> float:
         """Schedule a step, and return when it ends."""
-        profile, arriving = self.profile, self._arriving
-        while arriving and arriving[0].sent_at + profile.arrival_seconds <= now:
-            sequence = arriving.popleft()
-            if sequence.state is State.ARRIVING:
-                self._enqueue(sequence)
+        profile = self.profile
+        overlapped = self._may_overlap() and now == self._last_ended_at
+        if overlapped:
+            self._receive(self._began_at, now)
+            overlapped = bool(self._decoding or self._prefilling or self._waiting)
+        if not overlapped:
+            self._receive(now, now)
+            self._aborted_late.clear()
 
-        phase = self._steps.value % profile.block_size
-        preempted = self._make_room(phase)
-        self._cache.allocate(self._growing[phase])
-        budget = left = profile.max_step_tokens - len(self._decoding)
-        for sequence in self._prefilling:
-            left -= self._prefill(sequence, left)
-        if self._waiting and not preempted:
-            left = self._admit(left, now)
-
-        duration = profile.duration(budget - left, len(self._decoding), self._context)
-        self._ends_at = now + duration * self.slowness
+        self._attended, late = 0, self._aborted_late
+        prefill_tokens = self._schedule(now)
+        duration = profile.duration(
+            prefill_tokens,
+            len(self._decoding) + len(late),
+            self._context + sum(late),
+            self._attended,
+        )
+        late.clear()
+        duration *= self._random.lognormvariate(0, profile.noise) if profile.noise else 1.0
+        duration += 0.0 if overlapped else profile.host_seconds
+        self._began_at, self._ends_at = now, now + duration * self.slowness
         return self._ends_at
 
     def finish(self) -> Step:
@@ -144,6 +156,7 @@ class Engine:
             unseen = sequence.state is State.DECODING
             self._withdraw(sequence, State.ABORTED)
             sequence.offset -= unseen
+            self._aborted_late += [sequence.length] * unseen
 
         if self._decoded is None:
             self._decoded = tuple(self._decoding)
@@ -186,6 +199,28 @@ class Engine:
             kv_tokens=self._cache.blocks * self.profile.block_size,
             prefix_caching=self.profile.prefix_caching,
         )
+
+    def _may_overlap(self) -> bool:
+        return self.profile.asynchronous
+
+    def _receive(self, until: float, now: float) -> None:
+        arriving = self._arriving
+        while arriving and arriving[0].sent_at + self.profile.arrival_seconds <= until:
+            sequence = arriving.popleft()
+            if sequence.state is State.ARRIVING:
+                self._enqueue(sequence)
+
+    def _schedule(self, now: float) -> int:
+        """Choose the content of a step, and return its prefill tokens."""
+        phase = self._steps.value % self.profile.block_size
+        preempted = self._make_room(phase)
+        self._cache.allocate(self._growing[phase])
+        budget = left = self.profile.max_step_tokens - len(self._decoding)
+        for sequence in self._prefilling:
+            left -= self._prefill(sequence, left)
+        if self._waiting and not preempted:
+            left = self._admit(left, now)
+        return budget - left
 
     def _read_gauges(self) -> None:
         self.counters.running = len(self._decoding) + len(self._prefilling)
@@ -245,6 +280,7 @@ class Engine:
         sequence.computed = min(sequence.length, before + budget)
         cache.allocate(cache.blocks_for(sequence.computed) - cache.blocks_for(before))
         cache.share(sequence, sequence.computed)
+        self._attended += (sequence.computed**2 - before**2) // 2
         return sequence.computed - before
 
     def _end_prefill(self, sequence: Sequence, step: Step) -> None:
