@@ -79,11 +79,12 @@ class KVCache:
                     run.cached = blocks
                     self._evictable.pop(name, None)
 
-    def release(self, sequence: Sequence, tokens: int) -> None:
+    def release(self, sequence: Sequence, tokens: int, evict_first: bool = False) -> None:
         """Free all the blocks of a sequence that has computed `tokens`."""
         self.share(sequence, tokens)
         self.free += self.blocks_for(tokens)
-        for name, blocks in reversed(list(self._stretches(sequence, tokens))):
+        stretches = list(self._stretches(sequence, tokens))
+        for name, blocks in stretches if evict_first else reversed(stretches):
             run = self._runs[name]
             del run.holders[sequence]
             unpinned = run.pinned - max(run.holders.values(), default=0)
@@ -92,7 +93,7 @@ class KVCache:
                 run.pinned -= unpinned
                 self._evictable_blocks += unpinned
                 self._evictable[name] = run
-                self._evictable.move_to_end(name)
+                self._evictable.move_to_end(name, last=not evict_first)
 
     def _stretches(self, sequence: Sequence, tokens: int) -> Iterator[tuple[Hashable, int]]:
         """Each name, and its number of full blocks within the first `tokens`."""

@@ -34,6 +34,8 @@ class Profile:
     """The time to prepare a step. It shows only when no other step runs meanwhile."""
     noise: float = 0.0
     """The standard deviation of a step's time, as a share of it."""
+    plugin: bool = False
+    """The policy of `slackwater_vllm` paces batch work."""
 
     def duration(
         self, prefill_tokens: int, decoding: int, context_tokens: int, attended: int = 0

@@ -111,7 +111,7 @@ class Engine:
 
     def next_start(self, now: float) -> float | None:
         """When the next step can begin; None if there is nothing to do."""
-        if self._decoding or self._prefilling or self._waiting:
+        if self._has_work():
             return now
         while self._arriving and self._arriving[0].state is State.ABORTED:
             self._arriving.popleft()
@@ -121,27 +121,17 @@ class Engine:
 
     def begin(self, now: float) -> float:
         """Schedule a step, and return when it ends."""
-        profile = self.profile
         overlapped = self._may_overlap() and now == self._last_ended_at
         if overlapped:
             self._receive(self._began_at, now)
-            overlapped = bool(self._decoding or self._prefilling or self._waiting)
+            overlapped = self._has_work()
         if not overlapped:
             self._receive(now, now)
             self._aborted_late.clear()
 
-        self._attended, late = 0, self._aborted_late
-        prefill_tokens = self._schedule(now)
-        duration = profile.duration(
-            prefill_tokens,
-            len(self._decoding) + len(late),
-            self._context + sum(late),
-            self._attended,
-        )
-        late.clear()
-        duration *= self._random.lognormvariate(0, profile.noise) if profile.noise else 1.0
-        duration += 0.0 if overlapped else profile.host_seconds
-        self._began_at, self._ends_at = now, now + duration * self.slowness
+        self._attended = 0
+        self._began_at, self._ends_at = now, now + self._run(now, overlapped)
+        self._aborted_late.clear()
         return self._ends_at
 
     def finish(self) -> Step:
@@ -200,6 +190,9 @@ class Engine:
             prefix_caching=self.profile.prefix_caching,
         )
 
+    def _has_work(self) -> bool:
+        return bool(self._decoding or self._prefilling or self._waiting)
+
     def _may_overlap(self) -> bool:
         return self.profile.asynchronous
 
@@ -210,12 +203,23 @@ class Engine:
             if sequence.state is State.ARRIVING:
                 self._enqueue(sequence)
 
-    def _schedule(self, now: float) -> int:
-        """Choose the content of a step, and return its prefill tokens."""
+    def _run(self, now: float, overlapped: bool) -> float:
+        """Choose the content of a step, and return the time that it takes."""
+        return self._duration(self._schedule(now, self.profile.max_step_tokens), overlapped)
+
+    def _duration(self, prefill_tokens: int, overlapped: bool) -> float:
+        profile, late = self.profile, self._aborted_late
+        decoding, context = len(self._decoding) + len(late), self._context + sum(late)
+        seconds = profile.duration(prefill_tokens, decoding, context, self._attended)
+        seconds *= self._random.lognormvariate(0, profile.noise) if profile.noise else 1.0
+        return (seconds + (0.0 if overlapped else profile.host_seconds)) * self.slowness
+
+    def _schedule(self, now: float, most_tokens: int) -> int:
+        """Returns the step's prefill tokens."""
         phase = self._steps.value % self.profile.block_size
-        preempted = self._make_room(phase)
+        preempted = self._make_room(phase, most_tokens)
         self._cache.allocate(self._growing[phase])
-        budget = left = self.profile.max_step_tokens - len(self._decoding)
+        budget = left = most_tokens - len(self._decoding)
         for sequence in self._prefilling:
             left -= self._prefill(sequence, left)
         if self._waiting and not preempted:
@@ -232,23 +236,28 @@ class Engine:
         self._waiting += 1
         heapq.heappush(self._queue, (sequence.rank, sequence))
 
-    def _make_room(self, phase: int) -> bool:
+    def _make_room(self, phase: int, most_tokens: int) -> bool:
         """Preempt until all that runs has its blocks for this step. Says whether any was."""
         cache, before = self._cache, self._preemptions
         while True:
             needed = self._growing[phase]
             for sequence in self._prefilling:
-                budget = self.profile.max_step_tokens - len(self._decoding)
+                budget = most_tokens - len(self._decoding)
                 upto = min(sequence.length, sequence.computed + budget)
                 needed += cache.blocks_for(upto) - cache.blocks_for(sequence.computed)
             if needed <= cache.free:
                 return self._preemptions > before
-            victim = max([*self._decoding, *self._prefilling], key=lambda s: s.rank)
-            if victim.state is State.DECODING:
-                victim.preempted_token_at = self._last_ended_at
-            self._withdraw(victim, State.WAITING)
-            self._enqueue(victim)
-            self._preemptions += 1
+            self._preempt(max(self._running(), key=lambda s: s.rank))
+
+    def _running(self) -> list[Sequence]:
+        return [*self._decoding, *self._prefilling]
+
+    def _preempt(self, victim: Sequence) -> None:
+        if victim.state is State.DECODING:
+            victim.preempted_token_at = self._last_ended_at
+        self._withdraw(victim, State.WAITING)
+        self._enqueue(victim)
+        self._preemptions += 1
 
     def _admit(self, budget: int, now: float) -> int:
         cache = self._cache
@@ -304,6 +313,9 @@ class Engine:
             return
 
         self._prefilling.remove(sequence)
+        self._start_decoding(sequence)
+
+    def _start_decoding(self, sequence: Sequence) -> None:
         sequence.state, sequence.steps = State.DECODING, self._steps
         sequence.offset -= self._steps.value
         self._decoding[sequence] = self._decoded = None
@@ -314,19 +326,26 @@ class Engine:
     def _phase(self, sequence: Sequence) -> int:
         return (self._steps.value - (sequence.length - 1)) % self.profile.block_size
 
+    def _stop_decoding(self, sequence: Sequence) -> None:
+        del self._decoding[sequence]
+        self._decoded = None
+        self._context -= sequence.length
+        self._growing[self._phase(sequence)] -= 1
+        if due := self._finishing.get(sequence.output_tokens - sequence.offset):
+            due.remove(sequence)
+        sequence.offset, sequence.steps = sequence.generated, None
+        sequence.computed = sequence.length - 1
+
     def _withdraw(self, sequence: Sequence, state: State) -> None:
         if sequence.state is State.WAITING:
             self._waiting -= 1
         elif sequence.state is State.PREFILLING:
             self._prefilling.remove(sequence)
-            self._cache.release(sequence, sequence.computed)
+            self._release(sequence)
         elif sequence.state is State.DECODING:
-            del self._decoding[sequence]
-            self._decoded = None
-            self._context -= sequence.length
-            self._growing[self._phase(sequence)] -= 1
-            if due := self._finishing.get(sequence.output_tokens - sequence.offset):
-                due.remove(sequence)
-            sequence.offset, sequence.steps = sequence.generated, None
-            self._cache.release(sequence, sequence.length - 1)
+            self._stop_decoding(sequence)
+            self._release(sequence)
         sequence.state = state
+
+    def _release(self, sequence: Sequence) -> None:
+        self._cache.release(sequence, sequence.computed)

@@ -20,6 +20,10 @@ class State(Enum):
     WAITING = auto()
     PREFILLING = auto()
     DECODING = auto()
+    HELD = auto()
+    """The plugin keeps it out of the step, and it keeps its KV."""
+    QUEUED = auto()
+    """The plugin has yet to let it in."""
     FINISHED = auto()
     ABORTED = auto()
 

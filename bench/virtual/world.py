@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from app.governor.signals import ChatAnswered, ChatArrived, ChatEnded
-from bench.engine import Engine, Profile, Sequence, Step
+from bench.engine import Profile, Sequence, Step, engine_for
 from bench.results import ChatTiming, Run
 from bench.virtual.clock import Clock
 from bench.virtual.senders import Fixed, Sender
@@ -15,7 +15,7 @@ class World:
         self, profile: Profile, chats: Iterable[ChatRequest], sender: Sender, seconds: float
     ) -> None:
         self.clock = Clock()
-        self.engine = Engine(profile)
+        self.engine = engine_for(profile)
         self.result = Run(seconds)
         self._sender = sender
         self._timings: list[ChatTiming | None] = []

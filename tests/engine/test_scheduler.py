@@ -1,4 +1,6 @@
 from dataclasses import replace
+from itertools import pairwise
+from statistics import mean, pstdev
 
 import pytest
 from hypothesis import given, settings
@@ -33,11 +35,33 @@ class Run:
 
 
 def test_a_step_costs_its_prefill_its_decodes_and_their_context():
-    run = Run(H100)
+    run = Run(H100, noise=0)
     run.submit(1000, 5)
     first = run.step().ended_at
-    assert first == pytest.approx((6794 + 19.8 * 1000) * 1e-6)
+    host, mixing, attention = 1000, 300, 0.001 * 1000**2 / 2
+    assert first == pytest.approx((6794 + 19.8 * 1000 + host + mixing + attention) * 1e-6)
     assert run.step().ended_at - first == pytest.approx((6794 + 22.6 + 0.0429 * 1001) * 1e-6)
+
+
+@pytest.mark.parametrize(("asynchronous", "steps"), [(False, 1), (True, 2)])
+def test_an_arrival_misses_the_step_that_is_already_scheduled(asynchronous, steps):
+    run = Run(H100, asynchronous=asynchronous)
+    run.submit(8, 20)
+    run.step()
+    late = run.submit(8, 2)
+    assert [late in run.step().prefilled for _ in range(steps)][-1]
+    assert late.generated == 1
+
+
+def test_steps_are_noisy_and_repeatable():
+    def times():
+        run = Run(H100, context_token_seconds=0)
+        run.submit(8, 400)
+        ends = [run.step().ended_at for _ in range(400)]
+        return [after - before for before, after in pairwise(ends)]
+
+    assert times() == times()
+    assert pstdev(times()) / mean(times()) == pytest.approx(H100.noise, rel=0.2)
 
 
 @pytest.mark.parametrize("by_priority", [True, False])

@@ -1,0 +1,191 @@
+"""The simulated engine with the plugin's own policy in it. This is its `slackwater_vllm.engine`."""
+
+import heapq
+from bisect import insort
+from collections.abc import Iterator
+from operator import attrgetter
+
+from bench.engine.profiles import Profile
+from bench.engine.scheduler import Engine, Step
+from bench.engine.sequence import Sequence, State
+from slackwater_vllm.policy import Candidate, Load, Pacer
+from slackwater_vllm.policy.packing import KV_RESERVE
+from slackwater_vllm.report import Report
+from slackwater_vllm.settings import Settings
+
+# vLLM sleeps for so long after a step with nothing in it.
+_EMPTY_STEP_SECONDS = 0.001
+
+_rank = attrgetter("rank")
+
+
+def engine_for(profile: Profile) -> Engine:
+    return PluginEngine(profile) if profile.plugin else Engine(profile)
+
+
+class PluginEngine(Engine):
+    def __init__(self, profile: Profile) -> None:
+        super().__init__(profile)
+        self.pacer = Pacer(0.0)
+        self._chats: dict[Sequence, None] = {}
+        self._resident: list[Sequence] = []
+        """Batch sequences that hold KV, the most urgent first."""
+        self._queued: list[Sequence] = []
+        self._served: set[Sequence] = set()
+        self._schedules = 0
+        self._scheduled_at = 0.0
+        self._empty = False
+
+    def configure(self, settings: Settings) -> None:
+        self.pacer.configure(settings)
+
+    def report(self, now: float) -> Report:
+        return self.pacer.report(now, len(self._resident) + len(self._queued), self._schedules)
+
+    def finish(self) -> Step:
+        step = super().finish()
+        if not self._empty:
+            self.pacer.step_ended(step.ended_at)
+        for sequence in step.prefilled:
+            if sequence in self._chats and sequence.first_token_at == step.ended_at:
+                self.pacer.chat_answered(sequence, step.ended_at)
+        for sequence in [one for one in self._chats if one.state in _ENDED]:
+            del self._chats[sequence]
+            self.pacer.chat_ended(sequence, step.ended_at, sequence.generated)
+        return step
+
+    def _has_work(self) -> bool:
+        return bool(self._chats or self._resident or self._queued)
+
+    def _may_overlap(self) -> bool:
+        return super()._may_overlap() and not (self.pacer.steps_singly or self._empty)
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        if sequence in self._chats or sequence.priority < self.pacer.settings.batch_priority:
+            if sequence not in self._chats:
+                self._chats[sequence] = None
+                self.pacer.chat_arrived(
+                    sequence, self._scheduled_at, sequence.sent_at, sequence.prompt_tokens
+                )
+            super()._enqueue(sequence)
+        else:
+            sequence.state = State.QUEUED
+            insort(self._queued, sequence, key=_rank)
+
+    def _receive(self, until: float, now: float) -> None:
+        self._scheduled_at = now
+        super()._receive(until, now)
+
+    def _run(self, now: float, overlapped: bool) -> float:
+        self._schedules += 1
+        self._make_room_for_chat()
+        decoding = [one for one in self._chats if one.state is State.DECODING]
+        prefills = [one for one in self._chats if one.state in (State.WAITING, State.PREFILLING)]
+        context = sum(one.length for one in decoding)
+        wanted = Load(len(decoding), sum(one.length for one in prefills), context)
+        most = self.profile.max_step_tokens
+        work = self.pacer.plan(now, wanted, self._candidates(), most - int(wanted.tokens))
+
+        self._serve([one.request for one in work.chosen])
+        tokens = self._schedule(now, len(decoding) + work.tokens if work.chosen else most)
+        self._requeue_refused()
+
+        self._empty = not (tokens or self._decoding)
+        if self._empty:
+            return _EMPTY_STEP_SECONDS
+        # Chat's prefill and batch work are never in one step.
+        prefill = Load(0, tokens, 0, self._attended)
+        chat = Load(len(decoding), 0, context)
+        batch = Load(len(self._decoding) - len(decoding), 0, self._context - context)
+        chat, batch = (chat, batch.plus(prefill)) if work.chosen else (chat.plus(prefill), Load())
+        self.pacer.step_began(now, chat, batch, len(self._served), overlapped)
+        return self._duration(tokens, overlapped)
+
+    def _candidates(self) -> Iterator[Candidate]:
+        for sequence in heapq.merge(self._resident, self._admissible(), key=_rank):
+            if sequence.state is State.DECODING or self._is_held_decode(sequence):
+                yield Candidate(sequence, 1, sequence.length, decodes=True)
+                continue
+            queued = sequence.state is State.QUEUED
+            computed = self._cache.look_up(sequence)[0] if queued else sequence.computed
+            yield Candidate(sequence, sequence.length - computed, computed, decodes=False)
+
+    def _admissible(self) -> Iterator[Sequence]:
+        cache, taken = self._cache, len(self._resident) + len(self._chats)
+        free = cache.free - KV_RESERVE * cache.blocks
+        for sequence in self._queued:
+            free -= cache.blocks_for(sequence.length)
+            if taken >= self.profile.max_sequences or (free < 0 and taken):
+                return
+            taken += 1
+            yield sequence
+
+    def _serve(self, chosen: list[Sequence]) -> None:
+        """Put these in the step, and take all other batch work out."""
+        before, self._served = self._served, set(chosen)
+        for sequence in before - self._served:
+            if sequence.state is State.DECODING:
+                self._stop_decoding(sequence)
+            else:
+                self._prefilling.remove(sequence)
+            sequence.state = State.HELD
+        for sequence in [one for one in chosen if one not in before]:
+            if self._is_held_decode(sequence):
+                self._start_decoding(sequence)
+            elif sequence.state is State.HELD:
+                sequence.state = State.PREFILLING
+                self._prefilling.append(sequence)
+            else:
+                self._queued.remove(sequence)
+                insort(self._resident, sequence, key=_rank)
+                super()._enqueue(sequence)
+
+    def _requeue_refused(self) -> None:
+        if self._served and self._waiting:
+            self._queue.clear()
+            for sequence in [one for one in self._served if one.state is State.WAITING]:
+                self._withdraw(sequence, State.WAITING)
+                self._enqueue(sequence)
+
+    def _make_room_for_chat(self) -> None:
+        cache = self._cache
+        waiting = [one for one in self._chats if one.state is State.WAITING]
+        blocks = sum(cache.blocks_for(one.length) + 1 for one in waiting) + len(self._chats)
+        while (
+            waiting
+            and self._resident
+            and (
+                len(self._resident) + len(self._chats) > self.profile.max_sequences
+                or cache.free < blocks
+            )
+        ):
+            self._preempt(self._resident[-1])
+
+    def _running(self) -> list[Sequence]:
+        return super()._running() + [one for one in self._resident if one.state is State.HELD]
+
+    def _withdraw(self, sequence: Sequence, state: State) -> None:
+        if sequence.state is State.QUEUED:
+            self._queued.remove(sequence)
+        elif sequence.state is not State.ARRIVING and sequence not in self._chats:
+            if sequence.state is State.HELD:
+                self._release(sequence)
+            if sequence.state is not State.ABORTED:
+                self._resident.remove(sequence)
+            self._served.discard(sequence)
+        super()._withdraw(sequence, state)
+
+    def _release(self, sequence: Sequence) -> None:
+        self._cache.release(sequence, sequence.computed, evict_first=sequence not in self._chats)
+
+    def _read_gauges(self) -> None:
+        super()._read_gauges()
+        self.counters.running += len(self._resident) - len(self._served)
+
+    @staticmethod
+    def _is_held_decode(sequence: Sequence) -> bool:
+        caught_up = sequence.generated > 0 and sequence.computed == sequence.length - 1
+        return sequence.state is State.HELD and caught_up
+
+
+_ENDED = (State.FINISHED, State.ABORTED)

@@ -1,0 +1,145 @@
+"""The methods of vLLM's scheduler that pacing wraps.
+
+Between calls, every request is where the stock scheduler would have it. So after any fault of our
+own, it is enough to stop.
+"""
+
+import json
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from slackwater_vllm.engine.eviction import BatchFirstEviction
+from slackwater_vllm.engine.selection import Selection
+from slackwater_vllm.engine.tracker import Tracker
+from slackwater_vllm.report import Report
+
+log = logging.getLogger("vllm.slackwater")
+
+T = TypeVar("T")
+REPORT_PREFIX = "slackwater-report:"
+_REPORT_SECONDS = 0.25
+
+if TYPE_CHECKING:
+    Stock = Any
+else:
+    Stock = object
+
+
+class Pacing(Stock):  # type: ignore[misc]
+    """Goes in front of `Scheduler` or `AsyncScheduler`. Arguments pass through unread."""
+
+    reports = False
+    tracker: Tracker | None = None
+    """None while it is the stock scheduler."""
+    _selection: Selection | None = None
+    _report_at = 0.0
+
+    def start_pacing(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self.tracker = tracker = Tracker(self, clock)
+        manager = self.kv_cache_manager
+        eviction = BatchFirstEviction(manager)
+        queue = manager.block_pool.free_block_queue
+        allocate, free, pop = manager.allocate_slots, manager.free, queue.popleft_n
+
+        def allocate_slots(request: Any, *args: Any, **kwargs: Any) -> Any:
+            while (blocks := allocate(request, *args, **kwargs)) is None:
+                if not (self._selection and self._guarded(self._selection.make_room, request)):
+                    break
+            return blocks
+
+        def free_request(request: Any, *args: Any, **kwargs: Any) -> Any:
+            self._guarded(lambda: eviction.freeing(request, tracker.is_batch(request)))
+            return free(request, *args, **kwargs)
+
+        def popleft_n(count: int) -> Any:
+            blocks: list[Any] = []
+            self._guarded(eviction.take, count, pop, blocks)
+            return blocks + pop(count - len(blocks))
+
+        manager.allocate_slots, manager.free = allocate_slots, free_request
+        queue.popleft_n = popleft_n
+        log.info("Slackwater paces batch work: %s", tracker.pacer.settings)
+
+    def stop_pacing(self) -> None:
+        """Call it while handling the exception that is the cause."""
+        log.exception("Slackwater's plugin failed. From now on this is vLLM's stock scheduler.")
+        self.tracker, self._report_at = None, 0.0
+
+    def add_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        result = super().add_request(request, *args, **kwargs)
+        if self.tracker:
+            self._guarded(self.tracker.added, request)
+        return result
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        tracker = self.tracker
+        if tracker is None:
+            return super().schedule(*args, **kwargs)
+        self._guarded(tracker.scheduling)
+        if not tracker.batch:
+            output = super().schedule(*args, **kwargs)
+        else:
+            selection = self._selection = Selection(self, tracker)
+            self._guarded(selection.hide)
+            if self.tracker is None:
+                selection.restore()
+            try:
+                output = super().schedule(*args, **kwargs)
+            finally:
+                self._selection = None
+                selection.restore()
+            # The model runner has to hear of these even if pacing has just failed.
+            if selection.preempted:
+                output.preempted_req_ids = {*output.preempted_req_ids, *selection.preempted}
+            self._guarded(selection.review, output)
+        self._guarded(tracker.scheduled, output)
+        return output
+
+    def has_requests(self) -> bool:
+        # Saying no makes an asynchronous engine wait for the step in flight, and then ask again.
+        if self.tracker and self._guarded(self.tracker.awaits_step):
+            return False
+        return bool(super().has_requests())
+
+    def update_from_output(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        outputs = super().update_from_output(scheduler_output, *args, **kwargs)
+        if self.tracker:
+            self._guarded(self.tracker.executed, scheduler_output)
+        try:
+            if self.reports:
+                self._attach_report(outputs)
+        except Exception:
+            self.reports = self.tracker is not None
+            self.stop_pacing()
+        return outputs
+
+    def make_stats(self, *args: Any, **kwargs: Any) -> Any:
+        stats = super().make_stats(*args, **kwargs)
+        if stats and self.tracker and self.tracker.batch:
+            self._guarded(self.tracker.count_only_chat_as_waiting, stats)
+        return stats
+
+    def _attach_report(self, outputs: dict[int, Any]) -> None:
+        now = time.monotonic()
+        # An engine that runs out of requests stops stepping, so its last report has to be current.
+        if now < self._report_at and self.requests:
+            return
+        for output in outputs.values():
+            if stats := output.scheduler_stats:
+                report = self.tracker.report() if self.tracker else Report({"active": 0})
+                # The stats have fixed fields. This takes any key, and our logger reads it first.
+                stats.waiting_lora_adapters[REPORT_PREFIX + json.dumps(asdict(report))] = 0
+                self._report_at = now + _REPORT_SECONDS
+                return
+
+    def _guarded(self, call: Callable[..., T], *args: Any) -> T | None:
+        if self.tracker is None:
+            return None
+        try:
+            return call(*args)
+        except Exception:
+            self.stop_pacing()
+            return None

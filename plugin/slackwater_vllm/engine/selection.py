@@ -1,0 +1,241 @@
+"""One call of the stock `schedule()`, which sees only chat and the batch work that fits.
+
+Hidden requests keep their KV and their slot. vLLM preempts only among those that it sees, and never
+for one that waits, so hidden ones are preempted from here whenever chat needs what they hold.
+"""
+
+import heapq
+import time
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any
+
+from vllm.v1.core.sched.request_queue import create_request_queue
+from vllm.v1.request import RequestStatus
+
+from slackwater_vllm.engine.tracker import Tracker, decodes
+from slackwater_vllm.policy import Candidate, Load
+from slackwater_vllm.policy.packing import KV_RESERVE
+
+# So many waiting requests may be passed over in one step, for a grammar or an adapter.
+_MOST_SKIPPED = 32
+
+_urgency = attrgetter("priority", "arrival_time")
+
+
+class Selection:
+    def __init__(self, scheduler: Any, tracker: Tracker) -> None:
+        self.preempted: set[str] = set()
+        self._scheduler, self._tracker = scheduler, tracker
+        self._queues = {name: getattr(scheduler, name) for name in tracker.queue_names}
+        self._token_budget: int = scheduler.max_num_scheduled_tokens
+        self._hidden: list[Any] = []
+        """Running batch requests that sit this step out, the most urgent first."""
+        self._taken: dict[Any, str] = {}
+        """Waiting requests that are out of their queues, with the name of each one's queue."""
+        self._prefills: list[Candidate] = []
+        self._refused = False
+
+    def hide(self) -> None:
+        scheduler, tracker = self._scheduler, self._tracker
+        chats = [one for one in scheduler.running if one.request_id not in tracker.batch]
+        batch = [one for one in scheduler.running if one.request_id in tracker.batch]
+        scheduler.running, self._hidden = chats, sorted(batch, key=_urgency)
+
+        slots = getattr(scheduler, "max_num_active_reqs", scheduler.max_num_running_reqs)
+        slots -= len(chats) + scheduler.num_waiting_for_streaming_input
+        shown = self._take_waiting_chats(max(slots, 0) + _MOST_SKIPPED)
+        # A session that waits for its user's next input has nothing to compute.
+        arriving = [one for one in shown if one.status.name != "WAITING_FOR_STREAMING_REQ"]
+        while self._hidden and len(self._hidden) + len(arriving) > slots:
+            self._preempt(self._hidden[-1])
+        chat = _load_of(chats, arriving)
+        if chat.prefill_tokens:
+            self._free_encoder_cache([*chats, *arriving])
+
+        adapters = {one.lora_request.lora_int_id for one in chats if one.lora_request}
+        candidates = self._candidates(slots - len(self._hidden), adapters)
+        room = self._token_budget - int(chat.tokens)
+        work = tracker.pacer.plan(tracker.clock(), chat, candidates, room)
+
+        self._prefills = [one for one in work.chosen if not one.decodes]
+        # Tokens are handed out in this order, and so only the last prefill is cut short.
+        chosen = [one.request for one in work.chosen if one.decodes]
+        chosen += [one.request for one in self._prefills]
+        running = [one for one in chosen if one not in self._taken]
+        seen = set(running)
+        scheduler.running = chats + running
+        self._hidden = [one for one in self._hidden if one not in seen]
+        for request in self._hidden:
+            # A model runner keeps drafts for one step only.
+            if request.spec_token_ids:
+                request.spec_token_ids = []
+        if chosen:
+            budget = int(chat.tokens) + work.tokens
+            scheduler.max_num_scheduled_tokens = min(budget, self._token_budget)
+        for name in self._queues:
+            setattr(scheduler, name, create_request_queue(scheduler.policy))
+        for request in (*shown, *(one for one in chosen if one in self._taken)):
+            getattr(scheduler, self._taken.pop(request)).add_request(request)
+
+    def restore(self) -> None:
+        """Put everything back. This is right however far `hide` has come, and if done twice."""
+        scheduler = self._scheduler
+        scheduler.max_num_scheduled_tokens = self._token_budget
+        scheduler.running += self._hidden
+        self._hidden = []
+        for name, queue in self._queues.items():
+            if (shown := getattr(scheduler, name)) is not queue:
+                for request in shown:
+                    queue.add_request(request)
+                setattr(scheduler, name, queue)
+        while self._taken:
+            request, name = self._taken.popitem()
+            self._queues[name].add_request(request)
+
+    def make_room(self, request: Any) -> bool:
+        """The KV cache is too full for this request. Returns whether any has been freed."""
+        if self._tracker.is_batch(request) and request.status != RequestStatus.RUNNING:
+            self._refused = True
+        elif self._hidden:
+            self._preempt(self._hidden[-1])
+            return True
+        return False
+
+    def review(self, output: Any) -> None:
+        """Learn from what the stock scheduler would not take, so as not to offer it for ever."""
+        tracker, scheduled = self._tracker, output.num_scheduled_tokens
+        if self._refused:
+            tracker.refused_at_free_blocks = self._pool.get_num_free_blocks()
+        elif any(one.request.request_id in scheduled for one in self._prefills):
+            tracker.least_prefill_tokens, tracker.refused_at_free_blocks = 1, -1
+        elif self._prefills:
+            tracker.least_prefill_tokens = min(2 * tracker.least_prefill_tokens, self._token_budget)
+            if tracker.least_prefill_tokens == self._token_budget:
+                # Its size is not the cause, so it waits until a running request has ended.
+                tracker.refused_at_free_blocks = self._pool.get_num_free_blocks()
+
+    @property
+    def _pool(self) -> Any:
+        return self._scheduler.kv_cache_manager.block_pool
+
+    def _take_waiting_chats(self, most: int) -> list[Any]:
+        for name, queue in self._queues.items():
+            for _ in range(most):
+                if not queue or self._tracker.is_batch(queue.peek_request()):
+                    break
+                self._taken[queue.pop_request()] = name
+        return list(self._taken)
+
+    def _candidates(self, slots: int, adapters: set[int]) -> Iterator[Candidate]:
+        """Running and waiting batch requests together, the most urgent first."""
+        scheduler, least = self._scheduler, self._tracker.least_prefill_tokens
+        chunks = scheduler.scheduler_config.enable_chunked_prefill
+        waiting = self._admissible(slots, adapters)
+        running = ((one, one.num_computed_tokens) for one in self._hidden)
+        for request, computed in heapq.merge(running, waiting, key=lambda c: _urgency(c[0])):
+            tokens = _tokens_left(request, computed)
+            if tokens <= 0 or not self._has_adapter_slot(request, adapters):
+                continue
+            if request.lora_request:
+                adapters.add(request.lora_request.lora_int_id)
+            decoding = request.status == RequestStatus.RUNNING and decodes(request, computed)
+            yield Candidate(request, tokens, computed, decoding, least if chunks else tokens)
+
+    def _admissible(self, slots: int, adapters: set[int]) -> Iterator[tuple[Any, int]]:
+        """Waiting batch requests while there is room, with the tokens that each has cached."""
+        scheduler, free = self._scheduler, self._pool.get_num_free_blocks()
+        alone = not (self._hidden or scheduler.running)
+        if free <= self._tracker.refused_at_free_blocks and not alone:
+            return
+        free -= KV_RESERVE * self._pool.num_gpu_blocks
+        skipped = 0
+        while slots > 0 and skipped < _MOST_SKIPPED:
+            heads = [(queue.peek_request(), name) for name, queue in self._queues.items() if queue]
+            if not heads:
+                return
+            request, name = min(heads)
+            self._taken[self._queues[name].pop_request()] = name
+            if not self._is_ready(request) or not self._has_adapter_slot(request, adapters):
+                skipped += 1
+                continue
+            cached = self._cached_tokens(request)
+            # An encoder keeps no KV, and its pool is one block that is never used.
+            if self._pool.num_gpu_blocks > 1:
+                free -= -((cached - request.num_tokens) // scheduler.block_size)
+                if free < 0 and not alone:
+                    return
+            slots, alone = slots - 1, False
+            yield request, cached
+
+    def _is_ready(self, request: Any) -> bool:
+        state = request.status.name
+        if state == "WAITING_FOR_REMOTE_KVS":
+            return request.request_id in self._scheduler.finished_recving_kv_req_ids
+        if state in ("WAITING_FOR_FSM", "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR"):
+            return request.structured_output_request.grammar is not None
+        return bool(state != "WAITING_FOR_STREAMING_REQ")
+
+    def _has_adapter_slot(self, request: Any, adapters: set[int]) -> bool:
+        return (
+            not request.lora_request
+            or request.lora_request.lora_int_id in adapters
+            or len(adapters) < self._scheduler.lora_config.max_loras
+        )
+
+    def _cached_tokens(self, request: Any) -> int:
+        manager = self._scheduler.kv_cache_manager
+        if request.num_computed_tokens or request.skip_reading_prefix_cache:
+            return int(request.num_computed_tokens)
+        if not manager.enable_caching:
+            return 0
+        # The manager's own lookup would count in the prefix cache's metrics.
+        hit = manager.coordinator.find_longest_cache_hit(
+            request.block_hashes, request.num_tokens - 1
+        )
+        return int(hit[1])
+
+    def _free_encoder_cache(self, chats: list[Any]) -> None:
+        """A half-read batch prompt holds its images there, and would wait for chat to go first."""
+        if any(_reads_media(chat) for chat in chats):
+            for request in [one for one in self._hidden if _reads_media(one)]:
+                self._preempt(request)
+
+    def _preempt(self, request: Any) -> None:
+        scheduler = self._scheduler
+        # It goes to the real queue, where the stock scheduler cannot resume it in the same step.
+        shown, scheduler.waiting = scheduler.waiting, self._queues["waiting"]
+        try:
+            scheduler._preempt_request(request, time.monotonic())
+        finally:
+            scheduler.waiting = shown
+        self._hidden.remove(request)
+        self.preempted.add(request.request_id)
+
+
+def _reads_media(request: Any) -> bool:
+    return request.has_encoder_inputs and not decodes(request, request.num_computed_tokens)
+
+
+def _tokens_left(request: Any, computed: int) -> int:
+    placeholders = request.num_output_placeholders
+    if (
+        placeholders
+        and computed + 2 - placeholders >= request.num_prompt_tokens + request.max_tokens
+    ):
+        # Its last token is in flight.
+        return 0
+    return int(request.num_tokens_with_spec + placeholders - computed)
+
+
+def _load_of(running: list[Any], waiting: list[Any]) -> Load:
+    decode = context = 0
+    prefill = sum(request.num_tokens for request in waiting)
+    for request in running:
+        computed = request.num_computed_tokens
+        tokens = max(0, _tokens_left(request, computed))
+        if decodes(request, computed):
+            decode, context = decode + tokens, context + computed
+        else:
+            prefill += tokens
+    return Load(decode, prefill, context)

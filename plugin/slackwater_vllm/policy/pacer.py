@@ -1,0 +1,227 @@
+"""Decide, step by step, how much time batch work gets.
+
+Beside chat, it earns a share of each step in which chat only decodes, and pays what it is measured
+to have cost. Between chats, steps are kept short enough for the next arrival. Once chat has stayed
+away for longer than it ever does, they grow until the engine is about full.
+"""
+
+from collections import deque
+from collections.abc import Hashable, Iterable
+from dataclasses import asdict
+from itertools import islice
+from math import inf
+from typing import NamedTuple
+
+from slackwater_vllm.policy.bound import Bound
+from slackwater_vllm.policy.costs import NOTHING, Costs, Load
+from slackwater_vllm.policy.packing import Candidate, Packing, pack
+from slackwater_vllm.policy.timing import ChatTimer, Sample, Step
+from slackwater_vllm.report import Mode, Report
+from slackwater_vllm.settings import Settings
+
+NO_WORK = Packing([], 0, 0.0)
+
+# These three are lengths of a step, as multiples of its fixed part. Beyond the first, a step gains
+# under 5%, which is not worth the wait of a chat that returns. The second is the same trade while
+# chat is expected. A step below the third would be nearly all overhead, so it is made rare instead.
+_FULL_STEP, _LONGEST_IDLE_STEP, _SHORTEST_IDLE_STEP = 20.0, 8.0, 1.5
+# However tight the bound, batch work gets this share of the time between chats, and so it ends.
+_LEAST_DUTY = 0.02
+# Chat has gone when it has been away for twice as long as all but this share of chats were, and for
+# at least so many seconds. So those who meet a full engine are too few to move a 95th percentile.
+_RARE_SHARE, _LEAST_ABSENCE_SECONDS = 0.02, 10.0
+# A chat once an hour is not worth keeping the engine half idle for.
+_LONGEST_ABSENCE_SECONDS = 1800.0
+# Of every so many steps, two hold as little as they can. Only they show what is fixed in a step.
+_BASELINE_PERIOD = 64
+# Joining a step has a cost of its own. Batch work saves up until that is this share of its turn.
+_JOINING_SHARE = 0.25
+_REFRESH_SECONDS = 0.5
+# Batch requests count as being served for so long after a step has held them.
+_SERVED_SECONDS = 5.0
+
+
+class _Begun(NamedTuple):
+    at: float
+    chat: Load
+    batch: Load
+    overlapped: bool
+    paid_seconds: float
+
+
+class Pacer:
+    def __init__(self, now: float, settings: Settings | None = None) -> None:
+        self.settings = settings or Settings()
+        self.costs = Costs()
+        self.mode = Mode.NO_CHAT
+        self._bound = Bound(self.settings)
+        self._timer = ChatTimer()
+        self._in_flight: deque[_Begun] = deque()
+        self._plans = 0
+        self._credit_seconds = self._paid_seconds = 0.0
+        self._chat_bias = 1.0
+        """What steps of chat alone have lately taken, over what the costs predicted."""
+        self._rest_until = -inf
+        self._chat_seen_at = now
+        self._absences: deque[float] = deque(maxlen=500)
+        self._gone_after_seconds = 0.0
+        self._refresh_at = inf
+        self._served: deque[tuple[float, int]] = deque()
+        self._unreported: dict[str, deque[Sample]] = {
+            name: deque(maxlen=1000) for name in ("ttft", "tpot")
+        }
+
+    def configure(self, settings: Settings) -> None:
+        self.settings = settings
+        self._bound.change(settings)
+
+    def chat_arrived(self, key: Hashable, now: float, sent_at: float, prompt_tokens: int) -> None:
+        self._absences.append(0.0 if self._timer else now - self._chat_seen_at)
+        self._timer.arrived(key, now, sent_at, prompt_tokens)
+
+    def chat_answered(self, key: Hashable, now: float) -> None:
+        """It has its first token. Call this after `step_ended`."""
+        self._bound.ttft.add(sample := self._timer.answered(key, now))
+        self._unreported["ttft"].append(sample)
+        self._refresh_soon(now, len(self._bound.ttft.samples))
+
+    def chat_ended(self, key: Hashable, now: float, output_tokens: int) -> None:
+        self._chat_seen_at = now
+        if sample := self._timer.ended(key, now, output_tokens):
+            self._bound.tpot.add(sample)
+            self._unreported["tpot"].append(sample)
+            self._refresh_soon(now, len(self._bound.tpot.samples))
+
+    def plan(
+        self, now: float, chat: Load, candidates: Iterable[Candidate], most_tokens: int
+    ) -> Packing:
+        """The batch work for the next step. `chat` is all that chat has to compute."""
+        if now >= self._refresh_at:
+            self._refresh()
+        self._plans += 1
+        if chat.tokens:
+            self._chat_seen_at = now
+        self.mode = self._mode(now, chat)
+        if self.mode is Mode.CHAT_OVER_BOUND or chat.prefill_tokens or most_tokens <= 0:
+            return NO_WORK
+        if self.mode is Mode.BESIDE_CHAT:
+            return self._beside_chat(chat, candidates, most_tokens)
+        if now < self._rest_until:
+            return NO_WORK
+        if self._plans % (4 * _BASELINE_PERIOD) == 1:
+            candidates, most_tokens = islice(candidates, 1), 1
+        seconds = self._idle_step_seconds() - self.costs.step(NOTHING, not self.steps_singly)
+        return pack(candidates, seconds, self.costs, NOTHING, most_tokens)
+
+    @property
+    def steps_singly(self) -> bool:
+        """Whether the next step should wait for the one in flight, or a chat would meet both."""
+        return self.mode is Mode.BETWEEN_CHATS and not self._timer
+
+    def step_began(
+        self, now: float, chat: Load, batch: Load, batch_requests: int, overlapped: bool
+    ) -> None:
+        """Tell of each step that is not empty, with what the engine really put in it."""
+        self._in_flight.append(_Begun(now, chat, batch, overlapped, self._paid_seconds))
+        self._paid_seconds = 0.0
+        served = self._served
+        while served and served[-1][1] <= batch_requests:
+            served.pop()
+        served.append((now, batch_requests))
+
+    def step_ended(self, now: float) -> None:
+        at, chat, batch, overlapped, paid = self._in_flight.popleft()
+        costs = self.costs
+        # Steps in flight overlap, so each is charged from the end of the one before.
+        seconds = max(now - max(at, self._timer.last_step.ended_at), 1e-6)
+        least, batch_seconds = 0.0, seconds
+        if chat.tokens:
+            alone = costs.step(chat, overlapped)
+            least = self._least_step(chat) * self._chat_bias
+            batch_seconds = seconds - alone * self._chat_bias if batch.tokens else 0.0
+            if not batch.tokens and not chat.prefill_tokens:
+                self._chat_bias += (min(seconds / alone, 1.25) - self._chat_bias) / 16
+            # One stall of the host must not stop batch work for long.
+            self._credit_seconds += paid - min(batch_seconds, 2 * paid + 4 * least)
+        elif self.mode is Mode.BETWEEN_CHATS and seconds > 1.25 * self._bound.idle_step_seconds:
+            # A step that could not be cut, or held an image, has to be too rare to meet many chats.
+            duty = max(self._bound.duty(seconds), _LEAST_DUTY)
+            self._rest_until = now + seconds * (1 / duty - 1)
+        self._timer.stepped(
+            Step(now, seconds, batch_seconds, least, chat.tokens > 0, chat.prefill_tokens)
+        )
+        costs.observe(chat.plus(batch), overlapped, seconds)
+
+    def report(self, now: float, batch_requests: int, schedules: int) -> Report:
+        served = self._served
+        while served and served[0][0] < now - _SERVED_SECONDS:
+            served.popleft()
+        if now >= self._refresh_at:
+            self._refresh()
+        gauges = {name: value or 0 for name, value in asdict(self.settings).items()} | {
+            "active": 1,
+            "mode": int(self._mode(now, Load(len(self._timer)))),
+            "chat_requests": len(self._timer),
+            "batch_requests": batch_requests,
+            "batch_served": served[0][1] if served else 0,
+            "schedules": schedules,
+        }
+        latencies = {
+            name: [samples.popleft()[:2] for _ in range(len(samples))]
+            for name, samples in self._unreported.items()
+        }
+        return Report(gauges, latencies)
+
+    def _mode(self, now: float, chat: Load) -> Mode:
+        if not chat.tokens and now - self._chat_seen_at >= self._gone_after_seconds:
+            return Mode.NO_CHAT
+        if self._bound.broken:
+            return Mode.CHAT_OVER_BOUND
+        return Mode.BESIDE_CHAT if chat.tokens else Mode.BETWEEN_CHATS
+
+    def _beside_chat(
+        self, chat: Load, candidates: Iterable[Candidate], most_tokens: int
+    ) -> Packing:
+        costs, bound = self.costs, self._bound
+        least = self._least_step(chat) * self._chat_bias
+        # A chat that arrives now can wait for two steps, and should wait no longer than when idle.
+        longest = min(bound.idle_step_seconds / 2, _FULL_STEP * costs.fixed)
+        share = min(bound.stretch * least, longest)
+        joining = costs.batching / chat.tokens / _JOINING_SHARE
+        turn = max(1.25 * share, min(joining, least, longest))
+        self._credit_seconds += share
+        credit = self._credit_seconds
+        work = pack(candidates, min(credit, turn), costs, chat, most_tokens)
+        # Credit is kept only for the next turn, or it would come out as a burst.
+        self._credit_seconds = min(credit, max(turn, work.seconds) + 3 * share)
+        if self._plans % _BASELINE_PERIOD < 2 or credit < max(work.seconds, turn - share):
+            return NO_WORK
+        self._credit_seconds -= work.seconds
+        self._paid_seconds = work.seconds
+        return work
+
+    def _least_step(self, chat: Load) -> float:
+        context = chat.context_tokens / max(1.0, chat.decode_tokens)
+        return self.costs.fixed + self.costs.decode + self.costs.context * context
+
+    def _idle_step_seconds(self) -> float:
+        fixed = self.costs.step(NOTHING, not self.steps_singly)
+        if self.mode is Mode.NO_CHAT:
+            # An absolute bound holds for the first chat too, which can wait for two steps.
+            longest = min(_FULL_STEP * fixed, (self.settings.ttft_seconds or inf) / 3)
+        else:
+            longest = min(_LONGEST_IDLE_STEP * fixed, self._bound.idle_step_seconds)
+        return max(longest, _SHORTEST_IDLE_STEP * fixed)
+
+    def _refresh_soon(self, now: float, samples: int) -> None:
+        # Each of the first few chats changes the picture.
+        self._refresh_at = min(self._refresh_at, now + _REFRESH_SECONDS * (samples > 8))
+
+    def _refresh(self) -> None:
+        self._refresh_at = inf
+        self._bound.refresh()
+        absences = sorted(self._absences, reverse=True)
+        usual = absences[int(_RARE_SHARE * len(absences))]
+        self._gone_after_seconds = min(
+            max(2 * usual, _LEAST_ABSENCE_SECONDS), _LONGEST_ABSENCE_SECONDS
+        )

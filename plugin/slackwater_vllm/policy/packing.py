@@ -1,0 +1,54 @@
+"""Fill a stretch of time with batch work."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from slackwater_vllm.policy.costs import Costs, Load
+
+# Batch work is let in only while this share of the KV cache stays free, for running requests to
+# grow into. Otherwise most steps of a full engine would preempt something.
+KV_RESERVE = 0.04
+
+
+class Candidate(NamedTuple):
+    """A batch request that could be in the step."""
+
+    request: Any
+    tokens: int
+    """What it has left to compute before its next output."""
+    context_tokens: int
+    decodes: bool
+    least_tokens: int = 1
+    """The smallest piece of its prompt that the engine can compute."""
+
+
+class Packing(NamedTuple):
+    chosen: list[Candidate]
+    tokens: int
+    """The last of the chosen may get only a piece of its prompt."""
+    seconds: float
+    """What they are expected to add to the step."""
+
+
+def pack(
+    candidates: Iterable[Candidate], seconds: float, costs: Costs, chat: Load, most_tokens: int
+) -> Packing:
+    """Take candidates in order while they fit. The first is taken even if it does not."""
+    chosen: list[Candidate] = []
+    left = seconds - costs.batching / max(1.0, chat.tokens)
+    room, mixing = most_tokens, costs.mixing
+    for candidate in candidates:
+        _, tokens, context, decodes, least = candidate
+        if decodes:
+            cost = costs.decode * tokens + costs.context * context
+        else:
+            each = costs.prefill + costs.attention * (context + min(tokens, room) / 2)
+            tokens = min(tokens, max(least, min(room, int((left - mixing) / each))))
+            cost, mixing = mixing + each * tokens, 0.0
+        if chosen and (cost > left or tokens > room):
+            break
+        chosen.append(candidate)
+        left, room = left - cost, room - tokens
+        if tokens < candidate.tokens:
+            break
+    return Packing(chosen, most_tokens - room, seconds - left if chosen else 0.0)

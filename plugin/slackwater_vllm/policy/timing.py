@@ -1,0 +1,110 @@
+"""Time each chat, and work out how much of its latency was the doing of batch work."""
+
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple
+
+# The way from the API server to the scheduler is taken from the quickest of so many chats.
+_TRANSIT_CHATS = 50
+
+
+class Sample(NamedTuple):
+    """One chat's TTFT or TPOT."""
+
+    seconds: float
+    seconds_alone: float
+    """An estimate of the same with no batch work."""
+    first: bool = False
+    """It arrived when the engine had no other chat."""
+
+
+class Step(NamedTuple):
+    """A step that has ended."""
+
+    ended_at: float = -inf
+    seconds: float = 0.0
+    batch_seconds: float = 0.0
+    """What batch work added to it. That is all of a step that has no chat."""
+    least_seconds: float = 0.0
+    """What it would have taken with only one chat's token in it."""
+    has_chat: bool = False
+    chat_prefill_tokens: float = 0
+
+
+@dataclass(slots=True)
+class _Chat:
+    sent_at: float
+    prompt_tokens: int
+    first: bool
+    queued: bool
+    """It came while another chat was waiting for its first token."""
+    batch_seconds: float
+    """The timer's total at its arrival, and then at its first token."""
+    least_seconds: float = 0.0
+    answered_at: float | None = None
+
+
+class ChatTimer:
+    def __init__(self) -> None:
+        self.last_step = Step()
+        self._chats: dict[Hashable, _Chat] = {}
+        self._unanswered = 0
+        self._lags: deque[float] = deque(maxlen=_TRANSIT_CHATS)
+        self._batch_seconds = self._least_seconds = 0.0
+        self._last_delay = 0.0
+
+    def __len__(self) -> int:
+        return len(self._chats)
+
+    def stepped(self, step: Step) -> None:
+        self.last_step = step
+        self._batch_seconds += step.batch_seconds
+        self._least_seconds += step.least_seconds
+
+    def arrived(self, key: Hashable, now: float, sent_at: float, prompt_tokens: int) -> None:
+        # The scheduler hears of a chat only between steps, so it has waited for part of the last.
+        self._lags.append(now - sent_at)
+        step = self.last_step
+        waited = min(max(step.ended_at - sent_at - min(self._lags), 0.0), step.seconds)
+        delay = waited and waited * step.batch_seconds / step.seconds
+        self._chats[key] = _Chat(
+            sent_at,
+            prompt_tokens,
+            first=not self._chats and not (waited and step.has_chat),
+            queued=bool(self._unanswered or (waited and step.chat_prefill_tokens)),
+            batch_seconds=self._batch_seconds - delay,
+        )
+        self._unanswered += 1
+
+    def answered(self, key: Hashable, now: float) -> Sample:
+        chat, step = self._chats[key], self.last_step
+        ttft = now - chat.sent_at
+        delay = max(0.0, self._batch_seconds - chat.batch_seconds)
+        own_step = min(step.seconds + min(self._lags), ttft)
+        if chat.queued:
+            # The chat ahead of it began late, and so it did too.
+            delay += self._last_delay
+        self._last_delay = delay = min(delay, ttft - own_step)
+        if chat.first and delay and step.chat_prefill_tokens > chat.prompt_tokens:
+            # Alone, it would have begun before those with whom it shared its step.
+            others = 1 - chat.prompt_tokens / step.chat_prefill_tokens
+            delay += others * max(0.0, own_step - min(self._lags) - step.least_seconds)
+
+        self._unanswered -= 1
+        chat.answered_at = now
+        chat.batch_seconds, chat.least_seconds = self._batch_seconds, self._least_seconds
+        return Sample(ttft, ttft - delay, chat.first)
+
+    def ended(self, key: Hashable, now: float, output_tokens: int) -> Sample | None:
+        chat = self._chats.pop(key)
+        self._unanswered -= chat.answered_at is None
+        least = self._least_seconds - chat.least_seconds
+        if chat.answered_at is None or output_tokens < 2 or least <= 0:
+            return None
+        # Other chats fill the same share of the time with batch work or without. So adding to the
+        # part of a step that is always there stretches the whole of it by the same ratio.
+        stretch = 1 + max(0.0, self._batch_seconds - chat.batch_seconds) / least
+        tpot = (now - chat.answered_at) / (output_tokens - 1)
+        return Sample(tpot, tpot / stretch)

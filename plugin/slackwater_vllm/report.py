@@ -1,0 +1,39 @@
+"""What the plugin tells the outside, and under which names that appears on vLLM's `/metrics`."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+METRIC_PREFIX = "slackwater_plugin_"
+BUCKET_SECONDS = tuple(float(f"{2 ** (n / 4) / 1000:.3g}") for n in range(61))
+"""From 1 ms to 33 s. Each is 19% above the last, so a percentile is known to a few per cent."""
+
+
+class Mode(IntEnum):
+    """What limits batch work at present."""
+
+    NO_CHAT = 0
+    BETWEEN_CHATS = 1
+    BESIDE_CHAT = 2
+    CHAT_OVER_BOUND = 3
+
+
+@dataclass(slots=True)
+class Report:
+    gauges: dict[str, float]
+    """By their names in `GAUGES`."""
+    latencies: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
+    """For `ttft` and `tpot`, each new chat's seconds, and what they would have been alone."""
+
+
+GAUGES = {
+    "active": "1 while it paces, 0 once it has become the stock scheduler, -1 before any step.",
+    "batch_priority": "The lowest priority number that counts as batch work.",
+    "slowdown": "The bound on chat's latency as a ratio, or 0 for none.",
+    "ttft_seconds": "The bound on chat's time to first token, or 0 for none.",
+    "tpot_seconds": "The bound on chat's time per output token, or 0 for none.",
+    "mode": "0 with no chat, 1 between chats, 2 beside chat, 3 if chat alone breaks the bound.",
+    "chat_requests": "Chat requests in the engine.",
+    "batch_requests": "Batch requests in the engine, held back or not.",
+    "batch_served": "The most batch requests that a recent step has held.",
+    "schedules": "How often the scheduler has run. It stands still if the engine hangs.",
+}
