@@ -10,7 +10,9 @@ KINDS = {
     "errors": "back-off on errors",
     "slackwater": "Slackwater",
     "gateway": "Slackwater with gateway",
+    "plugin": "Slackwater with plugin",
 }
+OURS = ("slackwater", "gateway", "plugin")
 BATCH_PRIORITY = 10
 
 

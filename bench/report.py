@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from bench.arms import ALONE, Arm
+from bench.arms import ALONE, OURS, Arm
 from bench.results import METRICS, PERCENTILES, Run, summarise
 
 Rows = list[dict[str, Any]]
 
-_COLOURS = {"slackwater": "#0b7285", "gateway": "#2b8a3e", "fixed": "#868e96"}
+_COLOURS = {"slackwater": "#0b7285", "gateway": "#2b8a3e", "plugin": "#5f3dc4", "fixed": "#868e96"}
 
 
 def rows_of(runs: dict[Arm, Run], start: float | None = None, end: float = 0.0) -> Rows:
@@ -34,7 +34,7 @@ def table(rows: Rows) -> str:
             continue
         shown = [f"{cell['slowdown']:.2f}" if cell and cell["slowdown"] else "" for cell in cells]
         lines.append([row["arm"], f"{row['harvest'] or 0:.1%}", f"{row['waste']:.1%}", *shown])
-        if row["kind"] in ("slackwater", "gateway") and any(cells):
+        if row["kind"] in OURS and any(cells):
             lines.append(["  95% interval", "", "", *map(_interval, cells)])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join(
@@ -57,12 +57,12 @@ def plot(rows: Rows, title: str, bound: float | None, path: Path) -> None:
     sweep = [row for row in points if row["kind"] == "fixed"]
     axes.plot(*_coordinates(sweep), "-", color=_COLOURS["fixed"], linewidth=1)
     for row in points:
-        ours = row["kind"] in ("slackwater", "gateway")
+        ours = row["kind"] in OURS
         colour = _COLOURS.get(row["kind"], "#c92a2a")
         (x,), (y,) = _coordinates([row])
         axes.plot(x, y, "D" if ours else "o", color=colour, markersize=8 if ours else 4)
         label = row["arm"].split()[-1] if row in sweep[:-1] else row["arm"]
-        rise = {"gateway": 8, "flood": 6}.get(row["kind"], -11)
+        rise = {"gateway": 8, "plugin": 8, "flood": 6}.get(row["kind"], -11)
         axes.annotate(label, (x, y), (4, rise), textcoords="offset points", color=colour, size=9)
     if bound:
         axes.axvspan(1, bound, color="#2b8a3e", alpha=0.08, linewidth=0)

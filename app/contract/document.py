@@ -214,6 +214,7 @@ class Contract(Part):
         return self.declaration(backend).engine == "vllm"
 
     def governor_policy(self, backend: str) -> Policy:
+        most_urgent = min(one.priority for one in self.classes_for("jobs").values())
         return Policy(
             slowdown=self.bound.slowdown,
             ttft_seconds=self.bound.ttft_seconds,
@@ -222,6 +223,7 @@ class Contract(Part):
             slice_tokens=self.prefill.slice_tokens,
             long_prompt_tokens=self.prefill.long_prompt_tokens,
             passing_seconds=self.prefill.passing_seconds,
+            batch_priority=most_urgent if self.sends_priority(backend) else None,
         )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from app.contract.document import Limits, RequestRules
+from slackwater_vllm.settings import SALT_PREFIX
 
 Body = dict[str, Any]
 
@@ -74,6 +75,9 @@ def guard_body(rules: RequestRules, tenant: str, body: Body) -> Body:
             _check_field(rules, key, field)
         elif isinstance(url := value.get("url") if isinstance(value, dict) else value, str):
             _check_media_url(rules, url, field)
+    if str(body.get("cache_salt")).startswith(SALT_PREFIX):
+        message = f"A cache_salt that starts with '{SALT_PREFIX}' is reserved for the service."
+        raise Refusal(message, code="field_not_allowed", param="cache_salt")
     if rules.cache_salt == "shared":
         return body
     # A salt of the user's own still divides their cache, but can never equal another tenant's.

@@ -4,5 +4,6 @@
 """
 
 from app.governor.governor import Governor
+from app.governor.pacing import Pacing
 
-__all__ = ["Governor"]
+__all__ = ["Governor", "Pacing"]

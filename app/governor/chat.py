@@ -4,8 +4,7 @@ from bisect import bisect_right
 from collections import deque
 from math import exp, inf
 
-from app.governor.policy import Latency
-from app.governor.signals import ChatAnswered, ChatArrived, ChatEvent
+from app.governor.signals import ChatAnswered, ChatArrived, ChatEvent, Latency
 
 MEMORY = 600.0  # seconds for which an arrival says something about the next
 FIRST_LOOK = 3.0  # seconds without chat before an unknown engine counts as free

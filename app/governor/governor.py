@@ -13,9 +13,9 @@ from app.governor.flights import Flight, Flights
 from app.governor.limits import Backoff, OwnTimings
 from app.governor.observer import Observer
 from app.governor.pausing import Outputs, generated_by, victims
-from app.governor.policy import Latency, Policy, Reason, Sight, Status
+from app.governor.policy import Policy, Reason, Sight, Status
 from app.governor.relief import Relief
-from app.governor.signals import ChatEvent, EngineSample
+from app.governor.signals import ChatEvent, EngineSample, Latency
 from app.governor.work import Action, Ending, Pause, Slice, Start, Work
 
 FORMAT = 1

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from slackwater_vllm.settings import Settings
+
 
 @dataclass(frozen=True, slots=True)
 class Policy:
@@ -22,6 +24,14 @@ class Policy:
     """Prompts up to this length are never sliced."""
     passing_seconds: float = 10.0
     """How long later requests may pass one that does not fit yet. Zero forbids passing."""
+    batch_priority: int | None = Settings().batch_priority
+    """That of the most urgent job class. None where requests are sent with no priority."""
+
+    @property
+    def plugin_settings(self) -> Settings | None:
+        if self.batch_priority is None:
+            return None
+        return Settings(self.batch_priority, self.slowdown, self.ttft_seconds, self.tpot_seconds)
 
 
 class Reason(StrEnum):
@@ -43,10 +53,10 @@ class Reason(StrEnum):
 EXPLANATIONS = {
     Reason.NO_WORK: "every waiting request has been sent",
     Reason.GROWING: "taking more of the engine, step by step",
-    Reason.ENGINE_FULL: "the engine is full, but for the slots kept free for chat",
+    Reason.ENGINE_FULL: "the engine is full, but for the room kept for chat",
     Reason.KV_RESERVE: "the rest of the KV cache is kept free for chat",
     Reason.ADAPTER_RESERVE: "the last LoRA slot is kept free for chat",
-    Reason.PACING: "feeding prompts slowly enough that a chat would not wait",
+    Reason.PACING: "keeping the engine's steps short enough that a chat would not wait",
     Reason.CHAT_ACTIVE: "giving way to chat",
     Reason.CHAT_SLOW: "backing off, because chat has slowed",
     Reason.CHAT_OVER_BOUND: "sending nothing, because chat alone breaks the latency bound",
@@ -58,6 +68,7 @@ EXPLANATIONS = {
 class Sight(StrEnum):
     """How much the governor can see."""
 
+    PLUGIN = "plugin"
     GATEWAY = "gateway"
     METRICS = "metrics"
     REPLICAS = "replicas"
@@ -84,24 +95,9 @@ class Status:
     limit: int
     chat_sequences: int
     chat_ttft: float | None
-    """Recent mean; an estimate unless the gateway measured it."""
+    """Recent mean; an estimate unless the plugin or the gateway measured it."""
     chat_tpot: float | None
     slowdown: float | None
     """The estimated ratio of chat's time per token to what it would be alone."""
     pauses: int
     wasted_tokens: int
-
-
-@dataclass(frozen=True, slots=True)
-class Latency:
-    """Sums since the governor began. Two readings give the mean of the time between them."""
-
-    count: float = 0.0
-    seconds: float = 0.0
-    seconds_alone: float = 0.0
-    """What `seconds` would have been without our work; always an estimate."""
-
-    def plus(self, seconds: float, alone: float, count: float = 1.0) -> "Latency":
-        return Latency(
-            self.count + count, self.seconds + seconds * count, self.seconds_alone + alone * count
-        )

@@ -22,6 +22,8 @@ class Work:
     adapter: str | None = None
     precedence: int = 0
     """Lower takes over from higher, and is paused later."""
+    priority: int = 0
+    """The number that the engine is sent. A class that is owed its share has a lower precedence."""
     shared_tokens: int = 0
     """How much of the prompt repeats the start of the line before, and so is likely cached."""
 

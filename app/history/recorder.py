@@ -11,7 +11,7 @@ from sqlalchemy import select
 
 from app.backends.models import Backend
 from app.db import NOW, Database
-from app.governor import Governor
+from app.governor import Pacing
 from app.governor.policy import Sight
 from app.history import store
 from app.history.reasons import recorded_as
@@ -47,7 +47,7 @@ class Recorder:
         self,
         db: Database,
         backend: Backend,
-        governor: Governor,
+        governor: Pacing,
         output: Output | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:

@@ -2,7 +2,7 @@
 
 from math import exp, inf
 
-from app.governor.policy import Latency
+from app.governor.signals import Latency
 
 # The bound is about the usual chat, and one slow chat does not break it.
 MEMORY_SECONDS = 30.0

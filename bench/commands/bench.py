@@ -27,6 +27,9 @@ _COUNT = click.IntRange(1)
 
 @click.group(invoke_without_command=True, context_settings={"show_default": True})
 @click.option("--backend", metavar="URL", help="Load this real server, not a simulated one.")
+@click.option(
+    "--plugin-backend", metavar="URL", help="With --backend: the same server, with the plugin."
+)
 @click.option("--model", help="With --backend: not the first that it lists.")
 @click.option("--profile", type=click.Choice(list(PROFILES)), default="h100", help="To simulate.")
 @click.option("--prefill-us", type=_POSITIVE, help="A simulated prompt token's cost.")
@@ -111,7 +114,12 @@ def _run(options: dict[str, Any], contract: Contract, small: bool) -> dict[Arm, 
     profile = PROFILES[options["profile"]]
     sweep = options["sweep"] or ((1, 4, 16) if small else (1, 2, 4, 8, 16, 32, 64, 128))
     flood = options["flood"] or (64 if small else 2 * profile.max_sequences)
-    arms = arms_of(list(dict.fromkeys(options["kinds"] or KINDS)), sorted(set(sweep)), flood)
+    kinds = list(dict.fromkeys(options["kinds"] or KINDS))
+    if options["backend"] and not options["plugin_backend"] and "plugin" in kinds:
+        if options["kinds"]:
+            raise ValueError("the plugin's arm needs --plugin-backend")
+        kinds.remove("plugin")
+    arms = arms_of(kinds, sorted(set(sweep)), flood)
 
     if url := options["backend"]:
         window = min(options["window"], seconds)
@@ -126,6 +134,7 @@ def _run(options: dict[str, Any], contract: Contract, small: bool) -> dict[Arm, 
             seed,
             options["model"],
             options["contract"],
+            options["plugin_backend"],
         )
         minutes = len(arms) * seconds * 1.2 / 60
         _say(f"This loads {url} for about {minutes:.0f} minutes, and will slow its real users.")

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 from contextlib import suppress
+from dataclasses import replace
 
 import click
 import uvloop
@@ -23,11 +24,14 @@ from bench.engine.server import LiveEngine, create_app, serving
     help="The hardware whose speed and size it imitates.",
 )
 @click.option("--instant", is_flag=True, help="Take no time to answer.")
-def sim_engine(port: int, host: str, model: str, profile: str, instant: bool) -> None:
+@click.option("--plugin", is_flag=True, help="Pace batch work as Slackwater's plugin does.")
+def sim_engine(port: int, host: str, model: str, profile: str, instant: bool, plugin: bool) -> None:
     """Serve a simulated vLLM, for trials and tests. Its answers are nonsense."""
 
     async def serve() -> None:
-        engine = LiveEngine(INSTANT if instant else PROFILES[profile], model)
+        engine = LiveEngine(
+            replace(INSTANT if instant else PROFILES[profile], plugin=plugin), model
+        )
         async with serving(create_app(engine), host, port) as bound:
             click.echo(f"SIMULATED engine serving '{model}' at http://{host}:{bound}")
             await asyncio.Event().wait()

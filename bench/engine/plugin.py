@@ -1,17 +1,18 @@
 """The simulated engine with the plugin's own policy in it. This is its `slackwater_vllm.engine`."""
 
 import heapq
-from bisect import insort
+from bisect import bisect_left, insort
 from collections.abc import Iterator
+from dataclasses import replace
 from operator import attrgetter
 
+from app.governor.signals import EngineSample, Latency, PluginSample
 from bench.engine.profiles import Profile
 from bench.engine.scheduler import Engine, Step
 from bench.engine.sequence import Sequence, State
 from slackwater_vllm.policy import Candidate, Load, Pacer
 from slackwater_vllm.policy.packing import KV_RESERVE
-from slackwater_vllm.report import Report
-from slackwater_vllm.settings import Settings
+from slackwater_vllm.report import BUCKET_SECONDS
 
 # vLLM sleeps for so long after a step with nothing in it.
 _EMPTY_STEP_SECONDS = 0.001
@@ -19,14 +20,15 @@ _EMPTY_STEP_SECONDS = 0.001
 _rank = attrgetter("rank")
 
 
-def engine_for(profile: Profile) -> Engine:
-    return PluginEngine(profile) if profile.plugin else Engine(profile)
+def engine_for(profile: Profile, now: float = 0.0) -> Engine:
+    return PluginEngine(profile, now) if profile.plugin else Engine(profile)
 
 
 class PluginEngine(Engine):
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: Profile, now: float = 0.0) -> None:
         super().__init__(profile)
-        self.pacer = Pacer(0.0)
+        self.pacer = Pacer(now)
+        self._latencies = {"ttft": Latency(), "tpot": Latency()}
         self._chats: dict[Sequence, None] = {}
         self._resident: list[Sequence] = []
         """Batch sequences that hold KV, the most urgent first."""
@@ -36,11 +38,8 @@ class PluginEngine(Engine):
         self._scheduled_at = 0.0
         self._empty = False
 
-    def configure(self, settings: Settings) -> None:
-        self.pacer.configure(settings)
-
-    def report(self, now: float) -> Report:
-        return self.pacer.report(now, len(self._resident) + len(self._queued), self._schedules)
+    def sample(self) -> EngineSample:
+        return replace(super().sample(), plugin=self._plugin_sample())
 
     def finish(self) -> Step:
         step = super().finish()
@@ -53,6 +52,18 @@ class PluginEngine(Engine):
             del self._chats[sequence]
             self.pacer.chat_ended(sequence, step.ended_at, sequence.generated)
         return step
+
+    def _plugin_sample(self) -> PluginSample:
+        if not self._schedules:
+            return PluginSample()
+        batch_requests = len(self._resident) + len(self._queued)
+        report = self.pacer.report(self._last_ended_at, batch_requests, self._schedules)
+        for name, samples in report.latencies.items():
+            for seconds, alone in samples:
+                bucket = bisect_left(BUCKET_SECONDS, seconds)
+                buckets = tuple(float(n == bucket) for n in range(len(BUCKET_SECONDS) + 1))
+                self._latencies[name] += Latency(1, seconds, alone, buckets)
+        return PluginSample.of([report.gauges], **self._latencies)
 
     def _has_work(self) -> bool:
         return bool(self._chats or self._resident or self._queued)

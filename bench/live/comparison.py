@@ -11,7 +11,7 @@ from itertools import islice
 from math import ceil
 from pathlib import Path
 
-from bench.arms import Arm
+from bench.arms import OURS, Arm
 from bench.live import loads
 from bench.live.server import Server, connected
 from bench.results import ChatTiming, Run
@@ -31,6 +31,8 @@ class Plan:
     seed: int = 0
     model: str | None = None
     contract: Path | None = None
+    plugin_url: str | None = None
+    """The same server again, with the plugin. It stands idle while the other one works."""
 
     def windows(self) -> list[tuple[float, float]]:
         count = ceil(self.seconds / self.window)
@@ -44,11 +46,15 @@ async def compare(
     runs = {arm: Run() for arm in arms}
     lines = plan.batch.lines(plan.seed)
     with tempfile.TemporaryDirectory(prefix="slackwater-bench-") as scratch:
-        async with connected(url, plan.model) as server:
+        async with (
+            connected(url, plan.model) as stock,
+            connected(plan.plugin_url or url, plan.model) as with_plugin,
+        ):
             for number, (start, end) in enumerate(plan.windows()):
                 # Back and forth, so that a steady drift favours no arm.
                 for arm in reversed(arms) if number % 2 else arms:
                     report(f"{start:.0f} to {end:.0f} s: {arm.name}")
+                    server = with_plugin if arm.kind == "plugin" else stock
                     load = _load(server, arm, plan, _bodies(server, plan, lines), runs, scratch)
                     await _play(server, arm, plan, load, start, end, runs[arm])
                     await asyncio.sleep(_SETTLE_SECONDS)
@@ -70,7 +76,7 @@ def _load(
     runs: dict[Arm, Run],
     scratch: str,
 ) -> AbstractAsyncContextManager[loads.Load]:
-    if arm.kind not in ("slackwater", "gateway"):
+    if arm.kind not in OURS:
         return loads.direct(server, arm, bodies)
     rate = max(run.batch_rate for run in runs.values() if run.seconds)
     tokens = sum(map(sum, islice(plan.batch.lines(plan.seed), 100))) / 100

@@ -103,4 +103,8 @@ async def service(
             while (await call("GET", path))["status"] == "validating":
                 await asyncio.sleep(0.2)
             yield Load(done, f"http://127.0.0.1:{gateway_port}" if gateway_port else None)
+            (backend,) = (await call("GET", "/slackwater/v1/backends"))["data"]
+            if (backend["figures"]["sight"] == "plugin") != (arm.kind == "plugin"):
+                should = "should" if arm.kind == "plugin" else "should not"
+                raise ServerError(f"{server.url} {should} have an active plugin for {arm.name}")
             await call("POST", f"{path}/cancel")

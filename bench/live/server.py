@@ -11,6 +11,7 @@ from typing import Any
 
 import aiohttp
 
+from bench.arms import BATCH_PRIORITY
 from bench.results import ChatTiming
 from bench.workloads import ChatRequest
 
@@ -93,7 +94,7 @@ async def connected(url: str, model: str | None = None) -> AsyncIterator[Server]
             async with http.get(f"{server.url}/v1/models") as reply:
                 await _check(reply)
                 server.model = model or (await reply.json())["data"][0]["id"]
-            usage = await server.usage_of(server.body(8, 4))
+            usage = await server.usage_of(server.body(8, 4) | {"priority": BATCH_PRIORITY})
             server.template_tokens = usage[0] - 8 if usage else 0
             yield server
         except (aiohttp.ClientError, TimeoutError) as error:

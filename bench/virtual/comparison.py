@@ -1,6 +1,7 @@
 """Every arm, on the same chats."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from app.governor.policy import Policy
 from bench.arms import Arm
@@ -34,4 +35,4 @@ def compare(
                 sender = ErrorBackoff(batch, arm.limit, seed)
             case _:
                 sender = Governed(batch, policy, seed, gateway=arm.kind == "gateway")
-        yield arm, simulate(profile, chats, sender, seconds)
+        yield arm, simulate(replace(profile, plugin=arm.kind == "plugin"), chats, sender, seconds)

@@ -6,7 +6,7 @@ from bisect import insort
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from app.governor import Governor
+from app.governor import Pacing
 from app.governor.policy import Policy
 from app.governor.signals import ChatEvent, EngineSample
 from app.governor.work import Ending, Pause, Slice, Work
@@ -108,7 +108,7 @@ class Governed(Sender):
         streams: bool = True,
         learned: dict[str, Any] | None = None,
     ) -> None:
-        self.governor = Governor(policy or Policy(), learned)
+        self.governor = Pacing(policy or Policy(), learned)
         self.gateway, self.metrics = gateway, metrics
         self.scrapes_fail = False
         self._resumable, self._streams = batch.resumable and streams, streams
@@ -118,6 +118,8 @@ class Governed(Sender):
 
     def start(self, world: World) -> None:
         super().start(world)
+        if world.engine.profile.plugin:
+            self._streams = self._resumable = False
         self._ask()
         self._tick()
 

@@ -34,6 +34,7 @@ GAUGES = {
     "mode": "0 with no chat, 1 between chats, 2 beside chat, 3 if chat alone breaks the bound.",
     "chat_requests": "Chat requests in the engine.",
     "batch_requests": "Batch requests in the engine, held back or not.",
+    "batch_running": "Batch requests that were not left out of the last step.",
     "batch_served": "The most batch requests that a recent step has held.",
     "schedules": "How often the scheduler has run. It stands still if the engine hangs.",
 }

@@ -4,7 +4,8 @@ import pytest
 
 from app.backends import leases, registry
 from app.governor import Governor
-from app.governor.policy import Latency, Policy, Sight
+from app.governor.policy import Policy, Sight
+from app.governor.signals import Latency
 from app.history import store
 from app.history.recorder import Output, Recorder
 from app.history.report import impact_report

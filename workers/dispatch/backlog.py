@@ -87,9 +87,9 @@ class Backlog:
                 self.missing = place
                 return
             ticket.owed = owed
-            ticket.call.work.precedence = (
-                self._most_urgent() if owed else self.class_of(queue).priority
-            )
+            work = ticket.call.work
+            work.priority = self.class_of(queue).priority
+            work.precedence = self._most_urgent() if owed else work.priority
             yield ticket
 
     def unprepared(self, now: float, count: int) -> list[Ticket]:

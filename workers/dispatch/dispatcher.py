@@ -21,7 +21,7 @@ from app.backends.registry import api_key
 from app.backends.status import BackendStatus
 from app.backends.tls import tls_context
 from app.contract.measurements import record_measurement
-from app.governor import Governor
+from app.governor import Pacing
 from app.governor.policy import Reason, Status
 from app.history.recorder import Recorder
 from app.monitoring import logs
@@ -102,7 +102,7 @@ class Dispatcher:
         backend, contract = lease.backend, services.contract.cached
         acquired_at = (backend.lease_expires_at or inf) - timing.lease
         age = acquired_at - (backend.status_at or -inf)
-        self._governor = governor = Governor(
+        self._governor = governor = Pacing(
             contract.governor_policy(backend.name), backend.learned, age
         )
         self._backlog = backlog = Backlog(contract)
@@ -133,9 +133,7 @@ class Dispatcher:
                 self._ending = True
                 for helper in helpers:
                     helper.cancel()
-                for queue in self._backlog.queues.values():
-                    for ticket in (*queue.open, *queue.waiting):
-                        self._flights.withdraw(ticket)
+                self._flights.withdraw_all()
             self._books.close()
             await books
             renewal.cancel()
@@ -222,7 +220,7 @@ class Dispatcher:
         reasons = batch_reasons(self._backlog, time.monotonic(), governed.reason is Reason.NO_WORK)
         status = describe(
             self._watch,
-            governed,
+            self._governor,
             self._backlog.contract.declaration(name),
             refuses_priority=self._client.refuses_priority,
             hung=self._flights.hung,

@@ -10,7 +10,7 @@ from functools import partial
 
 from app.batches.outcomes import Answer, Unanswered, token_counts
 from app.batches.suspects import Incident
-from app.governor import Governor
+from app.governor import Pacing
 from app.governor.work import Ending, Pause, Slice, Start, Work
 from workers.dispatch.backlog import Backlog
 from workers.dispatch.inquest import Inquest
@@ -38,13 +38,17 @@ class _Flight:
     opened_at: float
     heard_at: float
     tokens: int = 0
+    held_seconds: float = 0.0
     task: asyncio.Task[None] = field(init=False)
+
+    def open_seconds(self, now: float) -> float:
+        return now - self.opened_at - self.held_seconds
 
 
 @dataclass(eq=False)
 class Flights:
     backend_name: str
-    governor: Governor
+    governor: Pacing
     backlog: Backlog
     outbox: Outbox
     watch: Watch
@@ -62,6 +66,8 @@ class Flights:
     """The size of the larger among recent answers."""
     _token_seconds: float = _GROUP_SECONDS
     """What a token took in the last streamed answer."""
+    _by_plugin: bool = False
+    _enforced_at: float = 0.0
 
     def __post_init__(self) -> None:
         self._inquest = Inquest(self.outbox, self.watch, self.timing)
@@ -69,6 +75,11 @@ class Flights:
     def steer(self, now: float) -> None:
         """Ask the governor, and do what it says. Nothing here waits."""
         self._inquest.conclude(now)
+        self.governor.check(now)
+        if self._by_plugin != self.governor.by_plugin:
+            # They were prepared for the other way of pacing.
+            self._by_plugin = self.governor.by_plugin
+            self.withdraw_all()
         offered: dict[Work, Ticket] = {}
 
         def waiting() -> Iterator[Work]:
@@ -123,7 +134,16 @@ class Flights:
             self._drop(time.monotonic(), flight)
         self._inquest.give_back(ticket)
 
+    def withdraw_all(self) -> None:
+        for queue in self.backlog.queues.values():
+            for ticket in (*queue.open, *queue.waiting):
+                self.withdraw(ticket)
+
     def enforce_deadlines(self, now: float) -> None:
+        # Time that the plugin has held a request back counts towards none of its deadlines.
+        for flight in filter(None, map(self._open.get, self.governor.held())):
+            flight.held_seconds += now - max(self._enforced_at, flight.opened_at)
+        self._enforced_at = now
         if self._open and now - max(self._heard_at, self.watch.moved_at) > self._patience():
             self._found_hang()
             for flight in list(self._open.values()):
@@ -133,13 +153,13 @@ class Flights:
             ticket = flight.ticket
             ceiling = self.backlog.class_of(ticket.queue).limits.timeout_seconds
             silence = self.timing.silent_stream if flight.work.streams else self.timing.silent_reply
-            if ceiling and ticket.open_seconds + now - flight.opened_at > ceiling:
+            if ceiling and ticket.open_seconds + flight.open_seconds(now) > ceiling:
                 self._drop(now, flight)
                 assert ticket.call
                 ticket.call.discard()
                 message = f"The request was open for longer than its class's {ceiling:g} s."
                 self.outbox.finish(ticket, Unanswered("request_timeout", message))
-            elif now - flight.heard_at > silence:
+            elif now - flight.heard_at - flight.held_seconds > silence:
                 self._drop(now, flight)
                 message = f"The backend sent nothing for {silence:g} s."
                 self.outbox.fail(ticket, Failure(Kind.FAULT, message))
@@ -257,4 +277,4 @@ class Flights:
 
     def _land(self, now: float, flight: _Flight) -> None:
         del self._open[flight.work]
-        flight.ticket.open_seconds += now - flight.opened_at
+        flight.ticket.open_seconds += flight.open_seconds(now)

@@ -14,7 +14,7 @@ from app.backends.models import Backend
 from app.backends.registry import api_key, list_backends, save_idle
 from app.backends.tls import tls_context
 from app.backends.waiting import stand_down
-from app.governor import Governor
+from app.governor import Pacing
 from app.history.recorder import Recorder
 from app.monitoring import logs
 from app.services import Services
@@ -79,7 +79,7 @@ async def _watch_one(services: Services, backend: Backend) -> None:
         ):
             policy = services.contract.cached.governor_policy(backend.name)
             age = await asyncio.to_thread(_seconds_unwatched, services, backend)
-            governor = Governor(policy, backend.learned, age)
+            governor = Pacing(policy, backend.learned, age)
             news = asyncio.Event()
             watch = Watch(backend, client, governor, Timing(), news.set)
             tasks.create_task(watch.run(services.settings.redis_url, _SCRAPE_SECONDS))
@@ -89,7 +89,7 @@ async def _watch_one(services: Services, backend: Backend) -> None:
 
 
 async def _keep_saving(
-    services: Services, backend: Backend, governor: Governor, watch: Watch, news: asyncio.Event
+    services: Services, backend: Backend, governor: Pacing, watch: Watch, news: asyncio.Event
 ) -> None:
     # Only a request can show this, so it stands until the backend has been away.
     refused = PRIORITY_REFUSED in (backend.status or {}).get("warnings", ())
@@ -100,10 +100,11 @@ async def _keep_saving(
         news.clear()
         now, contract = time.monotonic(), services.contract.cached
         governor.policy = contract.governor_policy(backend.name)
+        governor.check(now)
         governor.decide(now, ())
         status = describe(
             watch,
-            governor.status(),
+            governor,
             contract.declaration(backend.name),
             refuses_priority=refused and not watch.outages,
         )

@@ -100,13 +100,16 @@ class Preparation:
         path, model = engine_path(batch.endpoint, body), body["model"]
         listed = (self.watch.models or {}).get(model, {})
         adapter = model if listed.get("parent") else None
-        if path in (CHAT, COMPLETIONS):
+        generates = path in (CHAT, COMPLETIONS)
+        if generates and not self.flights.governor.by_plugin:
             sends_priority = contract.sends_priority(self.flights.backend_name)
             priority = queue_class.priority if sends_priority else None
             traits = await self._traits(model, adapter, priority)
         else:
+            # It is sent whole, so it is tokenized only to be held to its class's limit.
             context = listed.get("max_model_len")
-            traits = Traits(context if isinstance(context, int) else None)
+            tokenizes = generates and queue_class.limits.prompt_tokens is not None
+            traits = Traits(context if isinstance(context, int) else None, tokenizes)
 
         call = Call(self.client, traits, path, body)
         call.work.adapter = adapter

@@ -6,7 +6,8 @@ from app.backends.status import BackendStatus
 from app.batches.ledger import ALL_CLAIMED
 from app.batches.suspects import BACKEND_HUNG
 from app.contract.document import Declaration
-from app.governor.policy import EXPLANATIONS, SIGHT_WARNINGS, Status
+from app.governor import Pacing
+from app.governor.policy import EXPLANATIONS, SIGHT_WARNINGS
 from workers.dispatch.backlog import Backlog
 from workers.dispatch.watch import Trouble, Watch
 
@@ -25,7 +26,7 @@ _PRIORITY_UNKNOWN = "the backend is declared not to be vLLM, so requests are sen
 
 def describe(
     watch: Watch,
-    governed: Status,
+    governor: Pacing,
     declared: Declaration,
     *,
     refuses_priority: bool = False,
@@ -33,7 +34,8 @@ def describe(
     batch_reasons: dict[str, tuple[str, str]] | None = None,
 ) -> BackendStatus:
     trouble = watch.outage or (HUNG if hung else watch.refusal)
-    warnings = []
+    governed = governor.status()
+    warnings = [governor.warning] if governor.warning and not watch.outage else []
     if governed.sight in SIGHT_WARNINGS and not watch.outage:
         warnings.append(SIGHT_WARNINGS[governed.sight])
     if declared.engine != "vllm":

@@ -11,11 +11,12 @@ from math import inf
 from app.backends.models import Backend
 from app.backends.registry import api_key
 from app.gateway.events import subscribe
-from app.governor import Governor
+from app.governor import Pacing
 from app.governor.signals import EngineSample
 from workers.dispatch.timing import Timing, wait_for
 from workers.vllm.client import Client
 from workers.vllm.failures import Failure, Kind
+from workers.vllm.plugin import send_settings
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ class Watch:
         self,
         backend: Backend,
         client: Client,
-        governor: Governor,
+        governor: Pacing,
         timing: Timing,
         on_news: Callable[[], None],
     ) -> None:
@@ -69,6 +70,7 @@ class Watch:
         self._backend, self._client, self._governor = backend, client, governor
         self._timing, self._on_news = timing, on_news
         self._check_now = asyncio.Event()
+        self._tell_now = asyncio.Event()
         self._doubts = self._doubts_cleared = 0
         self._refused_rounds = 0
         self._started_at: float | None = None
@@ -97,6 +99,7 @@ class Watch:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_checking())
             tasks.create_task(self._keep_scraping(least_interval))
+            tasks.create_task(self._keep_plugin_told())
             if redis_url:
                 tasks.create_task(self._listen(redis_url))
 
@@ -152,8 +155,20 @@ class Watch:
             self.sample = sample
             self._notice_restart(now, sample.started_at if sample else None)
             self._governor.saw_metrics(now, sample, asked_at)
+            if self._governor.settings_to_send:
+                self._tell_now.set()
             self._on_news()
             await asyncio.sleep(max(self._governor.poll_interval, least_interval))
+
+    async def _keep_plugin_told(self) -> None:
+        while True:
+            await self._tell_now.wait()
+            bases = [name for name, card in (self.models or {}).items() if not card.get("parent")]
+            if bases and (settings := self._governor.settings_to_send):
+                await send_settings(self._client, bases[0], settings)
+                if self._governor.warning:
+                    await asyncio.sleep(self._timing.check)
+            self._tell_now.clear()
 
     def _notice_restart(self, now: float, started_at: float | None) -> None:
         """Only a later start than any before counts: behind a balancer, pages alternate."""
@@ -171,5 +186,8 @@ class Watch:
 
 
 def _activity(sample: EngineSample | None) -> tuple[float, ...]:
-    # In a long prefill, only the KV cache moves.
-    return (sample.generated_tokens, sample.prompt_tokens, sample.kv_usage) if sample else ()
+    if sample is None:
+        return ()
+    # In a long prefill only the KV cache moves, and while the plugin holds all work, only it does.
+    schedules = sample.plugin.schedules if sample.plugin else 0.0
+    return sample.generated_tokens, sample.prompt_tokens, sample.kv_usage, schedules

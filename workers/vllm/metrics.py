@@ -10,6 +10,7 @@ import re
 from collections import defaultdict
 
 from app.governor.signals import EngineSample
+from workers.vllm.plugin_metrics import PLUGIN_SERIES, parse_plugin
 
 _NAMES = """
     num_requests_running num_requests_waiting num_requests_waiting_by_reason
@@ -26,7 +27,7 @@ WHOLE_PAGE = "/metrics"
 # With the slash, Prometheus's own handler answers, and it renders only the series that are named.
 # That takes a quarter of the time from the API server, which chat goes through too.
 SHORT_PAGE = "/metrics/?name%5B%5D=process_start_time_seconds" + "".join(
-    f"&name%5B%5D=vllm:{name}" for name in _NAMES.split()
+    f"&name%5B%5D={name}" for name in (*(f"vllm:{one}" for one in _NAMES.split()), *PLUGIN_SERIES)
 )
 _SERIES = re.compile(
     rf"\n(?:vllm:|process_)({'|'.join(_NAMES.split())}|start_time_seconds)(\{{.*\}})? (\S+)"
@@ -91,6 +92,7 @@ def parse_metrics(text: str) -> EngineSample | None:
         max_adapters=_count(adapters, "max_lora"),
         running_adapters=_names(adapters, "running_lora_adapters"),
         waiting_adapters=_names(adapters, "waiting_lora_adapters"),
+        plugin=parse_plugin(text),
     )
 
 

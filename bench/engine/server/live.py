@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from bench.engine.plugin import PluginEngine, engine_for
 from bench.engine.profiles import Profile
-from bench.engine.scheduler import Engine
 from bench.engine.sequence import Content, Sequence, State
+from slackwater_vllm.settings import Settings
 
 # Timers fire late. Up to this much is made up for in the next step, so that rates stay true.
 _CATCH_UP_SECONDS = 0.005
@@ -37,7 +38,7 @@ class Running:
 
 class LiveEngine:
     def __init__(self, profile: Profile, model: str, max_model_len: int = 8192) -> None:
-        self.core = Engine(profile)
+        self.core = engine_for(profile, time.monotonic())
         self.model = model
         self.max_model_len = max_model_len
         # Server flags that change an answer, and that no request reveals.
@@ -60,6 +61,8 @@ class LiveEngine:
     ) -> Iterator[Running]:
         """Submit the sequences. Leaving early, as a disconnect does, aborts them."""
         running = Running(streams)
+        if isinstance(self.core, PluginEngine) and (settings := Settings.from_salt(salt)):
+            self.core.pacer.configure(settings)
         try:
             for prompt, output in prompts_and_outputs:
                 content = self._content(prompt + output, salt)

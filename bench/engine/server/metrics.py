@@ -1,8 +1,13 @@
 """The `/metrics` page, under vLLM's names. Histograms have only the `+Inf` bucket."""
 
 import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import accumulate
 
+from app.governor.signals import PluginSample
 from bench.engine.server.live import LiveEngine
+from slackwater_vllm.report import BUCKET_SECONDS, GAUGES, METRIC_PREFIX
 
 
 def render(engine: LiveEngine) -> str:
@@ -44,4 +49,21 @@ def render(engine: LiveEngine) -> str:
         f'enable_prefix_caching="{profile.prefix_caching}",engine="0",'
         f'num_gpu_blocks="{profile.kv_tokens // profile.block_size}"}} 1.0'
     )
+    if plugin := engine.core.sample().plugin:
+        lines += _plugin_lines(plugin)
     return "\n".join(lines) + "\n"
+
+
+def _plugin_lines(plugin: PluginSample) -> Iterator[str]:
+    gauges = {**asdict(plugin), **(asdict(plugin.settings) if plugin.settings else {})}
+    gauges["active"] = -1 if plugin.active is None else plugin.active
+    for name in GAUGES if plugin.active else ["active"]:
+        yield f'{METRIC_PREFIX}{name}{{engine="0"}} {float(gauges[name] or 0)}'
+    for name, latency in (("ttft", plugin.ttft), ("tpot", plugin.tpot)):
+        stem = f"{METRIC_PREFIX}chat_{name}"
+        for edge, count in zip(
+            (*BUCKET_SECONDS, "+Inf"), accumulate(latency.buckets), strict=False
+        ):
+            yield f'{stem}_seconds_bucket{{engine="0",le="{edge}"}} {count}'
+        yield f'{stem}_seconds_sum{{engine="0"}} {latency.seconds}'
+        yield f'{stem}_alone_seconds_total{{engine="0"}} {latency.seconds_alone}'

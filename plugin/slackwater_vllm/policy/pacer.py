@@ -57,7 +57,7 @@ class Pacer:
         self._bound = Bound(self.settings)
         self._timer = ChatTimer()
         self._in_flight: deque[_Begun] = deque()
-        self._plans = 0
+        self._plans = self._running = 0
         self._credit_seconds = self._paid_seconds = 0.0
         self._chat_bias = 1.0
         """What steps of chat alone have lately taken, over what the costs predicted."""
@@ -98,7 +98,7 @@ class Pacer:
         """The batch work for the next step. `chat` is all that chat has to compute."""
         if now >= self._refresh_at:
             self._refresh()
-        self._plans += 1
+        self._plans, self._running = self._plans + 1, 0
         if chat.tokens:
             self._chat_seen_at = now
         self.mode = self._mode(now, chat)
@@ -123,7 +123,7 @@ class Pacer:
     ) -> None:
         """Tell of each step that is not empty, with what the engine really put in it."""
         self._in_flight.append(_Begun(now, chat, batch, overlapped, self._paid_seconds))
-        self._paid_seconds = 0.0
+        self._paid_seconds, self._running = 0.0, batch_requests
         served = self._served
         while served and served[-1][1] <= batch_requests:
             served.pop()
@@ -163,6 +163,7 @@ class Pacer:
             "mode": int(self._mode(now, Load(len(self._timer)))),
             "chat_requests": len(self._timer),
             "batch_requests": batch_requests,
+            "batch_running": self._running,
             "batch_served": served[0][1] if served else 0,
             "schedules": schedules,
         }

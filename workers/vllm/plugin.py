@@ -1,0 +1,33 @@
+"""Give the plugin its settings, in one tiny request on whichever route the model serves."""
+
+import asyncio
+from contextlib import suppress
+
+from slackwater_vllm.settings import Settings
+from workers.vllm.client import Body, Client, new_request_id
+from workers.vllm.failures import Failure, Kind
+
+_ROUTES: dict[str, Body] = {
+    "/v1/completions": {"prompt": "a", "max_tokens": 1},
+    "/v1/embeddings": {"input": "a"},
+    "/classify": {"input": "a"},
+    "/v1/score": {"text_1": "a", "text_2": "a"},
+}
+# The plugin reads them as the request arrives, and may then hold it back like any batch work.
+_ANSWER_SECONDS = 1.0
+
+
+async def send_settings(client: Client, model: str, settings: Settings) -> None:
+    """Only `/metrics` says whether they were taken, so no failure is raised."""
+    for path, prompt in _ROUTES.items():
+        body = {"model": model, **prompt, "cache_salt": settings.to_salt()}
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_ANSWER_SECONDS):
+                    await client.post(
+                        path, body, settings.batch_priority, new_request_id("settings")
+                    )
+            return
+        except Failure as failure:
+            if failure.kind is not Kind.REJECTED:
+                return
