@@ -11,6 +11,8 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from vllm.v1.core.sched.request_queue import create_request_queue
+
 from slackwater_vllm.engine.eviction import BatchFirstEviction
 from slackwater_vllm.engine.selection import Selection
 from slackwater_vllm.engine.tracker import Tracker
@@ -36,9 +38,10 @@ class Pacing(Stock):  # type: ignore[misc]
     """None while it is the stock scheduler."""
     _selection: Selection | None = None
     _report_at = 0.0
+    _empty_steps = 0
 
-    def start_pacing(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.tracker = tracker = Tracker(self, clock)
+    def start_pacing(self) -> None:
+        self.tracker = tracker = Tracker(self)
         manager = self.kv_cache_manager
         eviction = BatchFirstEviction(manager)
         queue = manager.block_pool.free_block_queue
@@ -79,22 +82,26 @@ class Pacing(Stock):  # type: ignore[misc]
         if tracker is None:
             return super().schedule(*args, **kwargs)
         self._guarded(tracker.scheduling)
-        if not tracker.batch:
+        if not (self.tracker and tracker.batch):
             output = super().schedule(*args, **kwargs)
         else:
-            selection = self._selection = Selection(self, tracker)
-            self._guarded(selection.hide)
+            budget, preempted = self.max_num_scheduled_tokens, set[str]()
+            selection = self._selection = self._guarded(Selection, self, tracker, preempted)
+            if selection:
+                self._guarded(selection.hide)
             if self.tracker is None:
-                selection.restore()
-            try:
-                output = super().schedule(*args, **kwargs)
-            finally:
-                self._selection = None
-                selection.restore()
+                # This step stays empty, since vLLM cannot resume what it preempts in the same one.
+                self._recover(tracker.queue_names, budget=0)
+            output = super().schedule(*args, **kwargs)
+            self._selection = None
+            if selection:
+                self._guarded(selection.restore)
+                self._guarded(selection.review, output)
+            if self.tracker is None:
+                self._recover(tracker.queue_names, budget)
             # The model runner has to hear of these even if pacing has just failed.
-            if selection.preempted:
-                output.preempted_req_ids = {*output.preempted_req_ids, *selection.preempted}
-            self._guarded(selection.review, output)
+            if preempted:
+                output.preempted_req_ids = {*output.preempted_req_ids, *preempted}
         self._guarded(tracker.scheduled, output)
         return output
 
@@ -105,6 +112,7 @@ class Pacing(Stock):  # type: ignore[misc]
         return bool(super().has_requests())
 
     def update_from_output(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        self._empty_steps = 0 if scheduler_output.num_scheduled_tokens else self._empty_steps + 1
         outputs = super().update_from_output(scheduler_output, *args, **kwargs)
         if self.tracker:
             self._guarded(self.tracker.executed, scheduler_output)
@@ -117,10 +125,28 @@ class Pacing(Stock):  # type: ignore[misc]
         return outputs
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
+        holds = self.tracker and self.tracker.batch and self.requests
+        # While all work is held, the engine makes an empty step every millisecond, and the API
+        # server would have to record the same figures each time. A connector's may be new.
+        resting = holds and self._empty_steps > 2 and not self.connector
+        if resting and time.monotonic() < self._report_at:
+            return None
         stats = super().make_stats(*args, **kwargs)
-        if stats and self.tracker and self.tracker.batch:
+        if stats and self.tracker and holds:
             self._guarded(self.tracker.count_only_chat_as_waiting, stats)
         return stats
+
+    def _recover(self, queue_names: list[str], budget: int) -> None:
+        """After a fault in the middle of a step, put each request where its status says."""
+        self.max_num_scheduled_tokens, self.running = budget, list[Any]()
+        for name in queue_names:
+            setattr(self, name, create_request_queue(self.policy))
+        enqueue = getattr(self, "_enqueue_waiting_request", self.waiting.add_request)
+        for request in self.requests.values():
+            if request.status.name == "RUNNING":
+                self.running.append(request)
+            elif not request.is_finished():
+                enqueue(request)
 
     def _attach_report(self, outputs: dict[int, Any]) -> None:
         now = time.monotonic()

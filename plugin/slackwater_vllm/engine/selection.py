@@ -24,9 +24,8 @@ _urgency = attrgetter("priority", "arrival_time")
 
 
 class Selection:
-    def __init__(self, scheduler: Any, tracker: Tracker) -> None:
-        self.preempted: set[str] = set()
-        self._scheduler, self._tracker = scheduler, tracker
+    def __init__(self, scheduler: Any, tracker: Tracker, preempted: set[str]) -> None:
+        self._scheduler, self._tracker, self._preempted = scheduler, tracker, preempted
         self._queues = {name: getattr(scheduler, name) for name in tracker.queue_names}
         self._token_budget: int = scheduler.max_num_scheduled_tokens
         self._hidden: list[Any] = []
@@ -53,7 +52,7 @@ class Selection:
         if chat.prefill_tokens:
             self._free_encoder_cache([*chats, *arriving])
 
-        adapters = {one.lora_request.lora_int_id for one in chats if one.lora_request}
+        adapters = self._free_adapter_slots([*chats, *arriving]) if scheduler.lora_config else set()
         candidates = self._candidates(slots - len(self._hidden), adapters)
         room = self._token_budget - int(chat.tokens)
         work = tracker.pacer.plan(tracker.clock(), chat, candidates, room)
@@ -79,18 +78,14 @@ class Selection:
             getattr(scheduler, self._taken.pop(request)).add_request(request)
 
     def restore(self) -> None:
-        """Put everything back. This is right however far `hide` has come, and if done twice."""
         scheduler = self._scheduler
         scheduler.max_num_scheduled_tokens = self._token_budget
         scheduler.running += self._hidden
-        self._hidden = []
         for name, queue in self._queues.items():
-            if (shown := getattr(scheduler, name)) is not queue:
-                for request in shown:
-                    queue.add_request(request)
-                setattr(scheduler, name, queue)
-        while self._taken:
-            request, name = self._taken.popitem()
+            for request in getattr(scheduler, name):
+                queue.add_request(request)
+            setattr(scheduler, name, queue)
+        for request, name in self._taken.items():
             self._queues[name].add_request(request)
 
     def make_room(self, request: Any) -> bool:
@@ -135,10 +130,8 @@ class Selection:
         running = ((one, one.num_computed_tokens) for one in self._hidden)
         for request, computed in heapq.merge(running, waiting, key=lambda c: _urgency(c[0])):
             tokens = _tokens_left(request, computed)
-            if tokens <= 0 or not self._has_adapter_slot(request, adapters):
+            if tokens <= 0:
                 continue
-            if request.lora_request:
-                adapters.add(request.lora_request.lora_int_id)
             decoding = request.status == RequestStatus.RUNNING and decodes(request, computed)
             yield Candidate(request, tokens, computed, decoding, least if chunks else tokens)
 
@@ -166,6 +159,7 @@ class Selection:
                 if free < 0 and not alone:
                     return
             slots, alone = slots - 1, False
+            adapters |= _adapters([request])
             yield request, cached
 
     def _is_ready(self, request: Any) -> bool:
@@ -195,6 +189,24 @@ class Selection:
         )
         return int(hit[1])
 
+    def _free_adapter_slots(self, chats: list[Any]) -> set[int]:
+        """Returns the adapters that are then in use.
+
+        Hidden requests count too. vLLM stops if those that run have more adapters than it has
+        slots, and it sees them all as soon as pacing ends.
+        """
+        wanted, most = _adapters(chats), self._scheduler.lora_config.max_loras
+        while len(wanted | _adapters(self._hidden)) > most:
+            # If chat alone wants too many, there is no telling which of them it will get.
+            spared = wanted if len(wanted) <= most else set()
+            held = [one for one in self._hidden if _adapters([one]) - spared]
+            if not held:
+                break
+            for request in held:
+                if _adapters([request]) == _adapters(held[-1:]):
+                    self._preempt(request)
+        return wanted | _adapters(self._hidden)
+
     def _free_encoder_cache(self, chats: list[Any]) -> None:
         """A half-read batch prompt holds its images there, and would wait for chat to go first."""
         if any(_reads_media(chat) for chat in chats):
@@ -210,7 +222,11 @@ class Selection:
         finally:
             scheduler.waiting = shown
         self._hidden.remove(request)
-        self.preempted.add(request.request_id)
+        self._preempted.add(request.request_id)
+
+
+def _adapters(requests: list[Any]) -> set[int]:
+    return {one.lora_request.lora_int_id for one in requests if one.lora_request}
 
 
 def _reads_media(request: Any) -> bool:

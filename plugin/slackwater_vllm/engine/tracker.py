@@ -23,9 +23,8 @@ _LONGEST_LAG_SECONDS = 10.0
 
 
 class Tracker:
-    def __init__(self, scheduler: Any, clock: Callable[[], float]) -> None:
-        self.clock = clock
-        self.pacer = Pacer(clock())
+    def __init__(self, scheduler: Any) -> None:
+        self.set_clocks(time.monotonic, time.time)
         self.chats: dict[str, Any] = {}
         self.batch: dict[str, Any] = {}
         self.queue_names = [name for name in _QUEUES if hasattr(scheduler, name)]
@@ -39,6 +38,11 @@ class Tracker:
         self._in_flight: deque[tuple[Any, float]] = deque()
         self._schedules = 0
         self._began_at = 0.0
+
+    def set_clocks(self, clock: Callable[[], float], wall_clock: Callable[[], float]) -> None:
+        """Only before the first request. `wall_clock` is that of a request's `arrival_time`."""
+        self.clock, self._wall_clock = clock, wall_clock
+        self.pacer = Pacer(clock())
 
     def is_batch(self, request: Any) -> bool:
         return bool(request.priority >= self.pacer.settings.batch_priority)
@@ -116,7 +120,7 @@ class Tracker:
             self.batch[request.request_id] = request
             return
         self.chats[request.request_id] = self._unanswered[request.request_id] = request
-        now, lag = self.clock(), time.time() - request.arrival_time
+        now, lag = self.clock(), self._wall_clock() - request.arrival_time
         sent_at = now - (lag if 0 < lag < _LONGEST_LAG_SECONDS else 0.0)
         self.pacer.chat_arrived(request.request_id, now, sent_at, request.num_prompt_tokens)
 
