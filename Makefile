@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test check real-vllm test-real test-scaled-out test-browser test-faults
+.PHONY: demo test check real-vllm test-plugin test-real test-scaled-out test-browser test-faults
 
 demo: $(READY)
 	$(BIN)/slackwater demo $(if $(BACKEND),--backend $(BACKEND))
@@ -28,6 +28,9 @@ check: $(READY)
 
 real-vllm:
 	PYTHON=$(PYTHON) scripts/real-vllm serve chat
+
+test-plugin:
+	PYTHON=$(PYTHON) scripts/test-plugin
 
 test-real: $(READY)
 	PYTHON=$(PYTHON) scripts/with-real-vllm $(BIN)/pytest -q -m real_vllm

@@ -1,0 +1,69 @@
+"""Engines and traffic, each drawn from a seed."""
+
+import os
+import random
+from dataclasses import replace
+
+from slackwater_vllm.settings import Settings
+from tests.plugin.real.building import Ask, Setup
+
+SEEDS = range(int(os.environ.get("TEST_PLUGIN_SEEDS", 8)))
+KINDS = {
+    "plain": {},
+    "adapters": {"adapters": 1},
+    "more_adapters": {"adapters": 2},
+    "drafts": {"drafts": 3},
+    "images": {"image_tokens": 64, "tokens": 64},
+    "unchunked": {"chunked": False, "tokens": 192},
+    "pooling": {"pooling": True},
+    "encoder": {"pooling": True, "chunked": False, "caching": False, "blocks": 1, "tokens": 192},
+}
+
+
+def draw(kind, seed, batch_share=0.6):
+    rng = random.Random(f"{kind}/{seed}")
+    setup = Setup(
+        asynchronous=bool(seed & 1),
+        policy="fcfs" if seed & 2 else "priority",
+        new_runner=bool(seed & 4),
+        slots=rng.choice([2, 4, 12]),
+        blocks=rng.choice([16, 24, 80]),
+        tokens=rng.choice([32, 128]),
+        caching=rng.random() < 0.8,
+    )
+    setup = replace(setup, **KINDS[kind])
+    seconds = rng.choice([0.5, 2, 5])
+    asks = [_ask(rng, setup, f"r{n}", seconds, rng.random() < batch_share) for n in range(30)]
+    for n in range(rng.choice([0, 0, 3]) if batch_share else 0):
+        settings = Settings(
+            batch_priority=rng.choice([1, 8, 11, 100]),
+            slowdown=rng.choice([None, 1.0, 1.25, 3.0]),
+            ttft_seconds=rng.choice([None, 0.001, 0.5]),
+            tpot_seconds=rng.choice([None, 0.001, 0.1]),
+        )
+        asks.append(Ask(f"s{n}", (1,), 1, at=rng.uniform(0, seconds), salt=settings.to_salt()))
+    return setup, asks
+
+
+def _ask(rng, setup, name, seconds, is_batch):
+    at = 0.0 if is_batch and rng.random() < 0.5 else rng.uniform(0, seconds)
+    prefix = (rng.randrange(3),) * rng.choice([0, 0, 32, 64])
+    prompt = (*prefix, *(rng.randrange(1000) for _ in range(rng.randint(1, 80))))
+    images, offset = [], rng.choice([0, 5])
+    while setup.image_tokens and rng.random() < 0.7:
+        length = rng.choice([8, 40, 60])
+        if offset + length <= len(prompt):
+            images.append((offset, length))
+            offset += length
+    has_grammar = not setup.pooling and rng.random() < 0.2
+    return Ask(
+        name,
+        prompt,
+        answer_tokens=rng.choice([1, 2, 10, 30]),
+        priority=rng.choice([8, 10, 10, 12] if is_batch else [0, 0, 0, -1, 3]),
+        at=at,
+        adapter=rng.randrange(4) if setup.adapters else 0,
+        grammar_at=at + rng.uniform(0.001, 0.3) if has_grammar else None,
+        abort_at=at + rng.uniform(0.001, 1) if rng.random() < 0.15 else None,
+        images=tuple(images),
+    )
