@@ -7,7 +7,7 @@ from app.batches.ledger import ALL_CLAIMED
 from app.batches.suspects import BACKEND_HUNG
 from app.contract.document import Declaration
 from app.governor import Pacing
-from app.governor.policy import EXPLANATIONS, SIGHT_WARNINGS
+from app.governor.policy import EXPLANATIONS, SIGHT_WARNINGS, Sight
 from workers.dispatch.backlog import Backlog
 from workers.dispatch.watch import Trouble, Watch
 
@@ -42,7 +42,8 @@ def describe(
         warnings.append(_PRIORITY_UNKNOWN)
     elif refuses_priority:
         warnings.append(PRIORITY_REFUSED)
-    elif declared.scheduling_policy == "fcfs":
+    elif declared.scheduling_policy == "fcfs" and governed.sight is not Sight.PLUGIN:
+        # The plugin puts the queue in order of priority, whatever vLLM was started with.
         warnings.append(_PRIORITY_IGNORED)
     return BackendStatus(
         reachable=watch.outage is None,
