@@ -36,11 +36,13 @@ def print_impact_report(whole: ImpactReport) -> None:
         if impact.chat.seconds:
             click.echo()
             print_table(_latencies(impact))
+            click.echo()
+            _print_percentiles(impact)
         click.echo()
         reasons = [(duration(one.seconds), one.message) for one in impact.reasons]
         print_table([("TIME", "WHY NO MORE WAS SENT"), *reasons[:_REASONS_SHOWN]])
     if whole.total.chat.seconds:
-        click.echo("\n~ marks an estimate. Latencies are means.")
+        click.echo("\n~ marks an estimate. Latencies are means, unless marked p50 or p95.")
 
 
 def _facts(impact: Impact) -> list[tuple[str, str]]:
@@ -66,8 +68,12 @@ def _latencies(impact: Impact) -> list[tuple[str, ...]]:
     def row(label: str, chat: ChatImpact) -> tuple[str, ...]:
         mark = "~" if chat.estimated else ""
         means = (chat.ttft_seconds, chat.tpot_seconds)
-        cells = ("-" if mean is None else f"{mark}{mean * 1000:,.1f} ms" for mean in means)
-        return label, *cells, _share(chat), duration(chat.seconds)
+        return (
+            label,
+            *(_milliseconds(mean, mark) for mean in means),
+            _share(chat),
+            duration(chat.seconds),
+        )
 
     ratios = (impact.ttft_slowdown, impact.tpot_slowdown)
     return [
@@ -76,6 +82,27 @@ def _latencies(impact: Impact) -> list[tuple[str, ...]]:
         row("with batch load", impact.chat_with_batch),
         ("  times alone", *("-" if one is None else f"~{one:.2f}" for one in ratios), "", ""),
     ]
+
+
+def _print_percentiles(impact: Impact) -> None:
+    def row(label: str, chat: ChatImpact) -> tuple[str, ...]:
+        ttft = (chat.ttft_p50_seconds, chat.ttft_p95_seconds)
+        return label, *map(_milliseconds, (*ttft, chat.tpot_p50_seconds, chat.tpot_p95_seconds))
+
+    if impact.chat.ttft_p50_seconds is None and impact.chat.tpot_p50_seconds is None:
+        click.echo("No p50 or p95: only the plugin measures them.")
+        return
+    print_table(
+        [
+            ("TIMED BY THE PLUGIN", "TTFT p50", "TTFT p95", "TPOT p50", "TPOT p95"),
+            row("without batch load", impact.chat_without_batch),
+            row("with batch load", impact.chat_with_batch),
+        ]
+    )
+
+
+def _milliseconds(seconds: float | None, mark: str = "") -> str:
+    return "-" if seconds is None else f"{mark}{seconds * 1000:,.1f} ms"
 
 
 def _share(chat: ChatImpact) -> str:

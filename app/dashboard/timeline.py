@@ -11,7 +11,8 @@ from sqlalchemy.orm import Session
 
 from app.contract.models import ContractVersion
 from app.db import now
-from app.history.models import Sample
+from app.history.models import Bucket, Sample
+from app.history.percentiles import counts_by_backend
 from app.history.reading import Span, Sums, sums_by
 from app.history.reasons import Kind, in_words, kind_of
 from app.history.report import Part, impact_of
@@ -78,7 +79,7 @@ class Timeline(BaseModel):
 
 def timeline(session: Session, backend: str, since: str) -> Timeline:
     span = Span.before(now(session), since)
-    own = span.condition & (Sample.backend == backend)
+    own = span.covers(Sample) & (Sample.backend == backend)
     start, width = _axis(span, session.scalar(select(func.min(Sample.start)).where(own)))
     count = math.ceil((span.end - start) / width)
 
@@ -95,6 +96,7 @@ def timeline(session: Session, backend: str, since: str) -> Timeline:
         by_reason[reason][index].update(sums)
         parts.append(Part(reason, loaded, sums))
 
+    counts = counts_by_backend(session, span.covers(Bucket) & (Bucket.backend == backend))
     episodes = (one for item in by_reason.items() for one in _episodes(*item, start, width))
     return Timeline(
         start=start,
@@ -103,7 +105,7 @@ def timeline(session: Session, backend: str, since: str) -> Timeline:
         reasons=[_shares(reason, found, points) for reason, found in sorted(by_reason.items())],
         episodes=sorted(episodes, key=lambda one: one.start)[-_MOST_EPISODES:],
         changes=_changes(session, start),
-        impact=impact_of(backend, parts),
+        impact=impact_of(backend, parts, counts[backend]),
     )
 
 

@@ -36,7 +36,7 @@ class Sample(Base):
     """Those in which chat was running and its latency was known."""
     within_bound_seconds: Mapped[float]
     estimated_seconds: Mapped[float]
-    """Those of `chat_seconds` in which the gateway did not time chat."""
+    """Those of `chat_seconds` in which neither the plugin nor the gateway timed chat."""
     chat_open_seconds: Mapped[float]
     """Seconds times open chats."""
 
@@ -51,5 +51,21 @@ class Sample(Base):
     tpot_bound_sum: Mapped[float]
 
 
-KEY = tuple(column.name for column in Sample.__table__.columns if column.primary_key)
+class Bucket(Base):
+    """How many of the chats that the plugin timed in one period fell in one range of latency."""
+
+    __tablename__ = "history_buckets"
+
+    step: Mapped[int] = mapped_column(primary_key=True)
+    start: Mapped[int] = mapped_column(primary_key=True)
+    backend: Mapped[str] = mapped_column(primary_key=True)
+    loaded: Mapped[bool] = mapped_column(primary_key=True)
+    latency: Mapped[str] = mapped_column(primary_key=True)
+    """`ttft` or `tpot`."""
+    edge: Mapped[float] = mapped_column(primary_key=True)
+    """The range's upper end in seconds, which keeps its meaning if the plugin's ranges change."""
+
+    chats: Mapped[float]
+
+
 FIGURES = tuple(column.name for column in Sample.__table__.columns if not column.primary_key)

@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import InstrumentedAttribute, Session
 
 from app.durations import DAY, parse_duration
-from app.history.models import FIGURES, Sample
+from app.history.models import FIGURES, Bucket, Sample
 from app.history.store import KEPT
 
 _MOST_DAYS = max(KEPT.values()) // DAY
@@ -38,9 +38,8 @@ class Span:
         step = min(step for step, kept in KEPT.items() if kept >= seconds)
         return cls(int(end - seconds) // step * step, end, step)
 
-    @property
-    def condition(self) -> ColumnElement[bool]:
-        return (Sample.step == self.step) & (Sample.start >= self.start)
+    def covers(self, table: type[Sample | Bucket]) -> ColumnElement[bool]:
+        return (table.step == self.step) & (table.start >= self.start)
 
 
 def sums_by(

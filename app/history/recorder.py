@@ -13,7 +13,9 @@ from app.backends.models import Backend
 from app.db import NOW, Database
 from app.governor import Pacing
 from app.governor.policy import Sight
+from app.governor.signals import Latency
 from app.history import store
+from app.history.percentiles import EDGES, LATENCIES
 from app.history.reasons import recorded_as
 from app.history.store import Stretch
 from app.history.verdict import Verdict, bound_sum
@@ -55,7 +57,7 @@ class Recorder:
         self._output, self._clock = output or Output(), clock
         self._noted_at = self._saved_at = clock()
         self._totals, self._latencies = self._read_totals(), governor.latencies()
-        self._was_open = self._failing = False
+        self._was_open = self._by_plugin = self._failing = False
         self._verdicts = Verdict(), Verdict()
         self._unsaved: deque[Stretch] = deque(maxlen=_MOST_UNSAVED)
 
@@ -89,40 +91,43 @@ class Recorder:
         loaded = bool(self._was_open or status.open_sequences or any(figures.values()))
         self._noted_at, self._totals, self._was_open = moment, totals, status.open_sequences > 0
 
-        figures |= self._note_latencies(seconds)
+        if self._by_plugin != (status.sight is Sight.PLUGIN):
+            # The plugin counts TPOT by the chat, so a memory that counts tokens would drown it.
+            self._by_plugin, self._verdicts = not self._by_plugin, (Verdict(), Verdict())
+        before, self._latencies = self._latencies, self._governor.latencies()
+        latencies = [total.since(old) for total, old in zip(self._latencies, before, strict=True)]
+        figures |= self._note_latencies(seconds, latencies)
+        buckets = {
+            (name, edge): chats
+            for name, new in zip(LATENCIES, latencies, strict=True)
+            for edge, chats in zip(EDGES, new.buckets, strict=False)
+            if chats > 0
+        }
         timed = figures["ttft_count"] or figures["tpot_count"]
-        # The gateway times a chat at its two ends only, and the verdict stands in between.
-        gateway = status.sight is Sight.GATEWAY
-        chat_seconds = seconds if timed or (gateway and status.chat_sequences) else 0.0
+        # These two time a chat at its two ends only, and the verdict stands in between.
+        measured = status.sight in (Sight.PLUGIN, Sight.GATEWAY)
+        chat_seconds = seconds if timed or (measured and status.chat_sequences) else 0.0
         figures |= {
             "seconds": seconds,
             "open_seconds": seconds * status.open_sequences,
             "chat_open_seconds": seconds * status.chat_sequences,
             "chat_seconds": chat_seconds,
             "within_bound_seconds": chat_seconds * all(one.within for one in self._verdicts),
-            "estimated_seconds": 0.0 if gateway else chat_seconds,
+            "estimated_seconds": 0.0 if measured else chat_seconds,
         }
         return Stretch(
-            moment - seconds, moment, recorded_as(reason, loaded=loaded), loaded, figures
+            moment - seconds, moment, recorded_as(reason, loaded=loaded), loaded, figures, buckets
         )
 
-    def _note_latencies(self, elapsed: float) -> dict[str, float]:
+    def _note_latencies(self, elapsed: float, latencies: list[Latency]) -> dict[str, float]:
         policy, figures = self._governor.policy, {}
-        before, self._latencies = self._latencies, self._governor.latencies()
-        for name, absolute, earlier, total, verdict in zip(
-            ("ttft", "tpot"),
+        for name, absolute, new, verdict in zip(
+            LATENCIES,
             (policy.ttft_seconds, policy.tpot_seconds),
-            before,
-            self._latencies,
+            latencies,
             self._verdicts,
             strict=True,
         ):
-            new = replace(
-                total,
-                count=total.count - earlier.count,
-                seconds=total.seconds - earlier.seconds,
-                seconds_alone=total.seconds_alone - earlier.seconds_alone,
-            )
             bound = bound_sum(new, policy.slowdown, absolute)
             verdict.add(elapsed, new.seconds, bound)
             figures[f"{name}_count"] = new.count

@@ -1,13 +1,14 @@
 """The impact report: what batch work gained, and what it cost chat."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from sqlalchemy.orm import Session
 
 from app.db import now
-from app.history.models import Sample
+from app.history.models import Bucket, Sample
+from app.history.percentiles import Count, counts_by_backend, cumulative, percentile
 from app.history.reading import Span, Sums, sums_by
 from app.history.reasons import in_words, kind_of
 from app.history.schemas import ChatImpact, Impact, ImpactReport, ReasonTime
@@ -26,17 +27,22 @@ def impact_report(session: Session, since: str) -> ImpactReport:
     span = Span.before(now(session), since)
     parts: dict[str, list[Part]] = defaultdict(list)
     groups = (Sample.backend, Sample.reason, Sample.loaded)
-    for (backend, reason, loaded), sums in sums_by(session, span.condition, *groups):
+    for (backend, reason, loaded), sums in sums_by(session, span.covers(Sample), *groups):
         parts[backend].append(Part(reason, loaded, sums))
+    counts = counts_by_backend(session, span.covers(Bucket))
     return ImpactReport(
         start=span.start,
         end=int(span.end),
-        total=impact_of(None, (part for own in parts.values() for part in own)),
-        backends=[impact_of(backend, own) for backend, own in parts.items()],
+        total=impact_of(
+            None,
+            (part for own in parts.values() for part in own),
+            [count for own in counts.values() for count in own],
+        ),
+        backends=[impact_of(backend, own, counts[backend]) for backend, own in parts.items()],
     )
 
 
-def impact_of(backend: str | None, parts: Iterable[Part]) -> Impact:
+def impact_of(backend: str | None, parts: Iterable[Part], counts: Sequence[Count]) -> Impact:
     whole, beside, alone, reasons = Sums(), Sums(), Sums(), Counter[str]()
     for reason, loaded, sums in parts:
         whole.update(sums)
@@ -51,9 +57,9 @@ def impact_of(backend: str | None, parts: Iterable[Part]) -> Impact:
         output_tokens=round(whole["output_tokens"]),
         wasted_tokens=round(whole["wasted_tokens"]),
         pauses=round(whole["pauses"]),
-        chat=_chat(whole),
-        chat_with_batch=_chat(beside),
-        chat_without_batch=_chat(alone),
+        chat=_chat(whole, counts, loaded=None),
+        chat_with_batch=_chat(beside, counts, loaded=True),
+        chat_without_batch=_chat(alone, counts, loaded=False),
         ttft_slowdown=beside.slowdown("ttft"),
         tpot_slowdown=beside.slowdown("tpot"),
         reasons=[
@@ -65,11 +71,16 @@ def impact_of(backend: str | None, parts: Iterable[Part]) -> Impact:
     )
 
 
-def _chat(sums: Sums) -> ChatImpact:
+def _chat(sums: Sums, counts: Sequence[Count], loaded: bool | None) -> ChatImpact:
+    ttft, tpot = cumulative(counts, "ttft", loaded), cumulative(counts, "tpot", loaded)
     return ChatImpact(
         seconds=round(sums["chat_seconds"], 1),
         within_bound=sums.ratio("within_bound_seconds", "chat_seconds"),
         ttft_seconds=sums.ratio("ttft_sum", "ttft_count"),
         tpot_seconds=sums.ratio("tpot_sum", "tpot_count"),
         estimated=sums["estimated_seconds"] > (1 - _MEASURED_SHARE) * sums["chat_seconds"],
+        ttft_p50_seconds=percentile(ttft, 50),
+        ttft_p95_seconds=percentile(ttft, 95),
+        tpot_p50_seconds=percentile(tpot, 50),
+        tpot_p95_seconds=percentile(tpot, 95),
     )

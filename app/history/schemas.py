@@ -2,13 +2,19 @@ from pydantic import BaseModel, Field
 
 from app.history.reasons import Kind
 
+_PERCENTILE = "Over the chats that the plugin timed. Null if there were none."
+
 
 class ChatImpact(BaseModel):
     seconds: float = Field(description="For how long chat was running.")
     within_bound: float | None = Field(description="The share of that time, from 0 to 1.")
     ttft_seconds: float | None = Field(description="The mean time to first token.")
     tpot_seconds: float | None = Field(description="The mean time per output token.")
-    estimated: bool = Field(description="Some of it was not timed by the gateway.")
+    estimated: bool = Field(description="Some of it was timed by neither plugin nor gateway.")
+    ttft_p50_seconds: float | None = Field(None, description=_PERCENTILE)
+    ttft_p95_seconds: float | None = Field(None, description=_PERCENTILE)
+    tpot_p50_seconds: float | None = Field(None, description=_PERCENTILE)
+    tpot_p95_seconds: float | None = Field(None, description=_PERCENTILE)
 
 
 class ReasonTime(BaseModel):

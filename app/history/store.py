@@ -3,16 +3,16 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sqlalchemy import delete, select
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
 from app.backends.models import Backend
-from app.db import Database, now
+from app.db import Base, Database, now
 from app.durations import DAY
-from app.history.models import FIGURES, KEY, Sample
+from app.history.models import FIGURES, Bucket, Sample
 
 _HOUR = 3600
 KEPT = {1: _HOUR + 300, 60: 2 * DAY, 900: 14 * DAY, 6 * _HOUR: 400 * DAY}
@@ -30,25 +30,38 @@ class Stretch:
     reason: str
     loaded: bool
     figures: Mapping[str, float]
+    buckets: Mapping[tuple[str, float], float] = field(default_factory=dict)
+    """Chats by the `latency` and `edge` of a `Bucket`."""
+
+
+_Rows = dict[tuple[object, ...], dict[str, float]]
 
 
 def add(session: Session, backend: str, stretches: Iterable[Stretch]) -> None:
     """The stretches' times are those of the database's clock."""
-    sums: dict[tuple[object, ...], dict[str, float]]
-    sums = defaultdict(lambda: dict.fromkeys(FIGURES, 0.0))
+    sums: _Rows = defaultdict(lambda: dict.fromkeys(FIGURES, 0.0))
+    buckets: _Rows = defaultdict(lambda: {"chats": 0.0})
     for stretch in stretches:
         for step, start, share in _periods(stretch.begin, stretch.end):
             row = sums[step, start, backend, stretch.reason, stretch.loaded]
             for name, value in stretch.figures.items():
                 row[name] += value * share
-    if not sums:
+            for bucket, chats in stretch.buckets.items():
+                buckets[step, start, backend, stretch.loaded, *bucket]["chats"] += chats * share
+    _add_rows(session, Sample, sums)
+    _add_rows(session, Bucket, buckets)
+
+
+def _add_rows(session: Session, table: type[Base], rows: _Rows) -> None:
+    if not rows:
         return
-    connection, columns = session.connection(), Sample.__table__.columns
-    insert = (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(Sample)
-    added = {name: columns[name] + insert.excluded[name] for name in FIGURES}
+    connection, columns = session.connection(), table.__table__.columns
+    names = [column.name for column in columns if column.primary_key]
+    insert = (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(table)
+    added = {one.name: one + insert.excluded[one.name] for one in columns if not one.primary_key}
     connection.execute(
-        insert.on_conflict_do_update(index_elements=KEY, set_=added),
-        [dict(zip(KEY, key, strict=True)) | row for key, row in sums.items()],
+        insert.on_conflict_do_update(index_elements=names, set_=added),
+        [dict(zip(names, key, strict=True)) | row for key, row in rows.items()],
     )
 
 
@@ -65,8 +78,9 @@ def thin(db: Database) -> None:
     """Delete what has grown too old for its resolution, and the totals of removed backends."""
     with db.write() as session:
         moment = int(now(session))
-        for step, kept in KEPT.items():
-            old = Sample.start < moment - kept - step
-            session.connection().execute(delete(Sample).where(Sample.step == step, old))
-        removed = Sample.backend.not_in(select(Backend.name))
-        session.connection().execute(delete(Sample).where(Sample.step == EVER, removed))
+        for table in (Sample, Bucket):
+            for step, kept in KEPT.items():
+                old = table.start < moment - kept - step
+                session.connection().execute(delete(table).where(table.step == step, old))
+            removed = table.backend.not_in(select(Backend.name))
+            session.connection().execute(delete(table).where(table.step == EVER, removed))

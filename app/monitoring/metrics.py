@@ -6,10 +6,17 @@ Labels hold only what an operator names, backends and classes, and a few fixed w
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import product
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    SummaryMetricFamily,
+)
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session
 
@@ -21,8 +28,16 @@ from app.batches.models import Batch
 from app.contract.live import live_version
 from app.contract.measurements import regressions
 from app.db import now
-from app.history.models import Sample
-from app.history.reading import Sums, sums_by
+from app.history.models import Bucket, Sample
+from app.history.percentiles import (
+    EDGES,
+    LATENCIES,
+    PERCENTILES,
+    counts_by_backend,
+    cumulative,
+    percentile,
+)
+from app.history.reading import Span, Sums, sums_by
 from app.history.store import EVER
 from app.monitoring.parts import check_parts, is_watched
 from app.monitoring.queues import queue_depths
@@ -44,7 +59,7 @@ _OUTPUT = {
 _CHAT_TIME = {
     "chat_seconds": ("chat_seconds", "Time in which chat was running."),
     "chat_within_bound_seconds": ("within_bound_seconds", "The same, within its latency bound."),
-    "chat_estimated_seconds": ("estimated_seconds", "The same, not timed by the gateway."),
+    "chat_estimated_seconds": ("estimated_seconds", "The same, timed by no plugin or gateway."),
 }
 _LATENCIES = {
     "chat_ttft_seconds": ("ttft_count", "ttft_sum", "Chat's time to first token."),
@@ -53,6 +68,7 @@ _LATENCIES = {
     "chat_tpot_alone_seconds": ("tpot_count", "tpot_alone_sum", "Its TPOT alone, estimated."),
 }
 _LOADS = {True: "batch", False: "none"}
+_RECENT = "5m"
 
 
 @dataclass(frozen=True)
@@ -67,7 +83,9 @@ class Metrics(Collector):
             yield from _backends(backends, now(session))
             slots = live_slots(session)
             yield _single("dispatcher_slots", "How many backends the workers can feed.", slots)
-            yield from _history(session, [backend.name for backend in backends])
+            names = [backend.name for backend in backends]
+            yield from _history(session, names)
+            yield from _percentiles(session, names)
             yield from _batches(session)
             yield from self._queues(session)
             yield from _contract(session)
@@ -135,6 +153,32 @@ def _history(session: Session, backends: list[str]) -> Iterator[Metric]:
         for labels, sums in split.items():
             summary.add_metric(labels, sums[count], sums[total])
         yield summary
+
+
+def _percentiles(session: Session, backends: list[str]) -> Iterator[Metric]:
+    """Where the plugin timed no chat there is no series, since a zero would read as a latency."""
+    ever = counts_by_backend(session, Bucket.step == EVER)
+    recent = counts_by_backend(session, Span.before(now(session), _RECENT).covers(Bucket))
+    for latency in LATENCIES:
+        stem, text = f"slackwater_chat_{latency}", f"Chat's {latency.upper()}, timed by the plugin"
+        histogram = HistogramMetricFamily(
+            f"{stem}_measured_seconds", f"{text}.", labels=["backend", "load"]
+        )
+        gauge = GaugeMetricFamily(
+            f"{stem}_percentile_seconds",
+            f"{text}, over the last {_RECENT}.",
+            labels=["backend", "load", "percentile"],
+        )
+        for backend, (loaded, load) in product(backends, _LOADS.items()):
+            if ever[backend]:
+                up_to = cumulative(ever[backend], latency, loaded)
+                buckets = list(zip(map(floatToGoString, EDGES), up_to, strict=True))
+                histogram.add_metric([backend, load], buckets, sum_value=None)
+            up_to = cumulative(recent[backend], latency, loaded)
+            for percent in PERCENTILES:
+                if seconds := percentile(up_to, percent):
+                    gauge.add_metric([backend, load, str(percent)], seconds)
+        yield from (histogram, gauge)
 
 
 def _batches(session: Session) -> Iterator[Metric]:

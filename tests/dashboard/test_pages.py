@@ -4,15 +4,17 @@ import json
 import re
 import threading
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import httpx2
 import pytest
 from playwright.sync_api import expect
 
-from app.backends.registry import register
+from app.backends.registry import register, remove
 from app.db import Database
 from bench.dashboard_scale import WEEK, add_batches, add_history
-from tests.support.engine import error
+from bench.engine import CPU
+from tests.support.engine import SimEngine, error
 from tests.support.policy import CONTRACT, As, ok
 from tests.support.stack import chat_lines, jsonl, wait_until
 
@@ -57,7 +59,7 @@ def chatting(engine):
     leave = threading.Event()
 
     def chat():
-        body = chat_lines(1, max_tokens=24)[0]["body"]
+        body = chat_lines(1, max_tokens=24)[0]["body"] | {"model": engine.model}
         for _ in range(200):
             if not leave.is_set():
                 url = f"{engine.url}/v1/chat/completions"
@@ -93,6 +95,8 @@ def test_upload_progress_back_off_pause_cancel_download_and_retry(page, stack, e
         expect(region(page, "Queue by class")).to_contain_text("1 batch")
         expect(page.locator(".chart").nth(1).locator(".point").first).to_be_visible()
         expect(page.locator(".timeline")).to_contain_text("Chat, estimated")
+        expect(page.get_by_text("Paced from outside")).to_be_visible()
+        expect(page.get_by_text("p50 and p95 are not measured")).to_be_visible()
 
     page.get_by_role("link", name="Batches").click()
     page.get_by_role("link", name="tides").click()
@@ -217,6 +221,22 @@ def test_what_goes_wrong_is_said_where_it_happens(page, stack, complaints):
     expect(page.locator("#outage")).to_be_hidden()
     assert all("ERR_INTERNET_DISCONNECTED" in one for one in complaints[2:])
     complaints.clear()
+
+
+def test_with_the_plugin_the_pages_say_so_and_show_percentiles(page, stack):
+    with (
+        SimEngine(replace(CPU, plugin=True), model="other") as engine,
+        closing(Database(stack.settings.database)) as db,
+    ):
+        register(db, f"inside={engine.url}")
+        page.goto("/#/?backend=inside")
+        expect(page.get_by_text("Paced inside vLLM, by the plugin")).to_be_visible()
+        with chatting(engine):
+            shown = re.compile(r"Per token, p95[\d.]+ m?swithout batch work")
+            expect(page.locator(".percentiles")).to_contain_text(shown)
+        page.get_by_role("link", name="Report").click()
+        expect(region(page, "inside")).to_contain_text(re.compile(r"first token, p95[\d.]+ m?s"))
+        remove(db, "inside")
 
 
 def test_with_10000_batches_and_a_week_pages_are_small_and_fit_a_dark_phone(page, stack, engine):

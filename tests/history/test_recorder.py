@@ -1,3 +1,4 @@
+from bisect import bisect_left
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ from app.governor import Governor
 from app.governor.policy import Policy, Sight
 from app.governor.signals import Latency
 from app.history import store
+from app.history.percentiles import EDGES
 from app.history.recorder import Output, Recorder
 from app.history.report import impact_report
 
@@ -89,11 +91,33 @@ async def test_one_slow_chat_does_not_break_the_bound_and_a_run_of_them_does(bac
     assert 0.5 < (await backend.impact()).chat.within_bound < 0.6
 
 
-async def test_what_the_gateway_timed_is_no_estimate(backend):
-    await backend.run(1, ttft=(0.1, 0.1), sight=Sight.GATEWAY, chat_sequences=1)
+@pytest.mark.parametrize("sight", [Sight.GATEWAY, Sight.PLUGIN])
+async def test_a_chat_timed_at_its_ends_is_no_estimate_and_its_verdict_stands(backend, sight):
+    await backend.run(1, ttft=(0.2, 0.1), sight=sight, chat_sequences=1)
     await backend.run(4)
+    await backend.run(3, chat_sequences=0)
     chat = (await backend.impact()).chat
-    assert (chat.seconds, chat.estimated) == (5, False)
+    assert (chat.seconds, chat.estimated, chat.within_bound) == (5, False, 0)
+
+
+async def test_the_plugin_s_verdict_owes_nothing_to_the_pacing_before_it(backend):
+    await backend.run(5, tpot=(0.04, 0.02))
+    await backend.run(5, tpot=(0.02, 0.02), sight=Sight.PLUGIN)
+    assert (await backend.impact()).chat.within_bound == pytest.approx(0.5)
+
+
+@pytest.mark.both_stacks
+async def test_each_chat_that_the_plugin_timed_is_counted_once_under_its_load(backend):
+    for seconds, chats, open_sequences in ((0.1, 30, 0), (0.4, 5, 1), (99, 1, 1)):
+        buckets = [0.0] * len(EDGES)
+        buckets[bisect_left(EDGES, seconds)] = chats
+        backend.ttft += Latency(chats, chats * seconds, chats * seconds, tuple(buckets))
+        await backend.run(2, sight=Sight.PLUGIN, open_sequences=open_sequences)
+    impact = await backend.impact()
+    alone, beside = impact.chat_without_batch, impact.chat_with_batch
+    assert (alone.ttft_p95_seconds, beside.ttft_p50_seconds) == pytest.approx((0.1, 0.4), rel=0.1)
+    assert (beside.ttft_p95_seconds, beside.tpot_p50_seconds) == (EDGES[-2], None)
+    assert impact.chat.ttft_p95_seconds == pytest.approx(0.4, rel=0.1)
 
 
 async def test_a_watcher_that_a_dispatcher_has_replaced_writes_nothing_more(backend):

@@ -47,7 +47,12 @@ def test_the_printed_report_marks_estimates_and_keeps_a_name_harmless(http, serv
     printed = " ".join(capsys.readouterr().out.split())
     assert "without batch load 100.0 ms 20.0 ms ~100% 10s" in printed
     assert "with batch load ~120.0 ms ~22.0 ms ~99.9% 10s times alone ~1.10 ~1.10" in printed
-    assert "\x1b" not in printed
+    assert "\x1b" not in printed and "No p50 or p95" in printed
+
+    record(services.db, name, timed={"ttft": [0.128] * 9 + [99], "tpot": [0.016]})
+    print_impact_report(ImpactReport(**ok(http.get(REPORT))))
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "load - - - - with batch load 118.7 ms 32,800.0 ms 14.7 ms 15.9 ms" in printed
 
 
 def test_report_metrics_and_logs_agree_with_a_real_batch_and_hold_no_prompt_or_key(tmp_path):

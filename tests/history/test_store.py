@@ -6,7 +6,7 @@ from sqlalchemy import func, select
 from app.backends import registry
 from app.db import now
 from app.history import store
-from app.history.models import Sample
+from app.history.models import Bucket, Sample
 from tests.support.history import record
 from workers.clean_up import clean_up
 
@@ -15,9 +15,9 @@ pytestmark = pytest.mark.both_stacks
 DAY = 86400
 
 
-def by_step(db, figure, *conditions):
+def by_step(db, figure, table=Sample):
     with db.read() as session:
-        query = select(Sample.step, figure).where(*conditions).group_by(Sample.step)
+        query = select(table.step, figure).group_by(table.step)
         return dict(session.execute(query).all())
 
 
@@ -43,14 +43,16 @@ def test_every_resolution_adds_up_to_the_same_and_no_period_is_overfull(services
 def test_the_clean_up_keeps_coarser_periods_for_longer_and_the_totals_for_ever(services):
     registry.register(services.db, "a=http://a.invalid")
     for ago in (60, DAY, 7 * DAY, 100 * DAY, 500 * DAY):
-        record(services.db, ago=ago, answers=1)
+        record(services.db, ago=ago, answers=1, timed={"ttft": [0.1]})
     clean_up(services, lambda: False)
     left = by_step(services.db, func.sum(Sample.answers))
     assert left == pytest.approx({1: 1, 60: 2, 900: 3, 21600: 4, store.EVER: 5})
+    assert by_step(services.db, func.sum(Bucket.chats), Bucket) == pytest.approx(left)
 
 
 def test_a_removed_backend_loses_its_totals_and_keeps_its_past(services):
-    record(services.db, "gone", answers=3)
+    record(services.db, "gone", answers=3, timed={"tpot": [0.01, 0.02, 99]})
     store.thin(services.db)
     left = by_step(services.db, func.sum(Sample.answers))
     assert left == pytest.approx(dict.fromkeys(store.KEPT, 3))
+    assert by_step(services.db, func.sum(Bucket.chats), Bucket) == pytest.approx(left)

@@ -54,6 +54,23 @@ def test_another_process_reports_the_same_and_thinning_lowers_no_counter(http, s
         assert scrape(TestClient(create_app(other), **LOCAL)) == found
 
 
+@pytest.mark.both_stacks
+def test_percentiles_are_recent_the_histogram_is_for_ever_and_both_need_the_plugin(http, services):
+    add_backend(services.db, "a")
+    add_backend(services.db, "outside")
+    record(services.db, "outside", **chat(10, 0.2, 0.02))
+    record(services.db, ago=3600, timed={"ttft": [99] * 50})
+    record(services.db, timed={"ttft": [0.1] * 9 + [0.4]})
+    found = scrape(http)
+    assert {key[1:]: value for key, value in found.items() if "percentile" in key[0]} == {
+        ("a", "batch", "50"): pytest.approx(0.1, rel=0.1),
+        ("a", "batch", "95"): pytest.approx(0.4, rel=0.1),
+    }
+    name = "chat_ttft_measured_seconds_bucket"
+    assert [found[name, "a", edge, "batch"] for edge in ("0.128", "32.8", "+Inf")] == [9, 10, 60]
+    assert {key[1] for key in found if key[0] == name} == {"a"}
+
+
 def test_any_key_may_scrape_and_nothing_that_users_do_adds_a_series(http, services):
     add_backend(services.db, "a")
     boss = As(http).new_key("boss", operator=True)
@@ -68,7 +85,7 @@ def test_any_key_may_scrape_and_nothing_that_users_do_adds_a_series(http, servic
 
 def test_a_removed_backend_leaves_no_series(http, services):
     add_backend(services.db, "gone")
-    record(services.db, "gone", answers=1)
+    record(services.db, "gone", answers=1, timed={"ttft": [0.1]})
     assert ("answers_total", "gone") in scrape(http)
     registry.remove(services.db, "gone")
     assert not any("gone" in key for key in scrape(http))

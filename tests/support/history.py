@@ -1,14 +1,26 @@
 """Put figures into a backend's history, as its recorder would."""
 
+from bisect import bisect_left
+from collections import Counter
+
 from app.db import now
 from app.history import store
+from app.history.percentiles import EDGES
 
 
-def record(db, backend="a", *, ago=0, seconds=10, reason="pacing", loaded=True, **figures):
-    """A stretch that ended so many seconds ago."""
+def record(
+    db, backend="a", *, ago=0, seconds=10, reason="pacing", loaded=True, timed=None, **figures
+):
+    """A stretch that ended so many seconds ago. `timed` has each chat's seconds, by latency."""
+    buckets = Counter(
+        (name, EDGES[bisect_left(EDGES, one)])
+        for name, chats in (timed or {}).items()
+        for one in chats
+    )
+    figures["seconds"] = seconds
     with db.write() as session:
         end = now(session) - ago
-        stretch = store.Stretch(end - seconds, end, reason, loaded, {"seconds": seconds, **figures})
+        stretch = store.Stretch(end - seconds, end, reason, loaded, figures, buckets)
         store.add(session, backend, [stretch])
 
 

@@ -2,7 +2,7 @@ import { get, post } from "../lib/api.js";
 import { h, patch } from "../lib/dom.js";
 import { compact, count, duration, moment, plural, sentence } from "../lib/format.js";
 import { bar, card, choices, empty, heading, notice, pill, prose, table } from "../lib/widgets.js";
-import { impactStats } from "../parts/impact.js";
+import { impactStats, percentileStats } from "../parts/impact.js";
 import { KINDS, Timeline } from "../parts/timeline.js";
 
 const SPANS = {
@@ -11,6 +11,13 @@ const SPANS = {
   "24h": "24 hours",
   "7d": "7 days",
   "30d": "30 days",
+};
+const SIGHTS = {
+  plugin: "Paced inside vLLM, by the plugin",
+  gateway: "Paced from outside, by the gateway's timings",
+  metrics: "Paced from outside, by vLLM's metrics",
+  replicas: "Paced from outside, by its own timings",
+  timings: "Paced from outside, by its own timings",
 };
 const REFRESH_MS = 1000;
 const EVENTS_SHOWN = 8;
@@ -65,7 +72,7 @@ export function overview(view) {
     );
     body.hidden = !backend;
     if (backend) {
-      patch(summary, backendSummary(backend), impactStats(past.impact));
+      patch(summary, backendSummary(backend), impactStats(past.impact), percentileStats(past.impact));
       patch(side, queueCard(queues), eventCard(past));
       if (past !== drawn) timeline.show((drawn = past));
     }
@@ -177,6 +184,7 @@ function backendSummary(backend) {
       "div.title",
       h("h2", backend.name),
       statePill(backend),
+      backend.reachable && h("span.muted.sight", SIGHTS[backend.figures.sight]),
       h("span.muted.models", backend.models.join(", ")),
     ),
     h("p.muted", prose(sentence(message))),

@@ -2,7 +2,7 @@ import { get } from "../lib/api.js";
 import { h, patch } from "../lib/dom.js";
 import { duration, latency, moment, percent, plural, sentence } from "../lib/format.js";
 import { bar, card, choices, empty, estimate, heading, prose, table } from "../lib/widgets.js";
-import { impactStats } from "../parts/impact.js";
+import { NO_PERCENTILES, hasPercentiles, impactStats, percentileStats } from "../parts/impact.js";
 import { KINDS } from "../parts/timeline.js";
 
 const SPANS = {
@@ -24,7 +24,7 @@ export function report(view) {
         `What batch work gained, and what it cost chat, from ${moment(start)} to ${moment(end)}.`,
         choices(view, "Time span", "since", SPANS, since()),
       ),
-      backends.length > 1 && card("All backends", impactStats(total)),
+      backends.length > 1 && card("All backends", impactStats(total), percentileStats(total)),
       backends.map(backendCard),
       backends.length ? method(since()) : nothing(),
     );
@@ -48,7 +48,7 @@ function backendCard(impact) {
     impactStats(impact),
     h(
       "div.halves",
-      h("div", h("h3", "Chat's mean latency"), latencies(impact)),
+      h("div", h("h3", "Chat's latency"), latencies(impact)),
       h("div", h("h3", "Where the time went"), reasons(impact)),
     ),
   );
@@ -58,15 +58,21 @@ function latencies({ chat, chat_with_batch: beside, chat_without_batch: alone })
   if (!chat.seconds) return h("p.muted", "No chat was seen in this time.");
   const row = (label, show) => ({ cells: [label, show(alone), show(beside)] });
   const mean = (name) => (one) => estimate(latency(one[name]), one.estimated);
-  return table(
+  const percentiles = hasPercentiles(chat) ? ["p50", "p95"] : [];
+  const rows = (label, name) => [
+    row(`${label}, mean`, mean(`${name}_seconds`)),
+    ...percentiles.map((p) => row(`${label}, ${p}`, (one) => latency(one[`${name}_${p}_seconds`]))),
+  ];
+  const figures = table(
     ["Batch load", ["Without", "number"], ["With", "number"]],
     [
-      row("Time to first token", mean("ttft_seconds")),
-      row("Time per output token", mean("tpot_seconds")),
+      ...rows("Time to first token", "ttft"),
+      ...rows("Time per output token", "tpot"),
       row("Within the bound", (one) => estimate(percent(one.within_bound))),
       row("Time with chat", (one) => duration(one.seconds)),
     ],
   );
+  return [figures, !hasPercentiles(chat) && h("p.muted.percentiles", NO_PERCENTILES)];
 }
 
 function reasons({ reasons: all, watched_seconds: watched }) {
@@ -83,8 +89,9 @@ function method(since) {
   return h(
     "p.muted.method",
     prose(
-      "~ marks an estimate: only the gateway can time chat itself, and what the same chat would have taken " +
-        "alone is always modelled. Batch work leaves when chat is busiest, so the two columns are not the same " +
+      "~ marks an estimate: only the plugin and the gateway can time chat itself, and what the same chat " +
+        "would have taken alone is always modelled. Percentiles cover the chats that the plugin timed. " +
+        "Batch work leaves when chat is busiest, so the two columns are not the same " +
         `chats. The same report in a terminal: \`slackwater report --since ${since}\`.`,
     ),
   );
