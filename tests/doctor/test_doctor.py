@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 from click.testing import CliRunner
 
+from app.governor.signals import PluginSample
 from bench.engine import CPU
 from tests.support.engine import SimEngine
 from tests.support.stack import wait_until
@@ -25,6 +26,37 @@ def test_a_healthy_backend_passes_without_running_the_model():
     assert (code, engine.requests) == (0, [])
     assert "serves test-model" in said and "Prefix caching is on" in said
     assert "warning" not in said
+
+
+def test_an_absent_plugin_is_a_note_with_the_way_to_add_it():
+    with SimEngine() as engine:
+        said = examine(engine.url)[1]
+    assert "note Slackwater's plugin is absent" in said
+    assert "pip install ./plugin" in said and "--scheduler-cls slackwater_vllm.Scheduler" in said
+
+
+@pytest.mark.parametrize("lack", [{"prefix_caching": False}, {"block_size": 128}])
+def test_with_the_plugin_nothing_is_asked_for_that_only_pacing_from_outside_needs(lack):
+    profile = replace(SMALL, plugin=True, priority_scheduling=False, **lack)
+    with SimEngine(profile, tokenize=False) as engine:
+        before = examine(engine.url)[1]
+        assert "note Slackwater's plugin is loaded" in before and engine.requests == []
+        code, probed = examine(engine.url, "--probe")
+        after = examine(engine.url)[1]
+    assert (code, [seen.body["max_tokens"] for seen in engine.requests]) == (0, [1])
+    assert "did not fill the engine" in probed and "fills every slot" not in probed
+    for said in (probed, after):
+        assert "ok Slackwater's plugin is active" in said and "Fix:" not in said
+    for advice in ("warning", "slices", "/tokenize", "--probe", "--scheduling-policy"):
+        assert advice not in before + probed + after
+
+
+def test_a_plugin_that_has_stopped_is_a_warning_and_the_other_advice_is_back(monkeypatch):
+    with SimEngine(replace(SMALL, plugin=True), tokenize=False) as engine:
+        monkeypatch.setattr(engine.live.core, "_plugin_sample", lambda: PluginSample(active=False))
+        code, said = examine(engine.url)
+    assert code == 0 and "warning Slackwater's plugin has stopped" in said
+    assert "Let both routes through" in said
 
 
 def test_a_backend_that_is_down_is_a_problem():

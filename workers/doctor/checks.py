@@ -3,12 +3,17 @@
 from itertools import pairwise
 from typing import Any
 
-from app.governor.signals import EngineSample
+from app.governor.signals import EngineSample, PluginSample
 from workers.doctor.findings import Level, Report
 from workers.doctor.target import Target
 
 # Two replicas that are picked at random stay hidden once in 2,000 times.
 _SCRAPES = 12
+_PLUGIN_FIX = (
+    "In vLLM's environment, run `pip install ./plugin` from a clone of Slackwater, or "
+    '`pip install "git+URL#subdirectory=plugin"` with the URL of its repository. '
+    "Then start vLLM with --scheduler-cls slackwater_vllm.Scheduler."
+)
 
 
 async def check_models(target: Target, report: Report) -> list[dict[str, Any]]:
@@ -46,14 +51,15 @@ async def check_metrics(target: Target, report: Report) -> EngineSample | None:
         report.add(
             Level.WARNING,
             "There is no vLLM /metrics, so chat is invisible. Slackwater will go by its own "
-            "timings and by 429 and 503 replies, and send less. Prefix caching and replicas "
-            "cannot be checked.",
+            "timings and by 429 and 503 replies, and send less. The plugin, prefix caching and "
+            "replicas cannot be checked.",
             "Start vLLM without --disable-log-stats, and let /metrics through any proxy.",
         )
         return None
 
     sample = samples[-1]
     report.observed["engine"] = "vllm"
+    _check_plugin(sample.plugin, report)
     _check_signals(sample, report)
     _check_cache(sample, report)
     went_back = any(
@@ -89,6 +95,38 @@ async def check_tokenizer(target: Target, model: str, report: Report) -> None:
         )
 
 
+def _check_plugin(plugin: PluginSample | None, report: Report) -> None:
+    report.has_plugin = plugin is not None and plugin.active is not False
+    if plugin is None:
+        report.add(
+            Level.NOTE,
+            "Slackwater's plugin is absent, so batch work is paced from outside. With it, batches "
+            "get more of the engine, and chat's p50 and p95 are measured.",
+            _PLUGIN_FIX,
+        )
+    elif plugin.active is None:
+        report.add(
+            Level.NOTE,
+            "Slackwater's plugin is loaded, but cannot say whether it paces until the engine has "
+            "run a step, in each data-parallel rank.",
+            "Send vLLM any request, and run the doctor again.",
+        )
+    elif plugin.active:
+        report.add(
+            Level.OK,
+            "Slackwater's plugin is active. It paces batch work inside vLLM, and puts the queue in "
+            f"order of priority. Now the engine has {plugin.chat_requests} chat and "
+            f"{plugin.batch_requests} batch requests.",
+        )
+    else:
+        report.add(
+            Level.WARNING,
+            "Slackwater's plugin has stopped and is now vLLM's stock scheduler, so batch work is "
+            "paced from outside.",
+            "Search vLLM's log for Slackwater, which says why. After a fault, restart vLLM.",
+        )
+
+
 def _check_signals(sample: EngineSample, report: Report) -> None:
     signals = {
         "KV cache use": sample.kv_tokens is not None,
@@ -117,12 +155,14 @@ def _check_cache(sample: EngineSample, report: Report) -> None:
             Level.OK,
             f"Prefix caching is on: {sample.kv_tokens:,} tokens, in blocks of {sample.block_size}.",
         )
-        if sample.block_size > 32:
+        if sample.block_size > 32 and not report.has_plugin:
             report.add(
                 Level.NOTE,
                 "Large blocks make slices coarse, and each resume recomputes half a block.",
                 "Start vLLM with --block-size 32, if the model and the hardware allow it.",
             )
+    elif report.has_plugin:
+        report.add(Level.OK, "Prefix caching is off, and the plugin does not need it.")
     else:
         report.add(
             Level.WARNING,

@@ -12,11 +12,15 @@ from app.commands.contract import FILE, read_contract
 from slackwater._text import printable
 from workers.doctor.checks import check_metrics, check_models, check_tokenizer
 from workers.doctor.findings import Finding, Level, Report
-from workers.doctor.probe import LONGEST_SECONDS, probe
+from workers.doctor.probe import LONGEST_SECONDS, probe, wake_plugin
 from workers.doctor.target import Target
 
 _COLOURS = {Level.OK: "green", Level.NOTE: "blue", Level.WARNING: "yellow", Level.PROBLEM: "red"}
 _MARGIN = 9
+_NOT_PROBED = (
+    "The probe did not fill the engine. The plugin keeps the work that it holds back out of vLLM's "
+    "waiting gauge, so the slots cannot be counted from here. It knows their number itself."
+)
 
 
 @click.command()
@@ -46,12 +50,6 @@ def doctor(backend: str, probing: bool, contract_file: Path | None) -> None:
         message = "give one replica's own URL, which `slackwater backends` lists"
         raise click.BadParameter(message, param_hint="--backend")
     contract = read_contract(contract_file)[1] if contract_file else None
-    if probing:
-        click.echo(
-            f"The probe fills every slot of {url} for up to {LONGEST_SECONDS} s, and chat waits "
-            "meanwhile. Ctrl-C frees them.\n"
-        )
-
     report = Report()
     if asyncio.run(_examine(url, probing, report)) and contract:
         report.compare(contract.declaration(name))
@@ -69,9 +67,19 @@ async def _examine(url: str, probing: bool, report: Report) -> bool:
             cards = await check_models(target, report)
             if not cards:
                 return False
+            if probing:
+                await wake_plugin(target, cards[0])
             sample = await check_metrics(target, report)
+            if report.has_plugin:
+                if probing:
+                    report.add(Level.NOTE, _NOT_PROBED)
+                return True
             await check_tokenizer(target, cards[0]["id"], report)
             if probing:
+                click.echo(
+                    f"The probe fills every slot of {url} for up to {LONGEST_SECONDS} s, and chat "
+                    "waits meanwhile. Ctrl-C frees them.\n"
+                )
                 await probe(target, cards[0], sample is not None, report)
             else:
                 text = "Only --probe can tell whether priority works and how many slots there are."

@@ -28,6 +28,8 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     observed: dict[str, Any] = field(default_factory=dict)
     """The fields of a `Declaration` that were really seen."""
+    has_plugin: bool = False
+    """It is loaded and has not stopped, so nothing that pacing from outside needs is missed."""
 
     def add(self, level: Level, text: str, fix: str | None = None) -> None:
         self.findings.append(Finding(level, text, fix))

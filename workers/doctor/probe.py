@@ -26,6 +26,14 @@ class _Inconclusive(Exception):
     pass
 
 
+async def wake_plugin(target: Target, card: dict[str, Any]) -> None:
+    """A plugin says whether it paces only after the engine's first step, so cause one."""
+    sample = await target.sample()
+    if sample and sample.plugin and sample.plugin.active is None:
+        body = {"model": card["id"], "prompt": "Once", "max_tokens": 1}
+        await target.call("/v1/completions", body | {"priority": _HOLDER_PRIORITY})
+
+
 async def probe(target: Target, card: dict[str, Any], sees: bool, report: Report) -> None:
     """`sees` says whether `/metrics` describes the one server that takes the requests."""
     load = _Load(target, card)
