@@ -99,10 +99,18 @@ services:
   # SLACKWATER_BACKEND=http://vllm:8000 docker compose --profile vllm up
   vllm:
     profiles: [vllm]
-    image: vllm/vllm-openai:${VLLM_TAG:-v0.32.0}
+    build:
+      context: .
+      dockerfile: Dockerfile.vllm
+      args:
+        VLLM_TAG: ${VLLM_TAG:-v0.32.0}
     restart: unless-stopped
     entrypoint: [vllm, serve]
-    command: ["${VLLM_MODEL:-Qwen/Qwen3-0.6B}", --scheduling-policy, priority]
+    command:
+      - ${VLLM_MODEL:-Qwen/Qwen3-0.6B}
+      - --scheduler-cls=slackwater_vllm.Scheduler
+      # Pacing from outside needs this, should the plugin ever stop.
+      - --scheduling-policy=priority
     environment:
       VLLM_API_KEY: ${SLACKWATER_BACKEND_API_KEY:-}
       HF_TOKEN: ${HF_TOKEN:-}
@@ -121,7 +129,7 @@ services:
   sim-engine:
     <<: *image
     profiles: [sim]
-    command: [sim-engine, --host, 0.0.0.0, --port, "8000"]
+    command: [sim-engine, --plugin, --host, 0.0.0.0, --port, "8000"]
     healthcheck:
       <<: *often
       test: [CMD, curl, -fsS, "http://127.0.0.1:8000/health"]

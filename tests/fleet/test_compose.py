@@ -3,6 +3,7 @@ local processes, with loopback ports in place of its network and folders in plac
 
 import json
 import os
+import pkgutil
 import re
 import signal
 import subprocess
@@ -13,6 +14,7 @@ from pathlib import Path
 import httpx2
 import pytest
 
+import slackwater_vllm
 from tests.support.servers import Postgres, Redis, find_program
 from tests.support.stack import chat_lines, clean_environment, free_port, jsonl, spawn, wait_until
 
@@ -46,15 +48,29 @@ def test_no_secret_or_backend_is_built_in(variable):
 
 
 def test_nothing_but_vllm_runs_as_root_and_only_loopback_is_published(composed):
-    [user] = re.findall(r"^USER (.+)", (ROOT / "Dockerfile").read_text(), re.M)
-    users = {
-        name: one.get("user", user if "build" in one else "0") for name, one in composed.items()
-    }
+    def user_of(service):
+        recipe = (ROOT / service["build"]["dockerfile"]).read_text() if "build" in service else ""
+        return service.get("user") or ["0", *re.findall(r"^USER (.+)", recipe, re.M)][-1]
+
+    users = {name: user_of(service) for name, service in composed.items()}
     assert [name for name, user in users.items() if user in ("0", "root")] == ["vllm"]
     ports = [port for service in composed.values() for port in service.get("ports", ())]
     assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
     assert [name for name in composed if "healthcheck" not in composed[name]] == ["migrate"]
-    assert "--scheduling-policy priority" in " ".join(composed["vllm"]["command"])
+
+
+def test_vllm_is_built_with_the_plugin_and_loads_it(composed):
+    vllm = composed["vllm"]
+    flags = dict(word.split("=") for word in vllm["command"][1:])
+    assert flags["--scheduling-policy"] == "priority"
+    assert pkgutil.resolve_name(flags["--scheduler-cls"]) is slackwater_vllm.Scheduler
+
+    recipe = (ROOT / vllm["build"]["dockerfile"]).read_text()
+    assert f"ARG VLLM_TAG={vllm['build']['args']['VLLM_TAG']}\nFROM vllm/vllm-openai:" in recipe
+    [(source, target)] = re.findall(r"^COPY (\S+) (\S+)", recipe, re.M)
+    assert re.search(rf"^RUN .*pip install .*{target}$", recipe, re.M)
+    assert (Path(vllm["build"]["context"]) / source / "pyproject.toml").is_file()
+    assert f"!{source}" in (ROOT / ".dockerignore").read_text().split()
 
 
 class Local:
@@ -136,6 +152,13 @@ def test_its_services_run_a_batch_and_a_chat(composed, tmp_path):
         chat = chat_lines(1)[0]
         url = local.place("http://gateway:8081") + chat["url"]
         wait_until(lambda: http.post(url, json=chat["body"]).is_success, 30, local.log)
+
+        def measured():
+            http.post(url, json=chat["body"])
+            report = http.get(local.place("http://api:8080") + "/slackwater/v1/report").json()
+            return report["total"]["chat"]["ttft_p95_seconds"]
+
+        wait_until(measured, 60, local.log)
 
         for process in processes[1:]:
             process.terminate()
