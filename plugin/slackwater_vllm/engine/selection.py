@@ -49,8 +49,10 @@ class Selection:
         while self._hidden and len(self._hidden) + len(arriving) > slots:
             self._preempt(self._hidden[-1])
         chat = _load_of(chats, arriving)
-        if chat.prefill_tokens:
-            self._free_encoder_cache([*chats, *arriving])
+        if chat.prefill_tokens and any(map(_reads_media, [*chats, *arriving])):
+            self._free_encoder_cache(spared=0)
+        elif tracker.least_prefill_tokens == self._token_budget:
+            self._free_encoder_cache(spared=1)
 
         adapters = self._free_adapter_slots([*chats, *arriving]) if scheduler.lora_config else set()
         candidates = self._candidates(slots - len(self._hidden), adapters)
@@ -207,11 +209,10 @@ class Selection:
                     self._preempt(request)
         return wanted | _adapters(self._hidden)
 
-    def _free_encoder_cache(self, chats: list[Any]) -> None:
-        """A half-read batch prompt holds its images there, and would wait for chat to go first."""
-        if any(_reads_media(chat) for chat in chats):
-            for request in [one for one in self._hidden if _reads_media(one)]:
-                self._preempt(request)
+    def _free_encoder_cache(self, spared: int) -> None:
+        """A half-read prompt holds its images there, while it waits for a more urgent one."""
+        for request in [one for one in self._hidden if _reads_media(one)][spared:]:
+            self._preempt(request)
 
     def _preempt(self, request: Any) -> None:
         scheduler = self._scheduler

@@ -134,6 +134,14 @@ def test_held_adapters_do_not_overfill_a_step_when_holding_ends(cause, monkeypat
 
 
 @both_schedulers
+@pytest.mark.parametrize("priority", [0, 8], ids=["chat", "batch"])
+def test_an_image_does_not_wait_for_ever_behind_one_that_is_half_read(setup, priority):
+    held = Ask("held", (1,) * 300, priority=12, images=((0, 290),))
+    urgent = Ask("urgent", (2,) * 300, priority=priority, at=0.05, images=((5, 290),))
+    Engine(replace(setup, image_tokens=300, tokens=32, blocks=80), [held, urgent]).run()
+
+
+@both_schedulers
 def test_the_last_report_is_current(setup):
     settings = Ask("settings", (1,), 1, 10, salt=Settings(9, 1.5).to_salt())
     told = reports(Engine(setup, [settings, *flood(3), Ask("chat", (99,) * 9, at=0.3)]).run())
