@@ -12,6 +12,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from vllm.v1.core.sched.request_queue import create_request_queue
+from vllm.v1.request import RequestStatus
 
 from slackwater_vllm.engine.eviction import BatchFirstEviction
 from slackwater_vllm.engine.selection import Selection
@@ -48,8 +49,12 @@ class Pacing(Stock):  # type: ignore[misc]
         allocate, free, pop = manager.allocate_slots, manager.free, queue.popleft_n
 
         def allocate_slots(request: Any, *args: Any, **kwargs: Any) -> Any:
+            selection = self._selection
+            starts = request.status != RequestStatus.RUNNING
+            if starts and selection and self._guarded(selection.forbids, request, *args, **kwargs):
+                return None
             while (blocks := allocate(request, *args, **kwargs)) is None:
-                if not (self._selection and self._guarded(self._selection.make_room, request)):
+                if not (selection and self._guarded(selection.make_room, request)):
                     break
             return blocks
 
@@ -143,7 +148,7 @@ class Pacing(Stock):  # type: ignore[misc]
             setattr(self, name, create_request_queue(self.policy))
         enqueue = getattr(self, "_enqueue_waiting_request", self.waiting.add_request)
         for request in self.requests.values():
-            if request.status.name == "RUNNING":
+            if request.status == RequestStatus.RUNNING:
                 self.running.append(request)
             elif not request.is_finished():
                 enqueue(request)
@@ -161,11 +166,11 @@ class Pacing(Stock):  # type: ignore[misc]
                 self._report_at = now + _REPORT_SECONDS
                 return
 
-    def _guarded(self, call: Callable[..., T], *args: Any) -> T | None:
+    def _guarded(self, call: Callable[..., T], *args: Any, **kwargs: Any) -> T | None:
         if self.tracker is None:
             return None
         try:
-            return call(*args)
+            return call(*args, **kwargs)
         except Exception:
             self.stop_pacing()
             return None

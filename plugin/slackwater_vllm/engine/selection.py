@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
+from vllm.sampling_params import SamplingType
 from vllm.v1.core.sched.request_queue import create_request_queue
 from vllm.v1.request import RequestStatus
 
@@ -90,6 +91,20 @@ class Selection:
         for request, name in self._taken.items():
             self._queues[name].add_request(request)
 
+    def forbids(
+        self,
+        request: Any,
+        num_new_tokens: int,
+        num_new_computed_tokens: int = 0,
+        *_: Any,
+        **__: Any,
+    ) -> bool:
+        """Whether a prompt is about to be cut that must not be, as when its prefix was evicted."""
+        if not self._tracker.is_batch(request):
+            return False
+        tokens = request.num_tokens - request.num_computed_tokens - num_new_computed_tokens
+        return 0 < num_new_tokens < tokens and self._stays_whole(request, tokens)
+
     def make_room(self, request: Any) -> bool:
         """The KV cache is too full for this request. Returns whether any has been freed."""
         if self._tracker.is_batch(request) and request.status != RequestStatus.RUNNING:
@@ -135,7 +150,8 @@ class Selection:
             if tokens <= 0:
                 continue
             decoding = request.status == RequestStatus.RUNNING and decodes(request, computed)
-            yield Candidate(request, tokens, computed, decoding, least if chunks else tokens)
+            whole = not chunks or (not decoding and self._stays_whole(request, tokens))
+            yield Candidate(request, tokens, computed, decoding, tokens if whole else least)
 
     def _admissible(self, slots: int, adapters: set[int]) -> Iterator[tuple[Any, int]]:
         """Waiting batch requests while there is room, with the tokens that each has cached."""
@@ -163,6 +179,16 @@ class Selection:
             slots, alone = slots - 1, False
             adapters |= _adapters([request])
             yield request, cached
+
+    def _stays_whole(self, request: Any, tokens: int) -> bool:
+        """On a CPU, vLLM dies if it cuts the prompt of a request that samples with a seed."""
+        params = request.sampling_params
+        return (
+            tokens <= self._token_budget
+            and params is not None
+            and params.sampling_type == SamplingType.RANDOM_SEED
+            and self._scheduler.vllm_config.device_config.device_type == "cpu"
+        )
 
     def _is_ready(self, request: Any) -> bool:
         state = request.status.name

@@ -129,11 +129,14 @@ class Ask:
     images: tuple = ()
     """The offset and length of each."""
     salt: str | None = None
+    seed: int | None = None
 
 
 def request_for(ask, setup, now):
     grammar = None if ask.grammar_at is None else StructuredOutputsParams(regex=".*")
-    sampling = SamplingParams(max_tokens=ask.answer_tokens, structured_outputs=grammar)
+    sampling = SamplingParams(
+        max_tokens=ask.answer_tokens, structured_outputs=grammar, seed=ask.seed
+    )
     images = [
         MultiModalFeatureSpec(None, "image", f"{ask.name}/{at}", PlaceholderRange(at, length))
         for at, length in ask.images

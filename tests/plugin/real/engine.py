@@ -26,6 +26,7 @@ class Engine:
         self.answers, self.ended, self.aborted = defaultdict(list), set(), set()
         self.in_flight = deque()
         self._runner, self._busy_until = Runner(setup, asks), 0.0
+        self._was_reconfigured = False
         self._grammars = defaultdict(Future)
         events = [(ask.at, self._add, ask) for ask in asks]
         events += [(ask.grammar_at, self._compile, ask) for ask in asks if ask.grammar_at]
@@ -115,6 +116,9 @@ class Engine:
 
     def _check_chat_comes_first(self, output):
         holders = [one for one in self.scheduler.running if self.is_batch(one.request_id)]
+        for one in holders:
+            if self.asks[one.request_id].seed and not self._was_reconfigured:
+                assert one.num_computed_tokens >= one.num_tokens - 1, "a seeded prompt was cut"
         if not holders:
             return
         assert all(map(self.is_batch, output.preempted_req_ids)), "a chat was preempted"
@@ -145,7 +149,7 @@ class Engine:
         if ask.grammar_at:
             request.structured_output_request.grammar = self._grammars[ask.name]
         if settings := Settings.from_salt(ask.salt):
-            self.batch_priority = settings.batch_priority
+            self.batch_priority, self._was_reconfigured = settings.batch_priority, True
         self.scheduler.add_request(request)
 
     def _compile(self, ask):

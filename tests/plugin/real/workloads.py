@@ -10,6 +10,7 @@ from tests.plugin.real.building import Ask, Setup
 SEEDS = range(int(os.environ.get("TEST_PLUGIN_SEEDS", 8)))
 KINDS = {
     "plain": {},
+    "seeds": {"tokens": 192},
     "adapters": {"adapters": 1},
     "more_adapters": {"adapters": 2},
     "drafts": {"drafts": 3},
@@ -66,4 +67,5 @@ def _ask(rng, setup, name, seconds, is_batch):
         grammar_at=at + rng.uniform(0.001, 0.3) if has_grammar else None,
         abort_at=at + rng.uniform(0.001, 1) if rng.random() < 0.15 else None,
         images=tuple(images),
+        seed=1 if setup.tokens > 150 and is_batch and rng.random() < 0.5 else None,
     )
