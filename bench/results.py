@@ -31,6 +31,9 @@ class Run:
     output_tokens: float = 0
     wasted_tokens: int = 0
     """Output that was thrown away."""
+    chat_prompt_tokens: int = 0
+    chat_cached_tokens: int = 0
+    """Those of them that hit the prefix cache. Only the simulator knows either."""
     finished: list[tuple[float, int]] = field(default_factory=list)
     """When each batch request finished, and its tokens."""
 
@@ -93,6 +96,7 @@ def summarise(run: Run, alone: Run, full_rate: float) -> dict[str, Any]:
         "batch_tokens_per_second": run.batch_rate,
         "harvest": run.batch_rate / full_rate if full_rate else None,
         "waste": run.wasted_tokens / produced if produced else 0.0,
+        "chat_cache_hits": run.chat_cached_tokens / max(1, run.chat_prompt_tokens) or None,
         "worst_slowdown": worst_slowdown(run, alone),
         "latency": latency,
     }

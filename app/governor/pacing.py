@@ -66,7 +66,7 @@ class Pacing:
         plugin = sample.plugin if sample and self.policy.plugin_settings else None
         self._has_plugin = plugin is not None
         if sample and plugin:
-            self._inside.saw_metrics(sample, plugin)
+            self._inside.saw_metrics(sample, plugin, self.by_plugin)
         if plugin is None or plugin.active is False:
             self.by_plugin, self._unusable_at, self._configured_at = False, now, None
         else:

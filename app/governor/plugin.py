@@ -49,15 +49,17 @@ class PluginGovernor:
         """Whether the plugin paces by this contract, on every rank."""
         return self.plugin.active is True and self.plugin.settings == self.policy.plugin_settings
 
-    def saw_metrics(self, sample: EngineSample, plugin: PluginSample) -> None:
+    def saw_metrics(self, sample: EngineSample, plugin: PluginSample, in_use: bool) -> None:
+        """Unless this governor is `in_use`, the other one counts chat's latencies."""
         before, self.plugin = self.plugin, plugin
-        if self._has_read and sample.started_at == self._started_at:
+        if in_use and self._has_read and sample.started_at == self._started_at:
             self._add_latencies(plugin.ttft.since(before.ttft), plugin.tpot.since(before.tpot))
         self._has_read, self._started_at = True, sample.started_at
         served = plugin.batch_served
         # Where a request takes a single step, most of the open ones are on their way there or back.
         in_transit = min(max(self._sequences.total() - plugin.batch_requests, 0), 2 * served)
-        self._limit = served + max(_LEAST_QUEUE, int(_QUEUE_SHARE * served)) + in_transit
+        queue = served if self._takes_all else int(_QUEUE_SHARE * served)
+        self._limit = served + max(_LEAST_QUEUE, queue) + in_transit
 
     def ended(self, now: float, work: Work, ending: Ending) -> None:
         if work not in self._open:
@@ -139,8 +141,11 @@ class PluginGovernor:
         ahead = sum(count for level, count in self._sequences.items() if level <= work.precedence)
         if ahead < self._limit:
             return None
-        all_served = self.chat_gone and plugin.batch_requests <= plugin.batch_served
-        return Reason.GROWING if all_served else _REASONS[plugin.mode]
+        return Reason.GROWING if self._takes_all else _REASONS[plugin.mode]
+
+    @property
+    def _takes_all(self) -> bool:
+        return self.chat_gone and self.plugin.batch_requests <= self.plugin.batch_served
 
     def _add_latencies(self, ttft: Latency, tpot: Latency) -> None:
         if ttft.count < 0 or tpot.count < 0:

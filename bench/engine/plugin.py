@@ -4,6 +4,7 @@ import heapq
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import replace
+from math import inf
 from operator import attrgetter
 
 from app.governor.signals import EngineSample, Latency, PluginSample
@@ -35,7 +36,6 @@ class PluginEngine(Engine):
         self._queued: list[Sequence] = []
         self._served: set[Sequence] = set()
         self._schedules = 0
-        self._scheduled_at = 0.0
         self._empty = False
 
     def sample(self) -> EngineSample:
@@ -47,6 +47,7 @@ class PluginEngine(Engine):
             self.pacer.step_ended(step.ended_at)
         for sequence in step.prefilled:
             if sequence in self._chats and sequence.first_token_at == step.ended_at:
+                self.pacer.chat_admitted(sequence.cached_tokens)
                 self.pacer.chat_answered(sequence, step.ended_at)
         for sequence in [one for one in self._chats if one.state in _ENDED]:
             del self._chats[sequence]
@@ -66,25 +67,28 @@ class PluginEngine(Engine):
         return PluginSample.of([report.gauges], **self._latencies)
 
     def _has_work(self) -> bool:
-        return bool(self._chats or self._resident or self._queued)
+        chats = any(one.state is not State.ARRIVING for one in self._chats)
+        return chats or bool(self._resident or self._queued)
 
     def _may_overlap(self) -> bool:
         return super()._may_overlap() and not (self.pacer.steps_singly or self._empty)
 
     def _enqueue(self, sequence: Sequence) -> None:
-        if sequence in self._chats or sequence.priority < self.pacer.settings.batch_priority:
-            if sequence not in self._chats:
-                self._chats[sequence] = None
-                self.pacer.chat_arrived(
-                    sequence, self._scheduled_at, sequence.sent_at, sequence.prompt_tokens
-                )
+        if sequence in self._chats:
             super()._enqueue(sequence)
         else:
             sequence.state = State.QUEUED
             insort(self._queued, sequence, key=_rank)
 
     def _receive(self, until: float, now: float) -> None:
-        self._scheduled_at = now
+        # The plugin hears of a chat between two steps, even if the next one is already scheduled.
+        for one in self._arriving:
+            if one.sent_at + self.profile.arrival_seconds > now:
+                break
+            is_chat = one.priority < self.pacer.settings.batch_priority
+            if is_chat and one.state is State.ARRIVING and one not in self._chats:
+                self._chats[one] = None
+                self.pacer.chat_arrived(one, now, one.sent_at, one.prompt_tokens)
         super()._receive(until, now)
 
     def _run(self, now: float, overlapped: bool) -> float:
@@ -124,6 +128,8 @@ class PluginEngine(Engine):
     def _admissible(self) -> Iterator[Sequence]:
         cache, taken = self._cache, len(self._resident) + len(self._chats)
         free = cache.free - KV_RESERVE * cache.blocks
+        if self._resident:
+            free = min(free, self._spare_kv_tokens() / self.profile.block_size)
         for sequence in self._queued:
             free -= cache.blocks_for(sequence.length)
             if taken >= self.profile.max_sequences or (free < 0 and taken):
@@ -171,6 +177,17 @@ class PluginEngine(Engine):
             )
         ):
             self._preempt(self._resident[-1])
+        if (
+            len(self._resident) > 1
+            and self._spare_kv_tokens() < -KV_RESERVE * self.profile.kv_tokens
+        ):
+            self._preempt(self._resident[-1])
+
+    def _spare_kv_tokens(self) -> float:
+        if self.pacer.kv_share == 1:
+            return inf
+        held = sum(one.length for one in self._resident)
+        return self.pacer.kv_share * self.profile.kv_tokens - held
 
     def _running(self) -> list[Sequence]:
         return super()._running() + [one for one in self._resident if one.state is State.HELD]

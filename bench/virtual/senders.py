@@ -11,7 +11,7 @@ from app.governor.policy import Policy
 from app.governor.signals import ChatEvent, EngineSample
 from app.governor.work import Ending, Pause, Slice, Work
 from bench.arms import BATCH_PRIORITY
-from bench.engine import Sequence, Step
+from bench.engine import PluginEngine, Sequence, Step
 from bench.workloads import BatchShape
 
 if TYPE_CHECKING:
@@ -149,8 +149,15 @@ class Governed(Sender):
     def _read(self, sample: EngineSample | None, asked_at: float) -> None:
         if not self.scrapes_fail:
             self.governor.saw_metrics(self.world.clock.now, sample, asked_at)
+            self._tell_plugin()
             self._decide()
         self.world.clock.after(self.governor.poll_interval, self._ask)
+
+    def _tell_plugin(self) -> None:
+        engine, settings = self.world.engine, self.governor.settings_to_send
+        if settings and isinstance(engine, PluginEngine):
+            engine.pacer.configure(settings)
+            self.world.submit(Sequence(1, 1, settings.batch_priority))
 
     def _hear(self, step: Step) -> None:
         now, saw_tokens = self.world.clock.now, self.governor.saw_tokens

@@ -86,6 +86,8 @@ class World:
         for sequence in step.finished:
             if (index := self._open.pop(sequence, None)) is None:
                 continue
+            self.result.chat_prompt_tokens += sequence.prompt_tokens
+            self.result.chat_cached_tokens += sequence.cached_tokens
             first, gaps = sequence.first_token_at or now, sequence.output_tokens - 1
             tpot = (now - first) / gaps if gaps > 0 else None
             longest = stalls.pop(sequence) or None

@@ -6,93 +6,109 @@ it, which sets TTFT. Each limit is predicted from recent chats, and trimmed if m
 """
 
 from collections import deque
-from math import inf
-from typing import NamedTuple
+from dataclasses import dataclass
+from math import ceil, inf
 
 from slackwater_vllm.policy.timing import Sample
 from slackwater_vllm.settings import Settings
 
-_RECENT_CHATS = 200
-# The share of the slack that is used, by percentile. The rest is for what the engine cannot see,
-# and for chance, which moves a 95th percentile much further than a median.
-_MARGIN = {0.5: 0.94, 0.95: 0.8}
-# What one chat too many beyond a percentile's limit takes off the trim, and one too few gives back.
-_TRIM_STEP = {0.5: 0.01, 0.95: 0.03}
-_LEAST_TRIM = 0.1
+_RECENT_CHATS = 400
+# One percentile of a few hundred chats is partly chance, so a ratio is held at its neighbours too.
+_PERCENTILES = (0.45, 0.5, 0.55, 0.92, 0.95, 0.97)
+_ABSOLUTE_PERCENTILE = 0.95
+# The share of the slack that is used. The rest is for what the engine cannot see.
+_TTFT_MARGIN, _TPOT_MARGIN = 0.9, 0.98
+# A chat that is stretched stays longer, and so meets others that it would have missed. The timer
+# allows for that only on average. So the margin falls by this much if every chat comes by itself.
+_OVERLAP_MARGIN = 0.25
+# What one chat too many beyond a limit takes off its trim, and one too few gives back. It is
+# scaled up towards the tail, where few chats have a say.
+_TRIM_STEP, _LEAST_TRIM = 0.01, 0.1
 
 
-class _Limit(NamedTuple):
+@dataclass(slots=True)
+class _Limit:
+    """So large a share of chats has to stay within a ratio to chat alone, or within a time."""
+
     share: float
-    """The share of chats that has to stay within `seconds`."""
-    seconds_alone: float
-    seconds: float
+    ratio: float = inf
+    most_seconds: float = inf
+    seconds_alone: float = inf
+    trim: float = 1.0
+
+    @property
+    def seconds(self) -> float:
+        return min(self.seconds_alone * self.ratio, self.most_seconds)
+
+    @property
+    def slack_seconds(self) -> float:
+        return (self.seconds - self.seconds_alone) * self.trim
 
 
 class _Latency:
     """TTFT or TPOT."""
 
-    def __init__(self, slowdown: float | None, most_seconds: float | None) -> None:
+    def __init__(self) -> None:
         self.samples: deque[Sample] = deque(maxlen=_RECENT_CHATS)
-        self.slowdown, self.most_seconds = slowdown, most_seconds
-        self.trims = dict.fromkeys(_MARGIN, 1.0)
         self.limits: list[_Limit] = []
 
+    def bound(self, slowdown: float | None, most_seconds: float | None) -> None:
+        self.limits = [_Limit(share, ratio=slowdown) for share in _PERCENTILES if slowdown]
+        if most_seconds:
+            self.limits.append(_Limit(_ABSOLUTE_PERCENTILE, most_seconds=most_seconds))
+
     def add(self, sample: Sample) -> None:
-        self.samples.append(sample)
-        for share, alone, seconds in self.limits:
+        for limit in self.limits if self.samples else ():
             # A percentile is at its limit when as many chats are beyond that limit as would have
             # been beyond the percentile alone. Comparing each chat with itself cancels most noise.
-            excess = (sample.seconds > seconds) - (sample.seconds_alone > alone)
-            trim = self.trims[share] - _TRIM_STEP[share] * excess
-            self.trims[share] = min(max(trim, _LEAST_TRIM), 1.0)
+            excess = (sample.seconds > limit.seconds) - (sample.seconds_alone > limit.seconds_alone)
+            step = _TRIM_STEP / (limit.share * (1 - limit.share)) ** 0.5
+            limit.trim = min(max(limit.trim - step * excess, _LEAST_TRIM), 1.0)
+        self.samples.append(sample)
 
-    def refresh(self) -> None:
+    def refreshed(self) -> list[_Limit]:
+        """The limits by the recent chats. There are none before the first."""
         alone = sorted(sample.seconds_alone for sample in self.samples)
-        self.limits = []
-        for share in _MARGIN if alone else ():
-            usual = alone[round(share * (len(alone) - 1))]
-            seconds = usual * (self.slowdown or inf)
-            if share > 0.5 and self.most_seconds:
-                seconds = min(seconds, self.most_seconds)
-            if seconds < inf:
-                self.limits.append(_Limit(share, usual, seconds))
-
-    def slack(self, limit: _Limit) -> float:
-        """The seconds that may be added at this percentile."""
-        share, alone, seconds = limit
-        return (seconds - alone) * _MARGIN[share] * self.trims[share]
+        if not alone:
+            return []
+        for limit in self.limits:
+            limit.seconds_alone = max(alone[ceil(limit.share * len(alone)) - 1], 1e-6)
+        return self.limits
 
 
 class Bound:
+    broken: bool
+    """Chat alone breaks an absolute bound."""
+    stretch: float
+    """The share by which batch work may lengthen chat's steps."""
+    idle_step_seconds: float
+    """The longest steps that may follow each other while the engine has no chat."""
+
     def __init__(self, settings: Settings) -> None:
-        self.ttft = _Latency(settings.slowdown, settings.ttft_seconds)
-        self.tpot = _Latency(settings.slowdown, settings.tpot_seconds)
-        self.refresh()
+        self.ttft, self.tpot = _Latency(), _Latency()
+        self.change(settings)
 
     def change(self, settings: Settings) -> None:
-        self.ttft.slowdown = self.tpot.slowdown = settings.slowdown
-        self.ttft.most_seconds = settings.ttft_seconds
-        self.tpot.most_seconds = settings.tpot_seconds
+        self._slowdown = settings.slowdown
+        self.ttft.bound(settings.slowdown, settings.ttft_seconds)
+        self.tpot.bound(settings.slowdown, settings.tpot_seconds)
         self.refresh()
 
     def refresh(self) -> None:
         """Work the limits out anew. This is too dear to do at every step."""
-        ttft, tpot = self.ttft, self.tpot
-        ttft.refresh()
-        tpot.refresh()
-        self.broken = any(one.seconds < one.seconds_alone for one in (*ttft.limits, *tpot.limits))
-        """Chat alone breaks an absolute bound."""
+        ttft, tpot, arrivals = self.ttft.refreshed(), self.tpot.refreshed(), self.ttft.samples
+        self.broken = any(limit.slack_seconds < 0 for limit in (*ttft, *tpot))
 
-        self.stretch = inf
-        """The share by which batch work may lengthen chat's steps."""
-        for limit in tpot.limits:
-            self.stretch = min(self.stretch, tpot.slack(limit) / limit.seconds_alone)
-        if not tpot.samples and (tpot.slowdown or tpot.most_seconds):
-            self.stretch = ((tpot.slowdown or 1.0) - 1) * min(_MARGIN.values())
+        # Until a chat has ended there is no telling how far an absolute bound is.
+        untimed = (self._slowdown or 1.0) - 1 if self.tpot.limits else inf
+        stretch = min((one.slack_seconds / one.seconds_alone for one in tpot), default=untimed)
+        firsts = sum([sample.first for sample in arrivals]) / max(1, len(arrivals))
+        self.stretch = max(0.0, stretch) * (_TPOT_MARGIN - _OVERLAP_MARGIN * firsts)
 
-        self._tails = [_Tail(ttft, limit) for limit in ttft.limits]
-        self.idle_step_seconds = min((tail.longest_step() for tail in self._tails), default=inf)
-        """The longest steps that may follow each other while the engine has no chat."""
+        self._tails = [_Tail(arrivals, limit) for limit in ttft]
+        self.idle_step_seconds = inf
+        for tail in self._tails:
+            self.idle_step_seconds = tail.longest_step(self.idle_step_seconds)
 
     def duty(self, step_seconds: float) -> float:
         """The share of the time between chats for which steps of this length may run."""
@@ -100,22 +116,21 @@ class Bound:
 
 
 class _Tail:
-    """The recent chats that a longer wait would push beyond one percentile's limit."""
+    """The recent chats that a longer wait would push beyond one limit on TTFT."""
 
-    def __init__(self, latency: _Latency, limit: _Limit) -> None:
-        most = limit.seconds_alone + latency.slack(limit)
-        within = [sample for sample in latency.samples if sample.seconds_alone <= most]
-        self._first = [most - one.seconds_alone for one in within if one.first]
+    def __init__(self, samples: deque[Sample], limit: _Limit) -> None:
+        self._slack = max(0.0, limit.slack_seconds * _TTFT_MARGIN)
+        most = limit.seconds_alone + self._slack
+        within = [sample for sample in samples if sample.seconds_alone <= most]
+        self._rooms = [most - one.seconds_alone for one in within if one.first]
         # A chat that came beside another is as late as it was, but never by more than a step.
         self._late = [most - s.seconds_alone for s in within if not s.first and s.seconds > most]
-        # With a few chats, all are within the percentile, and a share of one may still be lost.
-        self._spare = len(within) - limit.share * len(latency.samples)
-        self._slack = most - limit.seconds_alone
+        self._spare = max(0.0, len(within) - limit.share * len(samples))
 
-    def longest_step(self) -> float:
-        if self._slack <= 0:
-            return 0.0
-        low, high = self._slack, self._slack * 64
+    def longest_step(self, most_seconds: float) -> float:
+        low, high = self._slack, min(self._slack * 64, most_seconds)
+        if high <= low or self._pushed(high) <= self._spare:
+            return high
         for _ in range(9):
             middle = (low * high) ** 0.5
             low, high = (middle, high) if self._pushed(middle) <= self._spare else (low, middle)
@@ -123,9 +138,9 @@ class _Tail:
 
     def duty(self, step_seconds: float) -> float:
         pushed = self._pushed(step_seconds)
-        return max(0.0, self._spare) / pushed if pushed > max(0.0, self._spare) else 1.0
+        return self._spare / pushed if pushed > self._spare else 1.0
 
     def _pushed(self, step_seconds: float) -> float:
         """An arrival is as likely to meet any moment of a step as any other."""
-        first = sum([1 - room / step_seconds for room in self._first if room < step_seconds])
+        first = sum([1 - room / step_seconds for room in self._rooms if room < step_seconds])
         return first + sum([room < step_seconds for room in self._late])

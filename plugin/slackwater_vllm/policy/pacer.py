@@ -34,8 +34,12 @@ _RARE_SHARE, _LEAST_ABSENCE_SECONDS = 0.02, 10.0
 _LONGEST_ABSENCE_SECONDS = 1800.0
 # Of every so many steps, two hold as little as they can. Only they show what is fixed in a step.
 _BASELINE_PERIOD = 64
-# Joining a step has a cost of its own. Batch work saves up until that is this share of its turn.
-_JOINING_SHARE = 0.25
+# Beside chat, batch work saves up until its overhead in a step is this share of its turn.
+_OVERHEAD_SHARE = 0.05
+# Conversations hit the prefix cache at many different lengths, and a system prompt at one. While
+# recent chats show so many, batch work holds only this share of the KV cache, so as not to evict
+# conversations that are about to go on.
+_CONVERSATION_HITS, _KV_SHARE_BESIDE_CONVERSATIONS = 4, 0.25
 _REFRESH_SECONDS = 0.5
 # Batch requests count as being served for so long after a step has held them.
 _SERVED_SECONDS = 5.0
@@ -65,6 +69,8 @@ class Pacer:
         self._chat_seen_at = now
         self._absences: deque[float] = deque(maxlen=500)
         self._gone_after_seconds = 0.0
+        self._hits: deque[int] = deque(maxlen=100)
+        self._has_conversations = False
         self._refresh_at = inf
         self._served: deque[tuple[float, int]] = deque()
         self._unreported: dict[str, deque[Sample]] = {
@@ -78,6 +84,18 @@ class Pacer:
     def chat_arrived(self, key: Hashable, now: float, sent_at: float, prompt_tokens: int) -> None:
         self._absences.append(0.0 if self._timer else now - self._chat_seen_at)
         self._timer.arrived(key, now, sent_at, prompt_tokens)
+
+    def chat_admitted(self, cached_tokens: int) -> None:
+        # A hit that saves less than a step is not worth any room.
+        worthwhile = cached_tokens * self.costs.prefill > self.costs.fixed
+        self._hits.append(cached_tokens * worthwhile)
+        self._has_conversations = len(set(self._hits) - {0}) >= _CONVERSATION_HITS
+
+    @property
+    def kv_share(self) -> float:
+        """The share of the KV cache that batch work may hold. One request always may."""
+        limited = self._has_conversations and self.mode is not Mode.NO_CHAT
+        return _KV_SHARE_BESIDE_CONVERSATIONS if limited else 1.0
 
     def chat_answered(self, key: Hashable, now: float) -> None:
         """It has its first token. Call this after `step_ended`."""
@@ -188,14 +206,18 @@ class Pacer:
         # A chat that arrives now can wait for two steps, and should wait no longer than when idle.
         longest = min(bound.idle_step_seconds / 2, _FULL_STEP * costs.fixed)
         share = min(bound.stretch * least, longest)
-        joining = costs.batching / chat.tokens / _JOINING_SHARE
-        turn = max(1.25 * share, min(joining, least, longest))
-        self._credit_seconds += share
-        credit = self._credit_seconds
-        work = pack(candidates, min(credit, turn), costs, chat, most_tokens)
+        credit = self._credit_seconds = self._credit_seconds + share
+        # Joining a step costs something of its own, and so does any prefill. So both are done in
+        # turns that are long enough to be worth it, though never longer than a step.
+        turn, chunk = (
+            min(cost / _OVERHEAD_SHARE, least, longest)
+            for cost in (costs.batching / chat.tokens, costs.mixing)
+        )
+        most = max(turn, chunk) + 1.25 * share
+        work = pack(candidates, min(credit, most), costs, chat, most_tokens, chunk)
         # Credit is kept only for the next turn, or it would come out as a burst.
-        self._credit_seconds = min(credit, max(turn, work.seconds) + 3 * share)
-        if self._plans % _BASELINE_PERIOD < 2 or credit < max(work.seconds, turn - share):
+        self._credit_seconds = min(credit, max(most, work.seconds) + 3 * share)
+        if self._plans % _BASELINE_PERIOD < 2 or credit < max(work.seconds, turn):
             return NO_WORK
         self._credit_seconds -= work.seconds
         self._paid_seconds = work.seconds

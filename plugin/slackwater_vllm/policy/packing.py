@@ -31,7 +31,12 @@ class Packing(NamedTuple):
 
 
 def pack(
-    candidates: Iterable[Candidate], seconds: float, costs: Costs, chat: Load, most_tokens: int
+    candidates: Iterable[Candidate],
+    seconds: float,
+    costs: Costs,
+    chat: Load,
+    most_tokens: int,
+    least_prefill_seconds: float = 0.0,
 ) -> Packing:
     """Take candidates in order while they fit. The first is taken even if it does not."""
     chosen: list[Candidate] = []
@@ -43,8 +48,9 @@ def pack(
             cost = costs.decode * tokens + costs.context * context
         else:
             each = costs.prefill + costs.attention * (context + min(tokens, room) / 2)
-            tokens = min(tokens, max(least, min(room, int((left - mixing) / each))))
-            cost, mixing = mixing + each * tokens, 0.0
+            affordable = int((max(left, least_prefill_seconds) - mixing) / each)
+            tokens = min(tokens, max(least, min(room, affordable)))
+            cost, mixing, least_prefill_seconds = mixing + each * tokens, 0.0, 0.0
         if chosen and (cost > left or tokens > room):
             break
         chosen.append(candidate)

@@ -38,6 +38,7 @@ class _Chat:
     sent_at: float
     prompt_tokens: int
     first: bool
+    met_batch_step: bool
     queued: bool
     """It came while another chat was waiting for its first token."""
     batch_seconds: float
@@ -51,9 +52,11 @@ class ChatTimer:
         self.last_step = Step()
         self._chats: dict[Hashable, _Chat] = {}
         self._unanswered = 0
-        self._lags: deque[float] = deque(maxlen=_TRANSIT_CHATS)
+        self._lags: deque[tuple[float, float]] = deque(maxlen=_TRANSIT_CHATS)
+        """How long each took to be heard of, and the step that it may have waited for."""
+        self._transit = 0.0
         self._batch_seconds = self._least_seconds = 0.0
-        self._last_delay = 0.0
+        self._last_delay, self._answered_alone_at = 0.0, -inf
 
     def __len__(self) -> int:
         return len(self._chats)
@@ -65,14 +68,18 @@ class ChatTimer:
 
     def arrived(self, key: Hashable, now: float, sent_at: float, prompt_tokens: int) -> None:
         # The scheduler hears of a chat only between steps, so it has waited for part of the last.
-        self._lags.append(now - sent_at)
         step = self.last_step
-        waited = min(max(step.ended_at - sent_at - min(self._lags), 0.0), step.seconds)
+        self._lags.append((now - sent_at, step.seconds if step.ended_at > sent_at else 0.0))
+        # Even the quickest of n chats has waited for about one nth of a step.
+        lag, step_seconds = min(self._lags)
+        self._transit = max(0.0, lag - step_seconds / len(self._lags))
+        waited = min(max(step.ended_at - sent_at - self._transit, 0.0), step.seconds)
         delay = waited and waited * step.batch_seconds / step.seconds
         self._chats[key] = _Chat(
             sent_at,
             prompt_tokens,
             first=not self._chats and not (waited and step.has_chat),
+            met_batch_step=bool(waited and not step.has_chat),
             queued=bool(self._unanswered or (waited and step.chat_prefill_tokens)),
             batch_seconds=self._batch_seconds - delay,
         )
@@ -82,20 +89,23 @@ class ChatTimer:
         chat, step = self._chats[key], self.last_step
         ttft = now - chat.sent_at
         delay = max(0.0, self._batch_seconds - chat.batch_seconds)
-        own_step = min(step.seconds + min(self._lags), ttft)
+        transit = self._transit
         if chat.queued:
             # The chat ahead of it began late, and so it did too.
             delay += self._last_delay
-        self._last_delay = delay = min(delay, ttft - own_step)
-        if chat.first and delay and step.chat_prefill_tokens > chat.prompt_tokens:
-            # Alone, it would have begun before those with whom it shared its step.
-            others = 1 - chat.prompt_tokens / step.chat_prefill_tokens
-            delay += others * max(0.0, own_step - min(self._lags) - step.least_seconds)
+        self._last_delay = delay = min(delay, max(0.0, ttft - transit - step.seconds))
+        alone = ttft - delay
+        if chat.met_batch_step and step.chat_prefill_tokens > chat.prompt_tokens:
+            # Our step bunched these chats up. Alone, each would have begun as soon as it could.
+            share = chat.prompt_tokens / step.chat_prefill_tokens
+            own = step.least_seconds + share * max(0.0, step.seconds - step.least_seconds)
+            alone = min(alone, max(transit, self._answered_alone_at - chat.sent_at) + own)
+        self._answered_alone_at = chat.sent_at + alone
 
         self._unanswered -= 1
         chat.answered_at = now
         chat.batch_seconds, chat.least_seconds = self._batch_seconds, self._least_seconds
-        return Sample(ttft, ttft - delay, chat.first)
+        return Sample(ttft, alone, chat.first)
 
     def ended(self, key: Hashable, now: float, output_tokens: int) -> Sample | None:
         chat = self._chats.pop(key)

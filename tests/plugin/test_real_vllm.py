@@ -1,0 +1,189 @@
+"""The plugin in a real vLLM. The tests share one server, and the last one breaks its plugin.
+
+It is installed from the checkout's git URL, so these tests see only what has been committed.
+"""
+
+import json
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import httpx2
+import pytest
+
+from slackwater import submit_batch
+from tests.support.stack import Stack, chat_lines, free_port, jsonl, spawn, wait_until
+
+pytestmark = [pytest.mark.real_vllm, pytest.mark.timeout(600)]
+
+ROOT = Path(__file__).parents[2]
+SLOTS = 4
+FLAGS = (
+    f"--max-num-seqs {SLOTS} --block-size 128 --num-gpu-blocks-override 10 --max-model-len 512 "
+    "--enable-auto-tool-choice --tool-call-parser hermes"
+)
+SCHEMA = {
+    "type": "object",
+    "properties": {"colour": {"enum": ["red", "green", "blue"]}, "warm": {"type": "boolean"}},
+    "required": ["colour", "warm"],
+    "additionalProperties": False,
+}
+KINDS = [
+    {"response_format": {"type": "json_schema", "json_schema": {"name": "c", "schema": SCHEMA}}},
+    {
+        "tools": [{"type": "function", "function": {"name": "paint", "parameters": SCHEMA}}],
+        "tool_choice": {"type": "function", "function": {"name": "paint"}},
+    },
+    {"temperature": 1.0, "seed": 7},
+]
+
+
+class Server:
+    def __init__(self, folder, http):
+        self.folder, self.http, self.url = folder, http, str(http.base_url)
+
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def events(self):
+        # The last line may be half written.
+        return [json.loads(line) for line in (self.folder / "events").read_text().split("\n")[:-1]]
+
+    def gauge(self, name):
+        lines = self.http.get("/metrics").text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(name + "{"))
+
+    def ask(self, body):
+        return self.http.post("/v1/chat/completions", json=body).raise_for_status().json()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("plugin"), os.environ.get("PORT") or free_port()
+    (folder / "events").touch()
+    env = os.environ | {
+        "PORT": str(port),
+        "PLUGIN_SOURCE": f"git+{ROOT.as_uri()}#subdirectory=plugin",
+        "PLUGIN_TARGET": str(folder / "installed"),
+        "PYTHONPATH": str(Path(__file__).parent / "spy"),
+        "SPY_FOLDER": str(folder),
+    }
+    command = [ROOT / "scripts/real-vllm", "serve", "plugin", *FLAGS.split()]
+    with (folder / "log").open("w") as log:
+        process = spawn(command, env=env, stdout=log, stderr=log, start_new_session=True)
+    try:
+        with httpx2.Client(
+            base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False
+        ) as http:
+            running = Server(folder, http)
+            wait_until(
+                lambda: "startup complete" in running.log() or process.poll(), 400, running.log
+            )
+            assert process.poll() is None, running.log()
+            yield running
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory, server):
+    with Stack(tmp_path_factory.mktemp("stack"), server.url) as running:
+        yield running
+
+
+def figures(stack):
+    backends = stack.http.get("/slackwater/v1/backends").json()["data"]
+    return backends[0]["figures"] if backends else {}
+
+
+@contextmanager
+def chatting(server):
+    """A chat that fails makes the test fail."""
+    stop, body = threading.Event(), chat_lines(1, max_tokens=12, ignore_eos=True)[0]["body"]
+
+    def chat():
+        while not stop.is_set():
+            assert server.ask(body)["usage"]["completion_tokens"] == 12
+            stop.wait(1.0)
+
+    with ThreadPoolExecutor(1) as pool:
+        user = pool.submit(chat)
+        try:
+            yield
+        finally:
+            stop.set()
+        user.result()
+
+
+def gist(body):
+    """All of an answer but its ids, which are random."""
+    (choice,) = body["choices"]
+    calls = [call["function"] for call in choice["message"].get("tool_calls") or ()]
+    return choice["message"]["content"], calls, choice["finish_reason"]
+
+
+def test_a_chat_starts_within_one_step_though_a_flood_holds_every_slot_and_the_kv(server):
+    def body(first, tokens, **more):
+        return {"model": "test-model", "prompt": [first] * tokens, "ignore_eos": True, **more}
+
+    with ExitStack() as flood:
+        for n in range(3 * SLOTS):
+            # Each holds two blocks from its first token to its last.
+            batch = body(100 + n, 129, max_tokens=120, priority=10, stream=True)
+            flood.enter_context(server.http.stream("POST", "/v1/completions", json=batch))
+        wait_until(lambda: server.gauge("vllm:kv_cache_usage_perc") > 0.85, 120, server.log)
+        assert server.gauge("slackwater_plugin_batch_requests") > SLOTS
+        assert server.gauge("vllm:num_requests_waiting") == 0
+        server.http.post("/v1/completions", json=body(99, 400, max_tokens=2)).raise_for_status()
+
+    events = server.events()
+    (chat,) = [event for event in events if event.get("priority") == 0]
+    assert (chat["running"], chat["free_blocks"]) == (SLOTS, 1)
+    step = next(event for event in events[events.index(chat) :] if "step" in event)
+    assert step["step"] == {chat["added"]: 400}
+    # One gave up its slot, and another the rest of the four blocks.
+    assert len(step["preempted"]) == 2
+
+
+def test_schemas_tools_and_seeds_run_beside_chat_and_equal_the_direct_answers(
+    server, stack, tmp_path
+):
+    lines = chat_lines(2 * len(KINDS), temperature=0, max_tokens=20)
+    for line, kind in zip(lines, 2 * KINDS, strict=True):
+        line["body"] |= kind
+    (tmp_path / "in.jsonl").write_bytes(jsonl(lines))
+    wait_until(lambda: figures(stack).get("sight") == "plugin", 60, stack.log)
+    before = len(server.events())
+
+    with chatting(server):
+        job = submit_batch(tmp_path / "in.jsonl", base_url=stack.url)
+        answers = {result.custom_id: gist(result.body) for result in job.results()}
+
+    events = server.events()[before:]
+    batch = {e["added"] for e in events if e.get("priority", 0) >= 8 and not e["salt"]}
+    assert len(batch) == len(lines)
+    steps = [event["step"].keys() for event in events if "step" in event]
+    assert any(step & batch and step - batch for step in steps)
+    assert figures(stack).items() >= {"sight": "plugin", "pauses": 0, "wasted_tokens": 0}.items()
+    assert answers == {line["custom_id"]: gist(server.ask(line["body"])) for line in lines}
+    assert answers["r1"][1][0]["name"] == "paint"
+
+
+def test_a_fault_in_the_plugin_leaves_chat_and_a_batch_running(server, stack):
+    wait_until(lambda: figures(stack).get("sight") == "plugin", 60, stack.log)
+    with chatting(server):
+        batch_id = stack.submit(chat_lines(8, max_tokens=16, ignore_eos=True))
+        wait_until(lambda: server.gauge("slackwater_plugin_batch_requests") > SLOTS, 60, stack.log)
+        (server.folder / "fault").touch()
+        wait_until(lambda: server.gauge("slackwater_plugin_active") == 0, 60, server.log)
+        wait_until(lambda: figures(stack)["sight"] != "plugin", 60, stack.log)
+    assert stack.wait(batch_id, seconds=200)["request_counts"]["completed"] == 8
+    assert server.log().count("From now on this is vLLM's stock scheduler") == 1
+
+    server.ask(chat_lines(1)[0]["body"])
+    assert stack.wait(stack.submit(chat_lines(2)), seconds=200)["request_counts"]["completed"] == 2

@@ -1,0 +1,204 @@
+"""The real dispatcher, in front of a simulated engine that has the plugin."""
+
+import threading
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+
+from app.contract.document import RequestRules
+from app.contract.guard import Refusal, guard_body
+from app.governor import Pacing
+from app.governor.pacing import PLUGIN_STOPPED, PLUGIN_UNCONFIGURED
+from app.governor.policy import Policy, Reason
+from app.governor.signals import EngineSample, PluginSample
+from app.governor.work import Ending, Work
+from bench.engine import H100, INSTANT, PluginEngine
+from slackwater_vllm.report import Mode
+from slackwater_vllm.settings import Settings
+from tests.support.calls import chat
+from tests.support.dispatching import Rig, chats, said
+from tests.support.engine import SimEngine, error
+from workers.vllm.plugin_metrics import parse_plugin
+
+QUICK, SMALL = replace(INSTANT, plugin=True), replace(H100, plugin=True, max_sequences=4)
+CHAT = "/v1/chat/completions"
+
+
+def sight(rig):
+    return rig.status.get("figures", {}).get("sight")
+
+
+@contextmanager
+def chatting(engine):
+    stop = threading.Event()
+
+    def talk():
+        while not stop.is_set():
+            engine.answer(CHAT, chat("hello", max_tokens=8, ignore_eos=True))
+
+    user = threading.Thread(target=talk)
+    user.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        user.join()
+
+
+def test_each_request_goes_once_and_as_it_was_written(services):
+    bodies = chats(12, max_tokens=20) + chats(12, "seeded " * 200, seed=3)
+    with SimEngine(SMALL, tokenize=False) as engine, Rig(services, engine) as rig:
+        with chatting(engine):
+            lines = rig.run(bodies)
+        rig.assert_answered(lines, bodies)
+        assert [seen.body for seen in rig.sent] == [body | {"priority": 10} for body in bodies]
+        others = {seen.headers["x-request-id"].split("-")[1] for seen in engine.requests}
+        assert others <= {"batch", "settings"}
+        assert (sight(rig), rig.status["warnings"]) == ("plugin", [])
+
+
+@pytest.mark.parametrize("generates", [True, False])
+def test_the_plugin_is_given_the_live_contract(services, generates):
+    def refuse(seen):
+        return error(404, "Not Found") if seen.path == "/v1/completions" and not generates else None
+
+    with SimEngine(SMALL, intercept=refuse) as engine, Rig(services, engine) as rig:
+        rig.seed(chats(200, max_tokens=200, ignore_eos=True))
+        rig.start()
+        rig.until(lambda: rig.open)
+        rig.apply("bound: {slowdown: 1.1, tpot_seconds: 0.05}")
+        rig.until(lambda: engine.live.core.pacer.settings == Settings(8, 1.1, None, 0.05))
+        assert not any(seen.disconnected for seen in rig.sent)
+
+
+def test_time_held_in_the_engine_is_no_hang_and_no_timeout(services):
+    bodies = chats(3, max_tokens=4)
+    with SimEngine(SMALL) as engine, Rig(services, engine) as rig:
+        rig.apply(
+            "bound: {tpot_seconds: 0.001}\n"
+            "classes: {batch: {priority: 10, limits: {timeout_seconds: 1.5}}}"
+        )
+        batch_id = rig.seed(bodies)
+        engine.answer(CHAT, chat("hello", max_tokens=8, ignore_eos=True))
+        with chatting(engine):
+            rig.start(hang=2, silent_reply=1.5)
+            rig.until(lambda: rig.open and rig.status["reason"] == "chat_over_bound")
+        # For longer than each of those deadlines, the engine steps and computes nothing.
+        core = engine.live.core
+        held_until = core.sample().plugin.schedules + 3000
+        rig.until(lambda: core.sample().plugin.schedules > held_until)
+        rig.apply("classes: {batch: {priority: 10}}")
+        rig.assert_answered(rig.finish(batch_id), bodies)
+        assert len(rig.sent) == len(bodies)
+        assert rig.attempts(batch_id) == [0, 0, 0]
+
+
+def test_a_request_that_runs_still_meets_its_timeout(services):
+    with SimEngine(SMALL) as engine, Rig(services, engine) as rig:
+        rig.apply("classes: {batch: {priority: 10, limits: {timeout_seconds: 0.5}}}")
+        (line,) = rig.run(chats(1, max_tokens=5000, ignore_eos=True))
+        assert line["error"]["code"] == "request_timeout"
+
+
+def test_a_plugin_that_stops_leaves_the_batch_to_be_paced_from_outside(services, monkeypatch):
+    bodies = chats(16, max_tokens=100, ignore_eos=True)
+    with SimEngine(SMALL) as engine, Rig(services, engine) as rig:
+        batch_id = rig.seed(bodies)
+        rig.start()
+        rig.until(lambda: rig.open)
+        monkeypatch.setattr(PluginEngine, "_plugin_sample", lambda _: PluginSample(active=False))
+        rig.until(lambda: PLUGIN_STOPPED in rig.status["warnings"])
+        rig.assert_answered(rig.finish(batch_id), bodies)
+        assert any(seen.body.get("stream") for seen in rig.sent)
+        assert set(rig.attempts(batch_id)) == {0}
+
+
+def test_an_urgent_class_goes_ahead_and_the_other_keeps_its_share(services):
+    long = {"max_tokens": 20, "ignore_eos": True}
+    with SimEngine(SMALL) as engine, Rig(services, engine) as rig:
+        rig.apply("classes: {batch: {priority: 10}, background: {priority: 20, min_share: 0.25}}")
+        rig.seed(chats(300, "later", **long), queue_class="background")
+        rig.seed(chats(300, "sooner", **long), queue_class="batch")
+        rig.start()
+        rig.until(lambda: len(rig.sent) - len(rig.open) >= 80)
+        answered = [said(seen).split()[0] for seen in rig.sent if seen.ended_at]
+        assert 0.12 < answered.count("later") / len(answered) < 0.35
+
+
+def test_a_cancel_frees_the_engine(services):
+    with SimEngine(SMALL) as engine, Rig(services, engine) as rig:
+        batch_id = rig.seed(chats(50, max_tokens=5000, ignore_eos=True))
+        rig.start()
+        rig.until(lambda: len(rig.open) > SMALL.max_sequences)
+        rig.change(batch_id, status="cancelling")
+        rig.until(lambda: engine.live.core.sample().plugin.batch_requests == 0)
+
+
+def test_users_cannot_send_settings():
+    with pytest.raises(Refusal, match="reserved"):
+        guard_body(RequestRules(), "tenant", {"cache_salt": Settings(slowdown=9).to_salt()})
+
+
+def reading(**plugin):
+    return EngineSample(
+        0, 0, plugin=PluginSample(**{"active": True, "settings": Settings(), **plugin})
+    )
+
+
+def works(count, precedence=10):
+    return [Work(10, precedence=precedence, priority=precedence) for _ in range(count)]
+
+
+def test_only_a_short_queue_is_kept_in_the_engine():
+    pacing = Pacing(Policy())
+    pacing.saw_metrics(0, reading(batch_served=100, batch_requests=120), 0)
+    assert len(pacing.decide(0, works(500))) == 150
+    assert pacing.status().reason is Reason.ENGINE_FULL
+    assert len(pacing.decide(0, works(500, precedence=8))) == 150
+    assert not pacing.decide(0, works(500, precedence=20))
+
+
+def test_a_503_halves_the_supply():
+    pacing, sent = Pacing(Policy()), works(8)
+    pacing.saw_metrics(0, reading(mode=Mode.NO_CHAT), 0)
+    pacing.decide(0, sent)
+    pacing.ended(1, sent[0], Ending.OVERLOADED)
+    assert not pacing.decide(2, works(8))
+    assert (pacing.status().reason, pacing.status().limit) == (Reason.OVERLOADED, 4)
+
+
+def test_nothing_is_sent_under_another_bound_and_in_the_end_it_paces_from_outside():
+    pacing = Pacing(Policy(slowdown=1.1))
+    pacing.saw_metrics(0, reading(), 0)
+    assert pacing.by_plugin and not pacing.decide(0, works(1))
+    assert pacing.settings_to_send == Settings(slowdown=1.1)
+    pacing.saw_metrics(11, reading(), 11)
+    assert (pacing.by_plugin, pacing.warning) == (False, PLUGIN_UNCONFIGURED)
+    pacing.saw_metrics(12, reading(settings=Settings(slowdown=1.1)), 12)
+    assert (pacing.by_plugin, pacing.warning) == (True, None)
+
+
+def test_replicas_with_and_without_the_plugin_do_not_make_it_flap():
+    pacing, ways = Pacing(Policy()), []
+    for second in range(60):
+        pacing.saw_metrics(second, reading() if second % 2 else EngineSample(0, 0), second)
+        ways.append(pacing.by_plugin)
+    assert not any(ways)
+
+
+def test_requests_without_a_priority_are_never_left_to_the_plugin():
+    pacing = Pacing(Policy(batch_priority=None))
+    pacing.saw_metrics(0, reading(), 0)
+    assert not pacing.by_plugin
+
+
+@pytest.mark.parametrize(("second", "active"), [(1, True), (0, False), (-1, None)])
+def test_every_rank_has_to_pace(second, active):
+    page = "".join(
+        f'slackwater_plugin_active{{engine="{rank}"}} {state}\n'
+        f'slackwater_plugin_batch_served{{engine="{rank}"}} 5\n'
+        for rank, state in enumerate((1, second))
+    )
+    plugin = parse_plugin(page)
+    assert (plugin.active, plugin.batch_served) == (active, 10 if active else 0)
