@@ -12,37 +12,36 @@ from typing import Any
 class BatchFirstEviction:
     def __init__(self, manager: Any) -> None:
         self._manager, self._pool = manager, manager.block_pool
-        self._batch: OrderedDict[int, Any] = OrderedDict()
+        self.batch: OrderedDict[int, Any] = OrderedDict()
         """Blocks that only batch work has used, in the order of their eviction."""
-        self._chat: set[int] = set()
+        self._chat: dict[int, Any] = {}
+        """The hash that each block had when chat last used it. A reused block has another."""
 
     def freeing(self, request: Any, is_batch: bool) -> None:
         for group in self._manager.coordinator.get_blocks(request.request_id):
             if not is_batch:
-                self._chat.update([block.block_id for block in group])
+                self._chat.update({block.block_id: block.block_hash for block in group})
                 continue
             # The tail goes first, since the rest of a prompt is of no use without its start.
             for block in reversed(group):
                 if not block.is_null:
-                    self._batch[block.block_id] = block
-                    self._batch.move_to_end(block.block_id)
+                    self.batch[block.block_id] = block
+                    self.batch.move_to_end(block.block_id)
 
     def take(self, count: int, pop: Callable[[int], list[Any]], taken: list[Any]) -> None:
-        """Move `count` blocks from the free queue to `taken`. `pop` takes its first so many."""
+        """Move up to `count` blocks from the free queue to `taken`. `pop` takes from its head."""
         queue = self._pool.free_block_queue
-        while self._batch and len(taken) < count:
+        while self.batch and len(taken) < count:
             if queue.fake_free_list_head.next_free_block.block_hash is None:
                 # It caches nothing, so it goes first in any case.
                 taken += pop(1)
-                self._batch.pop(taken[-1].block_id, None)
+                self.batch.pop(taken[-1].block_id, None)
                 continue
-            number, block = self._batch.popitem(last=False)
+            number, block = self.batch.popitem(last=False)
             if (
                 not block.ref_cnt
-                and number not in self._chat
+                and self._chat.get(number, 0) != block.block_hash
                 and self._pool.blocks[number] is block
             ):
                 queue.remove(block)
                 taken.append(block)
-        taken += pop(count - len(taken))
-        self._chat.difference_update([block.block_id for block in taken])

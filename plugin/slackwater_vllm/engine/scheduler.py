@@ -37,7 +37,6 @@ class Pacing(Stock):  # type: ignore[misc]
     reports = False
     tracker: Tracker | None = None
     """None while it is the stock scheduler."""
-    _selection: Selection | None = None
     _report_at = 0.0
     _empty_steps = 0
 
@@ -46,28 +45,20 @@ class Pacing(Stock):  # type: ignore[misc]
         manager = self.kv_cache_manager
         eviction = BatchFirstEviction(manager)
         queue = manager.block_pool.free_block_queue
-        allocate, free, pop = manager.allocate_slots, manager.free, queue.popleft_n
-
-        def allocate_slots(request: Any, *args: Any, **kwargs: Any) -> Any:
-            selection = self._selection
-            starts = request.status != RequestStatus.RUNNING
-            if starts and selection and self._guarded(selection.forbids, request, *args, **kwargs):
-                return None
-            while (blocks := allocate(request, *args, **kwargs)) is None:
-                if not (selection and self._guarded(selection.make_room, request)):
-                    break
-            return blocks
+        free, pop = manager.free, queue.popleft_n
 
         def free_request(request: Any, *args: Any, **kwargs: Any) -> Any:
             self._guarded(lambda: eviction.freeing(request, tracker.is_batch(request)))
             return free(request, *args, **kwargs)
 
         def popleft_n(count: int) -> Any:
+            if not eviction.batch:
+                return pop(count)
             blocks: list[Any] = []
             self._guarded(eviction.take, count, pop, blocks)
             return blocks + pop(count - len(blocks))
 
-        manager.allocate_slots, manager.free = allocate_slots, free_request
+        manager.free = free_request
         queue.popleft_n = popleft_n
         log.info("Slackwater paces batch work: %s", tracker.pacer.settings)
 
@@ -91,14 +82,17 @@ class Pacing(Stock):  # type: ignore[misc]
             output = super().schedule(*args, **kwargs)
         else:
             budget, preempted = self.max_num_scheduled_tokens, set[str]()
-            selection = self._selection = self._guarded(Selection, self, tracker, preempted)
+            selection = self._guarded(Selection, self, tracker, preempted)
             if selection:
                 self._guarded(selection.hide)
             if self.tracker is None:
                 # This step stays empty, since vLLM cannot resume what it preempts in the same one.
                 self._recover(tracker.queue_names, budget=0)
+            manager, allocate = self.kv_cache_manager, self.kv_cache_manager.allocate_slots
+            if selection:
+                manager.allocate_slots = self._allocator(selection, allocate)
             output = super().schedule(*args, **kwargs)
-            self._selection = None
+            manager.allocate_slots = allocate
             if selection:
                 self._guarded(selection.restore)
                 self._guarded(selection.review, output)
@@ -140,6 +134,19 @@ class Pacing(Stock):  # type: ignore[misc]
         if stats and self.tracker and holds:
             self._guarded(self.tracker.count_only_chat_as_waiting, stats)
         return stats
+
+    def _allocator(
+        self, selection: Selection, allocate: Callable[..., T]
+    ) -> Callable[..., T | None]:
+        def allocate_slots(request: Any, *args: Any, **kwargs: Any) -> T | None:
+            if selection.has_waiting and self._guarded(selection.forbids, request, *args, **kwargs):
+                return None
+            while (blocks := allocate(request, *args, **kwargs)) is None:
+                if not self._guarded(selection.make_room, request):
+                    break
+            return blocks
+
+        return allocate_slots
 
     def _recover(self, queue_names: list[str], budget: int) -> None:
         """After a fault in the middle of a step, put each request where its status says."""

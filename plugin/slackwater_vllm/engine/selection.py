@@ -6,7 +6,7 @@ for one that waits, so hidden ones are preempted from here whenever chat needs w
 
 import heapq
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -14,7 +14,7 @@ from vllm.sampling_params import SamplingType
 from vllm.v1.core.sched.request_queue import create_request_queue
 from vllm.v1.request import RequestStatus
 
-from slackwater_vllm.engine.tracker import Tracker, decodes
+from slackwater_vllm.engine.tracker import Tracker
 from slackwater_vllm.policy import Candidate, Load
 from slackwater_vllm.policy.packing import KV_RESERVE
 
@@ -33,8 +33,12 @@ class Selection:
         """Running batch requests that sit this step out, the most urgent first."""
         self._taken: dict[Any, str] = {}
         """Waiting requests that are out of their queues, with the name of each one's queue."""
+        self._cached: dict[Any, int] = {}
+        """The tokens that each waiting candidate would not have to compute."""
         self._prefills: list[Candidate] = []
         self._refused = False
+        self.has_waiting = False
+        """Whether the stock scheduler sees any batch request that is not running."""
 
     def hide(self) -> None:
         scheduler, tracker = self._scheduler, self._tracker
@@ -65,7 +69,7 @@ class Selection:
         chosen = [one.request for one in work.chosen if one.decodes]
         chosen += [one.request for one in self._prefills]
         running = [one for one in chosen if one not in self._taken]
-        seen = set(running)
+        seen, self.has_waiting = set(running), len(running) < len(chosen)
         scheduler.running = chats + running
         self._hidden = [one for one in self._hidden if one not in seen]
         for request in self._hidden:
@@ -100,7 +104,7 @@ class Selection:
         **__: Any,
     ) -> bool:
         """Whether a prompt is about to be cut that must not be, as when its prefix was evicted."""
-        if not self._tracker.is_batch(request):
+        if request.status == RequestStatus.RUNNING or not self._tracker.is_batch(request):
             return False
         tokens = request.num_tokens - request.num_computed_tokens - num_new_computed_tokens
         return 0 < num_new_tokens < tokens and self._stays_whole(request, tokens)
@@ -141,20 +145,23 @@ class Selection:
 
     def _candidates(self, slots: int, adapters: set[int]) -> Iterator[Candidate]:
         """Running and waiting batch requests together, the most urgent first."""
-        scheduler, least = self._scheduler, self._tracker.least_prefill_tokens
-        chunks = scheduler.scheduler_config.enable_chunked_prefill
-        waiting = self._admissible(slots, adapters)
-        running = ((one, one.num_computed_tokens) for one in self._hidden)
-        for request, computed in heapq.merge(running, waiting, key=lambda c: _urgency(c[0])):
-            tokens = _tokens_left(request, computed)
-            if tokens <= 0:
-                continue
-            decoding = request.status == RequestStatus.RUNNING and decodes(request, computed)
-            whole = not chunks or (not decoding and self._stays_whole(request, tokens))
-            yield Candidate(request, tokens, computed, decoding, tokens if whole else least)
+        requests: Iterable[Any] = self._hidden
+        if any(self._queues.values()):
+            requests = heapq.merge(requests, self._admissible(slots, adapters), key=_urgency)
+        chunks = self._scheduler.scheduler_config.enable_chunked_prefill
+        for request in requests:
+            computed = self._cached.get(request, request.num_computed_tokens)
+            if request.is_prefill_chunk or request in self._cached:
+                tokens = request.num_tokens - computed
+                whole = not chunks or self._stays_whole(request, tokens)
+                least = tokens if whole else self._tracker.least_prefill_tokens
+                # A prompt that came whole from another engine has its last token computed again.
+                yield Candidate(request, max(tokens, 1), computed, False, least)
+            elif tokens := _decode_tokens(request):
+                yield Candidate(request, tokens, computed, True)
 
-    def _admissible(self, slots: int, adapters: set[int]) -> Iterator[tuple[Any, int]]:
-        """Waiting batch requests while there is room, with the tokens that each has cached."""
+    def _admissible(self, slots: int, adapters: set[int]) -> Iterator[Any]:
+        """Waiting batch requests while there is room."""
         scheduler, free = self._scheduler, self._pool.get_num_free_blocks()
         alone = not (self._hidden or scheduler.running)
         if free <= self._tracker.refused_at_free_blocks and not alone:
@@ -170,7 +177,7 @@ class Selection:
             if not self._is_ready(request) or not self._has_adapter_slot(request, adapters):
                 skipped += 1
                 continue
-            cached = self._cached_tokens(request)
+            cached = self._cached[request] = self._cached_tokens(request)
             # An encoder keeps no KV, and its pool is one block that is never used.
             if self._pool.num_gpu_blocks > 1:
                 free -= -((cached - request.num_tokens) // scheduler.block_size)
@@ -178,7 +185,7 @@ class Selection:
                     return
             slots, alone = slots - 1, False
             adapters |= _adapters([request])
-            yield request, cached
+            yield request
 
     def _stays_whole(self, request: Any, tokens: int) -> bool:
         """On a CPU, vLLM dies if it cuts the prompt of a request that samples with a seed."""
@@ -257,28 +264,31 @@ def _adapters(requests: list[Any]) -> set[int]:
 
 
 def _reads_media(request: Any) -> bool:
-    return request.has_encoder_inputs and not decodes(request, request.num_computed_tokens)
+    return bool(
+        request.has_encoder_inputs
+        and (request.status != RequestStatus.RUNNING or request.is_prefill_chunk)
+    )
 
 
-def _tokens_left(request: Any, computed: int) -> int:
-    placeholders = request.num_output_placeholders
-    if (
-        placeholders
-        and computed + 2 - placeholders >= request.num_prompt_tokens + request.max_tokens
+def _decode_tokens(request: Any) -> int:
+    """For a running request whose prompt has been scheduled. None are left once its last is."""
+    in_flight = request.num_output_placeholders
+    if request.pooling_params or (
+        in_flight
+        and request.num_computed_tokens + 2 - in_flight
+        >= request.num_prompt_tokens + request.max_tokens
     ):
-        # Its last token is in flight.
         return 0
-    return int(request.num_tokens_with_spec + placeholders - computed)
+    return 1 + len(request.spec_token_ids)
 
 
 def _load_of(running: list[Any], waiting: list[Any]) -> Load:
     decode = context = 0
     prefill = sum(request.num_tokens for request in waiting)
     for request in running:
-        computed = request.num_computed_tokens
-        tokens = max(0, _tokens_left(request, computed))
-        if decodes(request, computed):
-            decode, context = decode + tokens, context + computed
-        else:
-            prefill += tokens
+        if request.is_prefill_chunk:
+            prefill += request.num_tokens - request.num_computed_tokens
+        elif tokens := _decode_tokens(request):
+            decode += tokens
+            context += request.num_computed_tokens
     return Load(decode, prefill, context)

@@ -4,9 +4,12 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
+from itertools import repeat
+from operator import sub
 from typing import Any
 
 from vllm.v1.core.sched.request_queue import SchedulingPolicy, create_request_queue
+from vllm.v1.request import RequestStatus
 
 from slackwater_vllm.policy import Load, Pacer
 from slackwater_vllm.report import Report
@@ -61,32 +64,30 @@ class Tracker:
         self._forget_finished()
 
     def scheduled(self, output: Any) -> None:
-        if not output.num_scheduled_tokens:
+        tokens, cached = output.num_scheduled_tokens, output.scheduled_cached_reqs
+        if not tokens:
             return
-        requests, batch = self._scheduler.requests, self.batch
-        loads, batch_requests = ([0, 0, 0, 0], [0, 0, 0, 0]), 0
-        for request_id, tokens in output.num_scheduled_tokens.items():
-            request, is_batch = requests[request_id], request_id in batch
-            load, before = loads[is_batch], request.num_computed_tokens - tokens
-            batch_requests += is_batch
-            if decodes(request, before):
-                load[0] += tokens
-                load[2] += before
-            else:
-                load[1] += tokens
-                load[3] += tokens * (before + tokens // 2)
+        # This runs for every sequence of every step, so it reads the output and no request.
+        context = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
+        prefills = {new.req_id: new.num_computed_tokens for new in output.scheduled_new_reqs}
+        if output.total_num_scheduled_tokens > len(tokens) or 0 in cached.num_output_tokens:
+            most = 1 + self._scheduler.num_spec_tokens
+            for key, answered in zip(cached.req_ids, cached.num_output_tokens, strict=True):
+                if not answered or tokens[key] > most:
+                    prefills[key] = context.pop(key)
+        batch = {key: tokens[key] for key in tokens if key in self.batch} if self.batch else {}
+        total, ours = _load(tokens, context, prefills), _load(batch, context, prefills)
+        chat = Load(*map(sub, total, ours))
         overlapped = bool(self._in_flight)
         self._in_flight.append((output, self._began_at))
-        self.pacer.step_began(
-            self._began_at, Load(*loads[0]), Load(*loads[1]), batch_requests, overlapped
-        )
+        self.pacer.step_began(self._began_at, chat, ours, len(batch), overlapped)
 
     def executed(self, output: Any) -> None:
         now = self.clock()
         while any(output is sent for sent, _ in self._in_flight):
             self._in_flight.popleft()
             self.pacer.step_ended(now)
-        for request_id in self._unanswered.keys() & output.num_scheduled_tokens.keys():
+        for request_id in [key for key in self._unanswered if key in output.num_scheduled_tokens]:
             request = self._unanswered[request_id]
             # An embedding has no output token, and is answered when it stops.
             if request.num_output_tokens or request.status.name == "FINISHED_STOPPED":
@@ -103,7 +104,8 @@ class Tracker:
         )
 
     def count_only_chat_as_waiting(self, stats: Any) -> None:
-        states = [request.status.name for request in self.chats.values()]
+        running = RequestStatus.RUNNING
+        states = [one.status.name for one in self.chats.values() if one.status != running]
         waiting = states.count("WAITING") + states.count("PREEMPTED")
         blocked = sum(state.startswith("WAITING_FOR") for state in states)
         if hasattr(stats, "num_skipped_waiting_reqs"):
@@ -159,6 +161,13 @@ class Tracker:
         vars(scheduler).update(queues, policy=SchedulingPolicy.PRIORITY)
 
 
-def decodes(request: Any, computed_tokens: int) -> bool:
-    """Whether all that is left to compute is its latest token, and any drafts after that."""
-    return bool(computed_tokens >= max(request.num_prompt_tokens, request.num_tokens - 1))
+def _load(tokens: dict[str, int], context: dict[str, int], prefills: dict[str, int]) -> Load:
+    """The other two have what each decode and each prefill had computed before the step."""
+    pieces = [(tokens[key], before) for key, before in prefills.items() if key in tokens]
+    prefill = sum(piece for piece, _ in pieces)
+    return Load(
+        sum(tokens.values()) - prefill,
+        prefill,
+        sum(map(context.get, tokens, repeat(0))),
+        sum(piece * (before + piece // 2) for piece, before in pieces),
+    )

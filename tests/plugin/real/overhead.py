@@ -4,6 +4,7 @@ The stock scheduler and the plugin take turns step by step, so that both meet th
 """
 
 import gc
+import logging
 from statistics import mean, median
 from time import perf_counter
 
@@ -52,6 +53,7 @@ def compare(asynchronous, batch_requests):
     for n in range(WARM_UP_STEPS + STEPS):
         for arm in arms[:: 1 if n % 2 else -1]:
             arm.step()
+    gc.unfreeze()
     assert ours.scheduler.tracker
     full = [n for n in range(WARM_UP_STEPS, len(ours.sizes)) if ours.sizes[n] == SEQUENCES]
     added = [1000 * (ours.seconds[n] - stock.seconds[n]) for n in full]
@@ -63,6 +65,7 @@ def compare(asynchronous, batch_requests):
 
 
 if __name__ == "__main__":
+    logging.disable(logging.WARNING)
     print("| Base | Batch requests | Full steps | Stock, ms | Added, median | Added, mean |")
     print("|---|---|---|---|---|---|")
     for asynchronous in (False, True):
