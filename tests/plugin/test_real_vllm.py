@@ -23,7 +23,8 @@ ROOT = Path(__file__).parents[2]
 SLOTS = 4
 FLAGS = (
     f"--max-num-seqs {SLOTS} --block-size 128 --num-gpu-blocks-override 10 --max-model-len 512 "
-    "--enable-auto-tool-choice --tool-call-parser hermes"
+    "--enable-auto-tool-choice --tool-call-parser hermes "
+    '--structured-outputs-config {"backend":"xgrammar","disable_any_whitespace":true}'
 )
 SCHEMA = {
     "type": "object",
@@ -37,7 +38,7 @@ KINDS = [
         "tools": [{"type": "function", "function": {"name": "paint", "parameters": SCHEMA}}],
         "tool_choice": {"type": "function", "function": {"name": "paint"}},
     },
-    {"temperature": 1.0, "seed": 7},
+    {"temperature": 1.0, "seed": 7, "max_tokens": 16},
 ]
 
 
@@ -153,7 +154,7 @@ def test_a_chat_starts_within_one_step_though_a_flood_holds_every_slot_and_the_k
 def test_schemas_tools_and_seeds_run_beside_chat_and_equal_the_direct_answers(
     server, stack, tmp_path
 ):
-    lines = chat_lines(2 * len(KINDS), temperature=0, max_tokens=20)
+    lines = chat_lines(2 * len(KINDS), temperature=0, max_tokens=64)
     for line, kind in zip(lines, 2 * KINDS, strict=True):
         line["body"] |= kind
     (tmp_path / "in.jsonl").write_bytes(jsonl(lines))
@@ -171,7 +172,8 @@ def test_schemas_tools_and_seeds_run_beside_chat_and_equal_the_direct_answers(
     assert any(step & batch and step - batch for step in steps)
     assert figures(stack).items() >= {"sight": "plugin", "pauses": 0, "wasted_tokens": 0}.items()
     assert answers == {line["custom_id"]: gist(server.ask(line["body"])) for line in lines}
-    assert answers["r1"][1][0]["name"] == "paint"
+    assert json.loads(answers["r0"][0]).keys() == {"colour", "warm"}
+    assert [call["name"] for call in answers["r1"][1]] == ["paint"], answers
 
 
 def test_a_fault_in_the_plugin_leaves_chat_and_a_batch_running(server, stack):
