@@ -11,8 +11,10 @@ KINDS = {
     "slackwater": "Slackwater",
     "gateway": "Slackwater with gateway",
     "plugin": "Slackwater with plugin",
+    "plugin-seeded": "Slackwater with plugin, seeded",
 }
-OURS = ("slackwater", "gateway", "plugin")
+WITH_PLUGIN = ("plugin", "plugin-seeded")
+OURS = ("slackwater", "gateway", *WITH_PLUGIN)
 BATCH_PRIORITY = 10
 
 

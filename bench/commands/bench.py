@@ -12,7 +12,7 @@ import click
 from app.commands.contract import read_contract
 from app.contract.document import Contract
 from bench import live, report
-from bench.arms import KINDS, Arm, arms_of
+from bench.arms import KINDS, WITH_PLUGIN, Arm, arms_of
 from bench.engine.profiles import PROFILES
 from bench.results import Run
 from bench.throughput.command import service
@@ -47,7 +47,11 @@ _COUNT = click.IntRange(1)
 @click.option("--no-resume", is_flag=True, help="Send requests that cannot be resumed.")
 @click.option("--contract", type=_FILE, help="In place of the default one.")
 @click.option(
-    "--arm", "kinds", type=click.Choice(list(KINDS)), multiple=True, help="[default: all]"
+    "--arm",
+    "kinds",
+    type=click.Choice(list(KINDS)),
+    multiple=True,
+    help="[default: all but plugin-seeded]",
 )
 @click.option("--fixed", "sweep", type=_COUNT, multiple=True, help="A limit for the sweep.")
 @click.option(
@@ -114,11 +118,11 @@ def _run(options: dict[str, Any], contract: Contract, small: bool) -> dict[Arm, 
     profile = PROFILES[options["profile"]]
     sweep = options["sweep"] or ((1, 4, 16) if small else (1, 2, 4, 8, 16, 32, 64, 128))
     flood = options["flood"] or (64 if small else 2 * profile.max_sequences)
-    kinds = list(dict.fromkeys(options["kinds"] or KINDS))
-    if options["backend"] and not options["plugin_backend"] and "plugin" in kinds:
-        if options["kinds"]:
-            raise ValueError("the plugin's arm needs --plugin-backend")
-        kinds.remove("plugin")
+    has_plugin = options["plugin_backend"] or not options["backend"]
+    usual = [kind for kind in KINDS if kind not in WITH_PLUGIN] + ["plugin"] * bool(has_plugin)
+    kinds = list(dict.fromkeys(options["kinds"] or usual))
+    if not has_plugin and set(kinds) & set(WITH_PLUGIN):
+        raise ValueError("on a real server, the plugin's arms need --plugin-backend")
     arms = arms_of(kinds, sorted(set(sweep)), flood)
 
     if url := options["backend"]:

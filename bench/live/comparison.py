@@ -11,7 +11,7 @@ from itertools import islice
 from math import ceil
 from pathlib import Path
 
-from bench.arms import OURS, Arm
+from bench.arms import OURS, WITH_PLUGIN, Arm
 from bench.live import loads
 from bench.live.server import Server, connected
 from bench.results import ChatTiming, Run
@@ -54,16 +54,17 @@ async def compare(
                 # Back and forth, so that a steady drift favours no arm.
                 for arm in reversed(arms) if number % 2 else arms:
                     report(f"{start:.0f} to {end:.0f} s: {arm.name}")
-                    server = with_plugin if arm.kind == "plugin" else stock
-                    load = _load(server, arm, plan, _bodies(server, plan, lines), runs, scratch)
+                    server = with_plugin if arm.kind in WITH_PLUGIN else stock
+                    seeded = arm.kind == "plugin-seeded" or not plan.batch.resumable
+                    load = _load(server, arm, plan, _bodies(server, lines, seeded), runs, scratch)
                     await _play(server, arm, plan, load, start, end, runs[arm])
                     await asyncio.sleep(_SETTLE_SECONDS)
     return runs
 
 
-def _bodies(server: Server, plan: Plan, lines: Iterator[tuple[int, int]]) -> Iterator[loads.Body]:
+def _bodies(server: Server, lines: Iterator[tuple[int, int]], seeded: bool) -> Iterator[loads.Body]:
     # A seed is among the fields that rule out a resume.
-    more = {} if plan.batch.resumable else {"seed": 0}
+    more = {"seed": 0} if seeded else {}
     for lengths in lines:
         yield server.body(*lengths) | more
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
-from bench.arms import BATCH_PRIORITY, Arm
+from bench.arms import BATCH_PRIORITY, WITH_PLUGIN, Arm
 from bench.live.server import CHAT, Server, ServerError
 from bench.processes import free_port, running, slackwater
 
@@ -104,7 +104,6 @@ async def service(
                 await asyncio.sleep(0.2)
             yield Load(done, f"http://127.0.0.1:{gateway_port}" if gateway_port else None)
             (backend,) = (await call("GET", "/slackwater/v1/backends"))["data"]
-            if (backend["figures"]["sight"] == "plugin") != (arm.kind == "plugin"):
-                should = "should" if arm.kind == "plugin" else "should not"
-                raise ServerError(f"{server.url} {should} have an active plugin for {arm.name}")
+            if arm.kind in WITH_PLUGIN and backend["figures"].get("sight") != "plugin":
+                raise ServerError(f"the plugin is not pacing {server.url}: see `slackwater doctor`")
             await call("POST", f"{path}/cancel")

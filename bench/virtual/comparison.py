@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from app.governor.policy import Policy
-from bench.arms import Arm
+from bench.arms import WITH_PLUGIN, Arm
 from bench.engine import Profile
 from bench.results import Run
 from bench.virtual.senders import ErrorBackoff, Fixed, Governed, NoBatch, Sender
@@ -35,4 +35,7 @@ def compare(
                 sender = ErrorBackoff(batch, arm.limit, seed)
             case _:
                 sender = Governed(batch, policy, seed, gateway=arm.kind == "gateway")
-        yield arm, simulate(replace(profile, plugin=arm.kind == "plugin"), chats, sender, seconds)
+        yield (
+            arm,
+            simulate(replace(profile, plugin=arm.kind in WITH_PLUGIN), chats, sender, seconds),
+        )

@@ -1,9 +1,11 @@
 import json
+from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
 
 from bench.commands.bench import bench
+from bench.engine import INSTANT
 from tests.support.engine import SimEngine
 from tests.support.stack import free_port
 
@@ -19,7 +21,8 @@ def test_in_virtual_time_every_arm_is_measured_and_marked_as_simulated(tmp_path)
     output, figures, arms = run(tmp_path, "--profile", "cpu", "--seconds", "60", "--fixed", "2")
     assert "SIMULATED" in output
     assert figures["simulated"] is True
-    assert len(arms) == 7
+    assert len(arms) == 8
+    assert arms["Slackwater with plugin"]["harvest"] > arms["Slackwater"]["harvest"]
     assert arms["batch alone"]["harvest"] == 1
     assert arms["priority only"]["worst_slowdown"] > 2 * arms["Slackwater"]["worst_slowdown"]
     assert 0 < arms["Slackwater"]["harvest"] < arms["priority only"]["harvest"]
@@ -34,6 +37,16 @@ def test_on_a_server_it_drives_the_whole_service_with_the_same_chats(tmp_path):
     assert arms["Slackwater"]["chats"] == arms["chat alone"]["chats"] > 0
     assert arms["batch alone"]["batch_tokens_per_second"] > 0
     assert len(figures["chats"]["Slackwater"]) == arms["Slackwater"]["chats"]
+
+
+def test_the_plugins_arm_needs_a_server_on_which_the_plugin_paces(tmp_path):
+    brief = ["--arm", "plugin-seeded", "--flood", "2", "--seconds", "1", "--output-scale", "0.05"]
+    with SimEngine() as stock, SimEngine(replace(INSTANT, plugin=True)) as paced:
+        brief += ["--backend", stock.url]
+        _, _, arms = run(tmp_path, *brief, "--plugin-backend", paced.url)
+        assert arms["Slackwater with plugin, seeded"]["batch_tokens_per_second"] > 0
+        assert any("seed" in seen.body for seen in paced.requests)
+        assert "need --plugin-backend" in CliRunner().invoke(bench, brief).output
 
 
 def test_a_server_that_is_not_there_is_named(tmp_path):
