@@ -11,9 +11,9 @@ KINDS = {
     "slackwater": "Slackwater",
     "gateway": "Slackwater with gateway",
     "plugin": "Slackwater with plugin",
-    "plugin-seeded": "Slackwater with plugin, seeded",
+    "plugin-schema": "Slackwater with plugin, schemas",
 }
-WITH_PLUGIN = ("plugin", "plugin-seeded")
+WITH_PLUGIN = ("plugin", "plugin-schema")
 OURS = ("slackwater", "gateway", *WITH_PLUGIN)
 BATCH_PRIORITY = 10
 

@@ -51,7 +51,7 @@ _COUNT = click.IntRange(1)
     "kinds",
     type=click.Choice(list(KINDS)),
     multiple=True,
-    help="[default: all but plugin-seeded]",
+    help="[default: all but plugin-schema]",
 )
 @click.option("--fixed", "sweep", type=_COUNT, multiple=True, help="A limit for the sweep.")
 @click.option(

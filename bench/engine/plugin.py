@@ -15,8 +15,8 @@ from slackwater_vllm.policy import Candidate, Load, Pacer
 from slackwater_vllm.policy.packing import KV_RESERVE
 from slackwater_vllm.report import BUCKET_SECONDS
 
-# vLLM sleeps for so long after a step with nothing in it.
-_EMPTY_STEP_SECONDS = 0.001
+# vLLM sleeps for so long whenever it has had nothing to schedule, as when it waits out a step.
+_SLEEP_SECONDS = 0.001
 
 _rank = attrgetter("rank")
 
@@ -36,7 +36,7 @@ class PluginEngine(Engine):
         self._queued: list[Sequence] = []
         self._served: set[Sequence] = set()
         self._schedules = 0
-        self._empty = False
+        self._empty = self._sleeps = False
 
     def sample(self) -> EngineSample:
         return replace(super().sample(), plugin=self._plugin_sample())
@@ -92,6 +92,10 @@ class PluginEngine(Engine):
         super()._receive(until, now)
 
     def _run(self, now: float, overlapped: bool) -> float:
+        if self._sleeps:
+            self._sleeps, self._empty = False, True
+            self._serve([])
+            return _SLEEP_SECONDS
         self._schedules += 1
         self._make_room_for_chat()
         decoding = [one for one in self._chats if one.state is State.DECODING]
@@ -107,13 +111,14 @@ class PluginEngine(Engine):
 
         self._empty = not (tokens or self._decoding)
         if self._empty:
-            return _EMPTY_STEP_SECONDS
+            return _SLEEP_SECONDS
         # Chat's prefill and batch work are never in one step.
         prefill = Load(0, tokens, 0, self._attended)
         chat = Load(len(decoding), 0, context)
         batch = Load(len(self._decoding) - len(decoding), 0, self._context - context)
         chat, batch = (chat, batch.plus(prefill)) if work.chosen else (chat.plus(prefill), Load())
         self.pacer.step_began(now, chat, batch, len(self._served), overlapped)
+        self._sleeps = self.profile.asynchronous and self.pacer.steps_singly
         return self._duration(tokens, overlapped)
 
     def _candidates(self) -> Iterator[Candidate]:

@@ -18,6 +18,9 @@ from bench.results import ChatTiming, Run
 from bench.workloads import BatchShape, ChatRequest
 
 _SETTLE_SECONDS = 1.0
+# No answer gets to the end of it, so each is as long as it is without a schema.
+_LIST = {"type": "array", "items": {"type": "integer"}, "minItems": 1000}
+_LONG_LIST = {"type": "json_schema", "json_schema": {"name": "numbers", "schema": _LIST}}
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,16 +58,21 @@ async def compare(
                 for arm in reversed(arms) if number % 2 else arms:
                     report(f"{start:.0f} to {end:.0f} s: {arm.name}")
                     server = with_plugin if arm.kind in WITH_PLUGIN else stock
-                    seeded = arm.kind == "plugin-seeded" or not plan.batch.resumable
-                    load = _load(server, arm, plan, _bodies(server, lines, seeded), runs, scratch)
+                    load = _load(
+                        server, arm, plan, _bodies(server, arm, plan, lines), runs, scratch
+                    )
                     await _play(server, arm, plan, load, start, end, runs[arm])
                     await asyncio.sleep(_SETTLE_SECONDS)
     return runs
 
 
-def _bodies(server: Server, lines: Iterator[tuple[int, int]], seeded: bool) -> Iterator[loads.Body]:
+def _bodies(
+    server: Server, arm: Arm, plan: Plan, lines: Iterator[tuple[int, int]]
+) -> Iterator[loads.Body]:
     # A seed is among the fields that rule out a resume.
-    more = {"seed": 0} if seeded else {}
+    more: loads.Body = {} if plan.batch.resumable else {"seed": 0}
+    if arm.kind == "plugin-schema":
+        more["response_format"] = _LONG_LIST
     for lengths in lines:
         yield server.body(*lengths) | more
 

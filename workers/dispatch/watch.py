@@ -164,8 +164,8 @@ class Watch:
         while True:
             await self._tell_now.wait()
             bases = [name for name, card in (self.models or {}).items() if not card.get("parent")]
-            if bases and (settings := self._governor.settings_to_send):
-                await send_settings(self._client, bases[0], settings)
+            if bases and self.sample and (settings := self._governor.settings_to_send):
+                await send_settings(self._client, bases[0], settings, self.sample.ranks)
                 if self._governor.warning:
                     await asyncio.sleep(self._timing.check)
             self._tell_now.clear()

@@ -57,6 +57,11 @@ class Client:
     async def post(self, path: str, body: Body, priority: int | None, request_id: str) -> Body:
         return (await self.answer(path, body, priority, request_id)).body
 
+    async def post_to_rank(self, path: str, body: Body, rank: int, request_id: str) -> None:
+        """Send to one data-parallel rank, and ignore the answer."""
+        header = f"X-data-parallel-rank: {rank}\r\n"
+        await self._exchange(path, body, request_id, Connection.read_all, header)
+
     async def answer(self, path: str, body: Body, priority: int | None, request_id: str) -> Answer:
         raw = await self._with_priority(path, body, priority, request_id, Connection.read_all)
         return Answer(200, check_answer(_parse(raw)), request_id, size=len(raw))
@@ -177,9 +182,10 @@ class Client:
         body: Body | None,
         request_id: str | None,
         read: Callable[[Connection], Awaitable[T]],
+        more_headers: str = "",
     ) -> T:
         """`read` takes the body of a 200."""
-        headers, sent = self._headers(request_id), time.monotonic()
+        headers, sent = self._headers(request_id) + more_headers, time.monotonic()
         try:
             sending = self._pool.send(path, headers, None if body is None else dump_line(body))
             with await sending as reply:

@@ -17,15 +17,19 @@ _ROUTES: dict[str, Body] = {
 _ANSWER_SECONDS = 1.0
 
 
-async def send_settings(client: Client, model: str, settings: Settings) -> None:
+async def send_settings(client: Client, model: str, settings: Settings, ranks: int) -> None:
     """Only `/metrics` says whether they were taken, so no failure is raised."""
+    fields = {"model": model, "priority": settings.batch_priority, "cache_salt": settings.to_salt()}
+    await asyncio.gather(*(_send(client, fields, rank) for rank in range(ranks)))
+
+
+async def _send(client: Client, fields: Body, rank: int) -> None:
     for path, prompt in _ROUTES.items():
-        body = {"model": model, **prompt, "cache_salt": settings.to_salt()}
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_ANSWER_SECONDS):
-                    await client.post(
-                        path, body, settings.batch_priority, new_request_id("settings")
+                    await client.post_to_rank(
+                        path, fields | prompt, rank, new_request_id("settings")
                     )
             return
         except Failure as failure:

@@ -7,6 +7,7 @@ for one that waits, so hidden ones are preempted from here whenever chat needs w
 import heapq
 import time
 from collections.abc import Iterable, Iterator
+from math import inf
 from operator import attrgetter
 from typing import Any
 
@@ -52,6 +53,8 @@ class Selection:
         # A session that waits for its user's next input has nothing to compute.
         arriving = [one for one in shown if one.status.name != "WAITING_FOR_STREAMING_REQ"]
         while self._hidden and len(self._hidden) + len(arriving) > slots:
+            self._preempt(self._hidden[-1])
+        if len(self._hidden) > 1 and self._spare_blocks() < -KV_RESERVE * self._pool.num_gpu_blocks:
             self._preempt(self._hidden[-1])
         chat = _load_of(chats, arriving)
         if chat.prefill_tokens and any(map(_reads_media, [*chats, *arriving])):
@@ -135,6 +138,14 @@ class Selection:
     def _pool(self) -> Any:
         return self._scheduler.kv_cache_manager.block_pool
 
+    def _spare_blocks(self) -> float:
+        """What is left of the share of the KV cache that batch work may hold."""
+        share = self._tracker.pacer.kv_share
+        if share == 1:
+            return inf
+        held = sum([one.num_tokens for one in self._hidden]) / self._scheduler.block_size
+        return float(share * self._pool.num_gpu_blocks - held)
+
     def _take_waiting_chats(self, most: int) -> list[Any]:
         for name, queue in self._queues.items():
             for _ in range(most):
@@ -167,6 +178,8 @@ class Selection:
         if free <= self._tracker.refused_at_free_blocks and not alone:
             return
         free -= KV_RESERVE * self._pool.num_gpu_blocks
+        if self._hidden:
+            free = min(free, self._spare_blocks())
         skipped = 0
         while slots > 0 and skipped < _MOST_SKIPPED:
             heads = [(queue.peek_request(), name) for name, queue in self._queues.items() if queue]

@@ -75,6 +75,9 @@ class Tracker:
             for key, answered in zip(cached.req_ids, cached.num_output_tokens, strict=True):
                 if not answered or tokens[key] > most:
                     prefills[key] = context.pop(key)
+        for new in output.scheduled_new_reqs:
+            if new.req_id in self.chats:
+                self.pacer.chat_admitted(new.num_computed_tokens)
         batch = {key: tokens[key] for key in tokens if key in self.batch} if self.batch else {}
         total, ours = _load(tokens, context, prefills), _load(batch, context, prefills)
         chat = Load(*map(sub, total, ours))

@@ -40,6 +40,9 @@ _OVERHEAD_SHARE = 0.05
 # recent chats show so many, batch work holds only this share of the KV cache, so as not to evict
 # conversations that are about to go on.
 _CONVERSATION_HITS, _KV_SHARE_BESIDE_CONVERSATIONS = 4, 0.25
+# A step is charged at most this many times what was expected, so that a stall of the host or a
+# compilation does not stop batch work for long.
+_STALL = 4.0
 _REFRESH_SECONDS = 0.5
 # Batch requests count as being served for so long after a step has held them.
 _SERVED_SECONDS = 5.0
@@ -124,7 +127,7 @@ class Pacer:
             return NO_WORK
         if self.mode is Mode.BESIDE_CHAT:
             return self._beside_chat(chat, candidates, most_tokens)
-        if now < self._rest_until:
+        if self.mode is Mode.BETWEEN_CHATS and now < self._rest_until:
             return NO_WORK
         if self._plans % (4 * _BASELINE_PERIOD) == 1:
             candidates, most_tokens = islice(candidates, 1), 1
@@ -159,12 +162,11 @@ class Pacer:
             batch_seconds = seconds - alone * self._chat_bias if batch.tokens else 0.0
             if not batch.tokens and not chat.prefill_tokens:
                 self._chat_bias += (min(seconds / alone, 1.25) - self._chat_bias) / 16
-            # One stall of the host must not stop batch work for long.
-            self._credit_seconds += paid - min(batch_seconds, 2 * paid + 4 * least)
-        elif self.mode is Mode.BETWEEN_CHATS and seconds > 1.25 * self._bound.idle_step_seconds:
+            self._credit_seconds += paid - min(batch_seconds, _STALL * (paid + least))
+        elif self.mode is Mode.BETWEEN_CHATS and seconds > 1.5 * self._bound.idle_step_seconds:
             # A step that could not be cut, or held an image, has to be too rare to meet many chats.
             duty = max(self._bound.duty(seconds), _LEAST_DUTY)
-            self._rest_until = now + seconds * (1 / duty - 1)
+            self._rest_until = now + min(seconds, _STALL * costs.step(batch)) * (1 / duty - 1)
         self._timer.stepped(
             Step(now, seconds, batch_seconds, least, chat.tokens > 0, chat.prefill_tokens)
         )
@@ -181,7 +183,7 @@ class Pacer:
             "mode": int(self._mode(now, Load(len(self._timer)))),
             "chat_requests": len(self._timer),
             "batch_requests": batch_requests,
-            "batch_running": self._running,
+            "batch_running": min(self._running, batch_requests),
             "batch_served": served[0][1] if served else 0,
             "schedules": schedules,
         }
