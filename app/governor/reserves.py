@@ -38,13 +38,11 @@ class Reserves:
                 self.learned_slots, self._most_running = None, 0
         if not window.steps:
             return
-        steps = window.steps / sample.ranks
         stuck = (
             min(before.waiting - before.deferred, sample.waiting - sample.deferred) > 0
             and sample.kv_usage < KV_PAUSE
             and not sample.waiting_adapters - sample.running_adapters
-            and not window.prefilled
-            and window.gaps >= steps * sample.running > 0
+            and _had_tokens_to_spare(window)
         )
         self._full_readings = self._full_readings + 1 if stuck else 0
         if self._full_readings >= FULL_READINGS:
@@ -99,3 +97,14 @@ class Reserves:
         if sample.waiting and sample.waiting_adapters - sample.running_adapters - ours:
             return min(ours, default=None)
         return None
+
+
+def _had_tokens_to_spare(window: Window) -> bool:
+    """The budget of tokens for a step is not what kept requests waiting."""
+    sample = window.after
+    steps = window.steps / sample.ranks
+    if not window.prefilled:
+        return window.gaps >= steps * sample.running > 0
+    # Where short answers free a slot every few steps, no window is without prefill. But a budget
+    # that runs out does so in the middle of a prompt.
+    return sample.prefix_caching and not window.splits_a_prefill and window.first_tokens < steps
