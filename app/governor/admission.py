@@ -4,6 +4,8 @@ No number of requests is set anywhere. The more are open, the less is left to st
 the number settles where requests start as fast as they end.
 """
 
+from math import inf
+
 from app.governor.allowance import RARE, Allowance
 from app.governor.observer import Observer
 from app.governor.pausing import RESTARTS
@@ -97,6 +99,32 @@ class Admission:
             self._credit -= self._price(cost, tokens, allowance)
         return tokens, upto
 
+    def may_slice(self, work: Work, policy: Policy) -> bool:
+        long = work.prompt_tokens > (policy.long_prompt_tokens or 0)
+        return work.sliceable and long and self._seen.reserves.sample.prefix_caching
+
+    def uncached(self, work: Work) -> int:
+        """The tokens that slices could still put in the cache. The last one is always computed."""
+        last = work.prompt_tokens + work.generated - 1
+        return max(0, last - last % self._block - self._in_cache(work))
+
+    def lone_slice(self, work: Work, policy: Policy, stall: float) -> Reason | tuple[int, int]:
+        """As `consider`, for a slice that has its step to itself."""
+        seen = self._seen
+        if seen.census.unsure:
+            return Reason.PACING
+        if reason := seen.reserves.blocks(work, seen.flights):
+            return reason
+        tokens = min(self._slice_tokens(stall, policy), self.uncached(work))
+        return tokens, self._in_cache(work) + tokens
+
+    @property
+    def evicts_chat(self) -> bool:
+        """Chat lives on long cached prefixes, and each token that we store evicts one of them."""
+        chat, costs = self._seen.chat, self._seen.costs
+        reused, computed = chat.reused.value or 0.0, chat.prompt_sizes[0]
+        return reused > 4 * computed and reused * costs.prefill > 8 * costs.fixed
+
     @property
     def _by_steps(self) -> bool:
         return self._seen.reserves.sample.running > 0
@@ -133,20 +161,24 @@ class Admission:
     def _next_prefill(
         self, work: Work, policy: Policy, allowance: Allowance
     ) -> tuple[int, int | None]:
-        seen, block = self._seen, self._block
-        length = work.prompt_tokens + work.generated
-        if not seen.reserves.sample.prefix_caching:
-            return length, None
-        if seen.stored_tokens > work.cached_until:
-            work.cached = 0
-        have = min(max(work.cached, work.shared_tokens - work.shared_tokens % block), length - 1)
-        spare = max(allowance.stall - self.resident_cost * (not seen.census.chat), 0.0)
-        size = min(int(spare / seen.costs.prefill), policy.slice_tokens or length)
-        size = max(block, size - size % block)
-        whole = work.prompt_tokens <= (policy.long_prompt_tokens or 0)
-        if not work.sliceable or whole or length - have <= size:
+        length, have = work.prompt_tokens + work.generated, self._in_cache(work)
+        spare = allowance.stall - self.resident_cost * (not self._seen.census.chat)
+        size = self._slice_tokens(spare, policy)
+        if not self.may_slice(work, policy) or length - have <= size:
             return length - have, None
         return size, have + size
+
+    def _slice_tokens(self, seconds: float, policy: Policy) -> int:
+        size = int(min(seconds / self._seen.costs.prefill, policy.slice_tokens or inf))
+        return max(self._block, size - size % self._block)
+
+    def _in_cache(self, work: Work) -> int:
+        if not self._seen.reserves.sample.prefix_caching:
+            return 0
+        if self._seen.stored_tokens > work.cached_until:
+            work.cached = 0
+        shared = work.shared_tokens - work.shared_tokens % self._block
+        return min(max(work.cached, shared), work.prompt_tokens + work.generated - 1)
 
     def _price(self, cost: float, tokens: int, allowance: Allowance) -> float:
         """Prefill is charged its time, and more where it harms chat in other ways."""
@@ -156,8 +188,6 @@ class Admission:
         if tokens > self._block and cost > 2 * allowance.stall:
             # A stall too long for the bound has to be so rare that few chats ever meet one.
             price *= max(1.0, min(cost / (2 * allowance.stall), duty / (2 * RARE)))
-        reused, computed = seen.chat.reused.value or 0.0, seen.chat.prompt_sizes[0]
-        if reused > 4 * computed and reused * costs.prefill > 8 * costs.fixed:
-            # Chat lives on long cached prefixes, and each token that we store evicts one of them.
+        if self.evicts_chat:
             price = max(price, duty * CACHE_TURNOVER * tokens / max(1, seen.reserves.kv_tokens))
         return price

@@ -3,8 +3,9 @@
 While chat runs, its tokens come once a step. If we add `x` to a step whose fixed part is `a`,
 everything about chat takes `(a + x) / a` times as long, however busy it is.
 
-While the engine has no chat, the next one to arrive waits out the step under way. Without a
-gateway it also shares its first step with all that we have open, since only then does it show.
+While the engine has no chat, the next one to arrive waits out the step under way, and the next if
+that is already scheduled. Without a gateway it also shares its first step with all that we have
+open, since only then does it show.
 """
 
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from app.governor.chat import Chat, percentile
 from app.governor.costs import Costs
 from app.governor.policy import Policy, Reason
 
-MARGIN = 0.91  # of the slack that a ratio leaves; the rest is for errors in the learned costs
+MARGIN = 0.89  # of the slack that a ratio leaves; the rest is for errors in the learned costs
 STEADY, CAUTION = 0.03, 4.0  # a misfit beyond the first costs so many times itself in slack
 WAVER = 1.05  # an engine's pace, beyond which its slowness is charged to our slack
 LEAST_SLACK = 0.3  # that is used, however erratic or slow the engine
@@ -22,12 +23,26 @@ FULL = 16.0  # times the fixed part; a longer step would gain under 6%
 RARE = 0.015  # a share of chats so small that it does not move their 95th percentile
 FEW = 0.05  # and one that hardly moves their median
 UNSEEN = 0.012  # of an answer's time, for each of the two steps or so before we know of it
-SURPRISE = 0.2  # of the slack: what a chat has spent when it comes unannounced into our work
+SURPRISE = 0.1  # of the slack: what a chat has spent when it comes unannounced into our work
 OWN_COMPANY = 0.7  # of `company`: what a chat's prompt would pay for it even without us
-UNTOLD_STEPS = 1.8  # of ours that an unannounced chat meets: half of one, its own, and long ones
+OWN_STEP = 1.3  # steps of ours that an unannounced chat shares: its own, which is often a long one
+MEAN_DELAY = 0.75  # of the median's slack: uneven delays can move a median by more than their mean
+TAIL_DELAY = 0.8  # of the tail's slack: a delay also makes two chats likelier to share a step
+DECODE_TURN = 0.6  # of the most efficient size, which gains little and delays chat more unevenly
+LONE_STEP = 2.7  # times the mean delay: a chat meets half a slice's step, or the gap between two
+LULL = 3.0  # how much more of the time than of the chats a quiet has to hold to count as a lull
+BURST = 5.0  # steps' worth of allowance in one slice beside chat, since each slice has an overhead
 RISK_FROM, RISK_SECONDS = 15.0, 150.0  # when unresumable work starts to grow, and its pace
 TRICKLE = 0.3  # of the share beside chat, where even an empty step delays an arrival too much
 SURGE = 1.5  # chat's latency over its usual one, at which we step aside altogether
+
+
+@dataclass(frozen=True, slots=True)
+class TurnAllowance:
+    delay: float
+    """How long we may keep the next chat waiting, on average."""
+    stall: float
+    """The most prefill for a step that holds nothing else."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,13 +58,15 @@ class Allowance:
     """Chat has gone: only the engine's capacity limits us."""
     at_risk: float = 0.0
     """How much more than `beside_chat` may go to work that chat's return would throw away."""
+    turn: TurnAllowance | None = None
+    """Set between chats, if the allowance is so small that prefill and decode should take turns."""
 
 
 def beside_chat(policy: Policy, costs: Costs, chat: Chat, now: float) -> Allowance:
     per_step, reason = _share(policy, costs, chat, now), Reason.CHAT_ACTIVE
     if per_step <= 0:
         return Allowance(0.0, 0.0, 0.0, Reason.CHAT_OVER_BOUND)
-    stall = max(per_step, min(3 * per_step, _ttft_slack(policy, costs, chat)[0]))
+    stall = max(per_step, min(BURST * per_step, _ttft_slack(policy, costs, chat)[0]))
     recent, usual = chat.gap_alone.value, chat.usual_gap_alone.value
     if recent and usual and (rise := recent / usual) > (1 + SURGE) / 2:
         room = max(0.0, 2 * (SURGE - rise) / (SURGE - 1))
@@ -57,8 +74,19 @@ def beside_chat(policy: Policy, costs: Costs, chat: Chat, now: float) -> Allowan
     return Allowance(per_step, per_step, stall, reason)
 
 
-def between_chats(policy: Policy, costs: Costs, chat: Chat, now: float, strain: float) -> Allowance:
-    """`strain` is how long our own calls can keep the API server from a chat."""
+def between_chats(
+    policy: Policy,
+    costs: Costs,
+    chat: Chat,
+    now: float,
+    strain: float,
+    steps_ahead: float,
+    in_turns: bool = False,
+) -> Allowance:
+    """`strain` is how long our own calls can keep the API server from a chat.
+
+    `steps_ahead` is how many steps a chat waits out on a busy engine.
+    """
     quiet = now - chat.last_seen
     exposed = chat.rhythm.share_after(now, quiet)
     full, shared = FULL * costs.fixed, _share(policy, costs, chat, now)
@@ -70,24 +98,39 @@ def between_chats(policy: Policy, costs: Costs, chat: Chat, now: float, strain: 
     if shared <= 0:
         return Allowance(0.0, 0.0, 0.0, Reason.CHAT_OVER_BOUND)
 
+    def per_step_for(delay: float) -> float:
+        """A chat waits out the steps ahead, and shares its own with all that we did not pause."""
+        company = OWN_COMPANY * costs.company
+        if chat.all_announced:
+            return (delay - max(0.0, shared - company)) / steps_ahead - costs.fixed
+        waited = steps_ahead * (costs.fixed + company)
+        return company + (delay - waited) / (steps_ahead + OWN_STEP)
+
     median_slack, tail_slack = _ttft_slack(policy, costs, chat)
-    # A delay to few chats moves the median little, so long as it keeps them out of the tail.
-    delay = median_slack * max(1.0, 0.5 / chat.rhythm.share_after(now, 0.0))
-    delay = min(delay, tail_slack) if exposed > RARE else median_slack * 0.5 / exposed
-    delay -= strain / 2
-    # The delay is half a step of (fixed + x), plus our part of the next: `shared` if we are told
-    # in time, else all of x, and more since a step with a slice is the likelier to be met.
-    company = OWN_COMPANY * costs.company
-    if chat.all_announced:
-        per_step = 2 * (delay - max(0.0, shared - company)) - costs.fixed
-    else:
-        per_step = company + (delay - (costs.fixed + company) / 2) / UNTOLD_STEPS
-        if exposed > FEW:
-            # Its first tokens come at our pace too, until a reading has shown it.
-            answer = costs.fixed * (chat.answer_tokens.value or 0.0)
-            per_step = min(per_step, shared + UNSEEN * answer)
+    # Chats that arrive beside others lose only our share of each step, which leaves more of the
+    # median's slack to those that arrive between chats.
+    idle = chat.rhythm.share_after(now, 0.0)
+    mean, beside = MEAN_DELAY * median_slack, (steps_ahead + 1) * shared
+    delay = min(mean + max(0.0, mean - beside) * (1 - idle) / idle, TAIL_DELAY * tail_slack)
+    # The tail has room for only a few chats, so it is spent where that wins much time.
+    if exposed <= RARE and chat.rhythm.time_after(quiet) > LULL * exposed:
+        delay = median_slack * 0.5 / exposed
+    delay, tail_slack = delay - strain / 2, tail_slack - strain / 2
+
+    per_step, turn = per_step_for(delay), None
+    if per_step < costs.fixed and delay > 0:
+        step = min(LONE_STEP * delay, 2 * tail_slack)
+        turn = TurnAllowance(delay, step - costs.fixed - costs.company)
+        if in_turns:
+            # The best size gets the most done for each second of delay. Rests repay the excess.
+            best = costs.fixed * (steps_ahead / (steps_ahead + 1)) ** 0.5
+            per_step = max(per_step, min(DECODE_TURN * best, per_step_for(TAIL_DELAY * tail_slack)))
+    if exposed > FEW and not chat.all_announced:
+        # Its first tokens come at our pace too, until a reading has shown it.
+        answer = costs.fixed * (chat.answer_tokens.value or 0.0)
+        per_step = min(per_step, shared + UNSEEN * answer)
     per_step = min(max(per_step, TRICKLE * shared), full)
-    return Allowance(per_step, shared, max(per_step, shared), Reason.PACING, False, at_risk)
+    return Allowance(per_step, shared, max(per_step, shared), Reason.PACING, False, at_risk, turn)
 
 
 def _share(policy: Policy, costs: Costs, chat: Chat, now: float) -> float:

@@ -49,10 +49,11 @@ class Census:
     def first_token(self, flight: Flight) -> None:
         self._own_first_tokens += flight.sequences
 
-    def closed(self, flight: Flight, now: float) -> None:
+    def closed(self, flight: Flight, now: float, queued: bool = False) -> None:
+        """`queued`: it is thought not to have begun, so the next first token is somebody else's."""
         if flight.silent:
             self._silent -= flight.sequences
-        if flight.silent or flight.answered_at is None:
+        if not queued and (flight.silent or flight.answered_at is None):
             # It may never have got that far; `count` lets go of what does not turn up.
             self.first_token(flight)
         if flight.resident or flight.answered_at is None:

@@ -62,6 +62,12 @@ class Rhythm:
         later = len(arrivals) - bisect_right(self._sorted, quiet)
         return (later + 1) / (len(arrivals) + 1)
 
+    def time_after(self, quiet: float) -> float:
+        """The share of the time that is spent in a longer quiet than this, the present one too."""
+        longer = self._sorted[bisect_right(self._sorted, quiet) :] if self._sorted else []
+        span = self._arrivals[-1][0] - self._arrivals[0][0] if self._arrivals else 0.0
+        return (sum(longer) - quiet * len(longer)) / (span + quiet)
+
     def overdue(self, quiet: float) -> float:
         """By how many times its longest likely absence chat has stayed away."""
         return max(0.0, quiet / self._gone_after - 1) if self._patience == PATIENCE else inf

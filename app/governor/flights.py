@@ -15,8 +15,14 @@ class Flight:
     """What the engine is expected to compute before the first token."""
     upto: int | None = None
     """Set for a slice."""
+    sent_idle: bool = False
+    """The engine had nothing else when it was sent."""
+    sent_busy: bool = False
+    """The engine was generating when it was sent."""
     answered_at: float | None = None
     """When the engine was first known to be generating for it."""
+    unseen_tokens: int = 0
+    """A guess at the output that it holds on average, if it shows none."""
     last_token_at: float = 0.0
     context_tokens: int = field(init=False)
     """When it was sent."""
@@ -83,7 +89,9 @@ class Flights:
         self.sequences += sign * flight.sequences
         if flight.resident:
             self.resident_sequences += sign * work.sequences
-            self.context_tokens += sign * (work.prompt_tokens + work.generated)
+            self.context_tokens += sign * (
+                work.prompt_tokens + work.generated + flight.unseen_tokens
+            )
             self.precedences[work.precedence] += sign
             if not work.resumable:
                 self.unresumable_sequences += sign * work.sequences

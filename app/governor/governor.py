@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from math import inf
 from typing import Any
 
@@ -16,9 +16,11 @@ from app.governor.pausing import Outputs, generated_by, victims
 from app.governor.policy import Policy, Reason, Sight, Status
 from app.governor.relief import Relief
 from app.governor.signals import ChatEvent, EngineSample, Latency
+from app.governor.turns import Turn, Turns
 from app.governor.work import Action, Ending, Pause, Slice, Start, Work
 
 FORMAT = 1
+STOCK_ROUNDS = 3  # times as many prompts are cached ahead as are then decoded at once
 LOOK_AHEAD = 8  # waiting requests that may be passed over in one decision
 POLL = (0.025, 0.12)  # seconds. Each page takes time from the API server that chat uses.
 SPARING = 15  # times the strain between pages: reading them must not be what slows chat
@@ -37,6 +39,7 @@ class Governor:
         self._flights = Flights()
         self._seen = Observer(self._flights, known)
         self._admission = Admission(self._seen)
+        self._turns = Turns(self._seen, self._admission)
         self._outputs = Outputs(known.get("output_tokens"))
         self._backoff = Backoff()
         self._timings = OwnTimings()
@@ -44,7 +47,7 @@ class Governor:
         self._sight = Sight.METRICS
         self._reason = Reason.GROWING
         self._settled_at = -inf
-        self._pauses = self._wasted_tokens = 0
+        self._pauses = self._wasted_tokens = self._stock = 0
 
     def saw_metrics(self, now: float, sample: EngineSample | None, asked_at: float) -> None:
         """`sample` is None if the server has no vLLM metrics. Say nothing of a failed scrape."""
@@ -101,11 +104,15 @@ class Governor:
         if seen.census.chat and not seen.chat.open and before.per_step > before.beside_chat:
             self._admission.surprised(before)
         self._admission.waited(now, self._allowance)
+        self._turns.waited(now, self._allowance)
         actions = self._give_way(now)
         if seen.eyes.stale(now):
             self._reason = Reason.STALE_METRICS
         elif not actions:
-            actions = self._admit(now, waiting)
+            turn = self._allowance.turn
+            actions = (
+                self._take_turns(now, waiting, turn.stall) if turn else self._admit(now, waiting)
+            )
         return actions
 
     @property
@@ -133,7 +140,7 @@ class Governor:
     @property
     def appetite(self) -> int:
         """About how much work to have ready."""
-        return max(2 * LOOK_AHEAD, len(self._flights.by_work) // 2)
+        return max(2 * LOOK_AHEAD, len(self._flights.by_work) // 2, self._stock)
 
     def learned(self) -> dict[str, Any]:
         """JSON for the next governor of this backend."""
@@ -184,7 +191,9 @@ class Governor:
         # Chat can drop out of one reading, and what we cannot see may be chat.
         if seen.chat_sequences or quiet < costs.fixed + 0.03 or seen.eyes.stale(now):
             return beside_chat(self.policy, costs, chat, now)
-        return between_chats(self.policy, costs, chat, now, seen.eyes.strain)
+        strain, ahead = seen.eyes.strain, seen.queue.steps_ahead
+        in_turns = self._turns.turn is not Turn.NONE
+        return between_chats(self.policy, costs, chat, now, strain, ahead, in_turns)
 
     def _give_way(self, now: float) -> list[Action]:
         relief = Relief(self._seen, self._admission, self.policy, self._allowance)
@@ -199,6 +208,30 @@ class Governor:
     def _victims(self, now: float, forced: bool = False) -> list[Flight]:
         step = (self._timings.recent or 1.0) if self._sight in BLIND else self._step
         return victims(self._flights, self._seen.costs, self._outputs, now, step, forced)
+
+    def _take_turns(self, now: float, waiting: Iterable[Work], stall: float) -> list[Action]:
+        turns, flights = self._turns, self._flights
+        self._reason = Reason.PACING
+        if late := turns.overdue(now):
+            flights.remove(late)
+            self._seen.census.closed(late, now, queued=True)
+            return [Pause(late.work)]
+        if turns.holding(now):
+            return []
+        if flights.resident_sequences and turns.turn is not Turn.PREFILL:
+            self._stock = STOCK_ROUNDS * max(self._limit(), flights.resident_sequences)
+        rest = iter(waiting)
+        ready = list(islice(rest, self.appetite))
+        work = turns.advance(now, ready, len(ready) < self.appetite, self.policy)
+        if turns.turn is not Turn.PREFILL:
+            return self._admit(now, chain(ready, rest))
+        if work is None or flights.by_work:
+            return [self._pause(now, flight) for flight in self._victims(now)]
+        verdict = self._refusal(now) or self._admission.lone_slice(work, self.policy, stall)
+        if isinstance(verdict, Reason):
+            self._reason = verdict
+            return []
+        return [self._send(now, work, *verdict)]
 
     def _admit(self, now: float, waiting: Iterable[Work]) -> list[Action]:
         actions: list[Action] = []
@@ -266,7 +299,13 @@ class Governor:
         return actions
 
     def _send(self, now: float, work: Work, prefill_tokens: int, upto: int | None) -> Action:
-        flight = Flight(work, now, prefill_tokens, upto)
+        idle = not self._flights.by_work and not self._seen.chat_sequences
+        busy = self._seen.reserves.sample.running > 0
+        flight = Flight(work, now, prefill_tokens, upto, idle, busy)
+        if flight.silent:
+            flight.unseen_tokens = int(
+                work.sequences * self._outputs.remaining(0, work.max_tokens) / 2
+            )
         work.first_passed_over = None
         self._flights.add(flight)
         self._seen.census.sent(flight)

@@ -7,6 +7,7 @@ from app.governor.census import Census
 from app.governor.chat import Chat, Mean
 from app.governor.costs import CostLearner, StepLoad
 from app.governor.flights import Flight, Flights
+from app.governor.queueing import Queueing
 from app.governor.reserves import Reserves
 from app.governor.sight import STALE, Eyes
 from app.governor.signals import ChatArrived, ChatEvent, EngineSample
@@ -30,6 +31,7 @@ class Observer:
         self.chat = Chat(learned.get("had_chat", False), learned.get("chat_prompts", []))
         self.census = Census()
         self.eyes = Eyes()
+        self.queue = Queueing()
         self.stored_tokens = 0.0
         """All that the engine has put in its KV cache, which is what evicts older prefixes."""
         self._last: EngineSample | None = None
@@ -60,6 +62,15 @@ class Observer:
         self._pace = self.pace(now) + flight.prefill_tokens / 2
         self._own_prefill += flight.prefill_tokens
         self._own_prefill_at = now
+        if flight.silent or self.flights.prefilling:
+            return
+        costs, flights = self.costs, self.flights
+        step = costs.fixed + costs.resident(flights.resident_sequences, flights.context_tokens)
+        wait = now - flight.sent_at - step - costs.prefill * flight.prefill_tokens
+        if flight.sent_idle:
+            self.queue.met_idle(now, wait)
+        elif flight.sent_busy:
+            self.queue.met_busy(wait, step)
 
     def pace(self, now: float) -> float:
         """About the prompt tokens of ours that the engine gets through in a tenth of a second."""
@@ -146,13 +157,16 @@ class Observer:
                 chat.ttft_total = chat.ttft_total.plus(delayed, alone, surprises)
 
     def _our_delay(self, now: float, had_chat: bool, announced: bool = False) -> float:
-        """What we add to an arrival's wait: half of the step under way, and part of its own."""
+        """What we add to an arrival's wait: the steps ahead of it, and part of its own."""
+        if not had_chat and self.flights.by_work and not self.flights.resident_sequences:
+            return (self.costs.fixed + self.costs.prompt(self.flights.prefill_tokens)) / 2
         ours = self._ours.value if now - self._gap_at < STALE else None
         if not ours or not (had_chat or self.flights.by_work):
             return 0.0
+        ahead = self.queue.steps_ahead
         if had_chat:
-            return 1.5 * ours
-        return (self.costs.fixed + ours) / 2 + (0.0 if announced else ours)
+            return (ahead + 1) * ours
+        return ahead * (self.costs.fixed + ours) + (0.0 if announced else ours)
 
     def _learn(self, now: float, sample: EngineSample, had_chat: bool) -> None:
         lesson = Window(self._lesson_from or sample, sample)

@@ -127,8 +127,7 @@ def _run(options: dict[str, Any], contract: Contract, small: bool) -> dict[Arm, 
 
     if url := options["backend"]:
         window = min(options["window"], seconds)
-        # A full engine's first answers take longer to come than those of a few requests.
-        warm_up = min(window / 5, 15.0) if chats else min(window / 3, 30.0)
+        warm_up = min(window / 3, 15.0 if chats else 30.0)
         plan = live.Plan(
             chats,
             batch,
@@ -140,7 +139,7 @@ def _run(options: dict[str, Any], contract: Contract, small: bool) -> dict[Arm, 
             options["contract"],
             options["plugin_backend"],
         )
-        minutes = len(arms) * seconds * 1.2 / 60
+        minutes = len(arms) * seconds * (1.1 + warm_up / window) / 60
         _say(f"This loads {url} for about {minutes:.0f} minutes, and will slow its real users.")
         return asyncio.run(live.compare(url, arms, plan, _say))
     if options["prefill_us"]:

@@ -18,6 +18,8 @@ from bench.results import ChatTiming, Run
 from bench.workloads import BatchShape, ChatRequest
 
 _SETTLE_SECONDS = 1.0
+# Batch alone gives only a rate, so beside the arms that have chat it plays once in so many rounds.
+_BATCH_ALONE_ROUNDS = 3
 # No answer gets to the end of it, so each is as long as it is without a schema.
 _LIST = {"type": "array", "items": {"type": "integer"}, "minItems": 1000}
 _LONG_LIST = {"type": "json_schema", "json_schema": {"name": "numbers", "schema": _LIST}}
@@ -56,6 +58,8 @@ async def compare(
             for number, (start, end) in enumerate(plan.windows()):
                 # Back and forth, so that a steady drift favours no arm.
                 for arm in reversed(arms) if number % 2 else arms:
+                    if arm.kind == "batch" and plan.chats and number % _BATCH_ALONE_ROUNDS:
+                        continue
                     report(f"{start:.0f} to {end:.0f} s: {arm.name}")
                     server = with_plugin if arm.kind in WITH_PLUGIN else stock
                     load = _load(
@@ -110,7 +114,8 @@ async def _play(
     warm_up = plan.warm_up / 4 if arm.kind == "alone" else plan.warm_up
     chats = [] if arm.kind == "batch" else plan.chats
     if arm.kind == "batch" and plan.chats:
-        end = (start + end) / 2  # it only gives a rate, and a steady one
+        # A full engine's first answers take longer to come than those of a few requests.
+        warm_up *= 2
     # The first window warms up on the last chats.
     timed = [(c.at - plan.seconds, c) for c in chats] + [(c.at, c) for c in chats]
     salt = secrets.token_hex(8)

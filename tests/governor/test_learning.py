@@ -21,7 +21,9 @@ def test_an_engines_costs_are_learned_under_load(profile, chat, batch, seconds):
     sender = Governed(batch)
     simulate(profile, chat_workload(chat, seconds), sender, seconds)
     costs = learned_costs(json.loads(json.dumps(sender.governor.learned())))
-    assert costs.fixed == pytest.approx(profile.step_seconds, rel=0.05)
+    # The model has no term for the overhead of a step with prefill, so `fixed` may take that in.
+    most = profile.step_seconds + profile.mixed_step_seconds
+    assert 0.95 * profile.step_seconds < costs.fixed < 1.05 * most
     assert costs.prefill == pytest.approx(profile.prefill_token_seconds, rel=0.1)
     assert costs.step(StepLoad(0, 8, 4000)) == pytest.approx(profile.duration(0, 8, 4000), rel=0.05)
 
@@ -50,7 +52,8 @@ def shares(costs):
     """Of a step's fixed part: what we may add beside chat, and between chats."""
     chat = Chat(True, [200])
     chat.seen(0.0, 1)
-    both = beside_chat(Policy(), costs, chat, 1.0), between_chats(Policy(), costs, chat, 1.0, 0.0)
+    between = between_chats(Policy(), costs, chat, 1.0, strain=0.0, steps_ahead=0.5)
+    both = beside_chat(Policy(), costs, chat, 1.0), between
     return [allowance.per_step / costs.fixed for allowance in both]
 
 

@@ -1,0 +1,53 @@
+"""Between sparse chats, prefill and decode take turns."""
+
+from dataclasses import replace
+
+import pytest
+
+from app.governor.work import Pause
+from bench.engine import CPU, H100
+from bench.results import worst_slowdown
+from bench.virtual import Governed, NoBatch, simulate
+from bench.workloads import LARGE_BATCH, SMALL_BATCH, chat_workload
+
+
+def test_turns_win_more_than_shared_steps_and_hold_the_bound():
+    chats = chat_workload("steady", 400, rate=0.2)
+    turns, shared = (
+        simulate(H100, chats, Governed(replace(LARGE_BATCH, resumable=resumable)), 400)
+        for resumable in (True, False)
+    )
+    assert turns.batch_rate > 1.5 * shared.batch_rate
+    assert worst_slowdown(turns, simulate(H100, chats, NoBatch(), 400)) <= 1.25
+
+
+@pytest.mark.parametrize("kv_tokens", [H100.kv_tokens, 60_000])
+def test_turns_pause_a_request_only_a_few_times(kv_tokens):
+    sender = Governed(LARGE_BATCH)
+    profile = replace(H100, kv_tokens=kv_tokens)
+    run = simulate(profile, chat_workload("steady", 90, rate=0.4), sender, 90)
+    assert 0 < sender.governor.status().pauses < 2 * len(run.finished)
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_it_finds_out_whether_the_engine_schedules_ahead(asynchronous):
+    sender = Governed(SMALL_BATCH)
+    simulate(replace(CPU, asynchronous=asynchronous), chat_workload("light", 120), sender, 120)
+    assert sender.governor._seen.queue.steps_ahead == (1.5 if asynchronous else 0.5)
+
+
+def test_a_slice_that_waits_behind_an_unseen_chat_is_withdrawn(monkeypatch):
+    sender, chats_open = Governed(SMALL_BATCH), []
+    decide = sender.governor.decide
+
+    def watched(now, waiting):
+        actions = decide(now, waiting)
+        for action in actions:
+            if isinstance(action, Pause) and sender._by_work[action.work].slicing:
+                chats_open.append(len(sender.world._open))
+        return actions
+
+    monkeypatch.setattr(sender.governor, "decide", watched)
+    simulate(CPU, chat_workload("light", 200), sender, 200)
+    assert len(chats_open) > 5
+    assert chats_open.count(0) <= 1
