@@ -125,8 +125,8 @@ def between_chats(
             # The best size gets the most done for each second of delay. Rests repay the excess.
             best = costs.fixed * (steps_ahead / (steps_ahead + 1)) ** 0.5
             per_step = max(per_step, min(DECODE_TURN * best, per_step_for(TAIL_DELAY * tail_slack)))
-    if exposed > FEW and not chat.all_announced:
-        # Its first tokens come at our pace too, until a reading has shown it.
+    if exposed > FEW and (steps_ahead > 1 or not chat.all_announced):
+        # Its first tokens come at our pace too, until our pauses have taken effect.
         answer = costs.fixed * (chat.answer_tokens.value or 0.0)
         per_step = min(per_step, shared + UNSEEN * answer)
     per_step = min(max(per_step, TRICKLE * shared), full)

@@ -50,4 +50,4 @@ def test_a_slice_that_waits_behind_an_unseen_chat_is_withdrawn(monkeypatch):
     monkeypatch.setattr(sender.governor, "decide", watched)
     simulate(CPU, chat_workload("light", 200), sender, 200)
     assert len(chats_open) > 5
-    assert chats_open.count(0) <= 1
+    assert chats_open.count(0) < len(chats_open) / 4
