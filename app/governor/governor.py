@@ -105,7 +105,8 @@ class Governor:
             self._admission.surprised(before)
         self._admission.waited(now, self._allowance)
         self._turns.waited(now, self._allowance)
-        actions = self._give_way(now)
+        actions = self._clear(now) if before.free and seen.chat_sequences else []
+        actions += self._give_way(now)
         if seen.eyes.stale(now):
             self._reason = Reason.STALE_METRICS
         elif not actions:
@@ -194,6 +195,15 @@ class Governor:
         strain, ahead = seen.eyes.strain, seen.queue.steps_ahead
         in_turns = self._turns.turn is not Turn.NONE
         return between_chats(self.policy, costs, chat, now, strain, ahead, in_turns)
+
+    def _clear(self, now: float) -> list[Action]:
+        """Pause all that loses nothing by it, since chat has come to a full engine.
+
+        Full steps alone cannot tell a step's fixed part from what our sequences add. Keeping those
+        that seem to fit could keep nearly all, and then no smaller step would correct the mistake.
+        """
+        self._reason = self._allowance.reason
+        return [self._pause(now, f) for f in self._victims(now) if f.work.resumable]
 
     def _give_way(self, now: float) -> list[Action]:
         relief = Relief(self._seen, self._admission, self.policy, self._allowance)

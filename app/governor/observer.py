@@ -62,6 +62,7 @@ class Observer:
         self._pace = self.pace(now) + flight.prefill_tokens / 2
         self._own_prefill += flight.prefill_tokens
         self._own_prefill_at = now
+        self.reserves.prefilled(flight)
         if flight.silent or self.flights.prefilling:
             return
         costs, flights = self.costs, self.flights

@@ -5,7 +5,7 @@ vLLM never displaces a running request for a waiting one, whatever their priorit
 
 from math import ceil, inf
 
-from app.governor.flights import Flights
+from app.governor.flights import Flight, Flights
 from app.governor.policy import Policy, Reason
 from app.governor.signals import EngineSample
 from app.governor.window import Window
@@ -24,11 +24,18 @@ class Reserves:
         self._full_readings = 0
         self._most_running = 0
         self._learned_at: float | None = None
+        self._unread_tokens = 0
+        """Prompts of ours that have entered the KV cache since the last reading."""
+
+    def prefilled(self, flight: Flight) -> None:
+        if flight.resident:
+            self._unread_tokens += flight.context_tokens - flight.work.shared_tokens
 
     def observe(self, now: float, window: Window, chat_gone: bool) -> None:
         """Nothing publishes the number of slots. It shows when requests wait for no other cause."""
         before, self.sample = window.before, window.after
         sample = window.after
+        self._unread_tokens = 0
         self._most_running = max(self._most_running, sample.running)
         if self._learned_at is None:
             self._learned_at = now
@@ -62,7 +69,7 @@ class Reserves:
         if sample.waiting > sample.deferred:
             return Reason.ENGINE_FULL
         if self.kv_tokens and (flights.sequences or sample.running):
-            coming = flights.prefill_context_tokens
+            coming = flights.prefill_context_tokens + self._unread_tokens
             coming += work.prompt_tokens + work.generated - work.shared_tokens
             if sample.kv_usage + coming / self.kv_tokens > KV_ADMIT:
                 return Reason.KV_RESERVE

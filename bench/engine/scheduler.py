@@ -121,7 +121,7 @@ class Engine:
 
     def begin(self, now: float) -> float:
         """Schedule a step, and return when it ends."""
-        overlapped = self._may_overlap() and now == self._last_ended_at
+        overlapped = self._may_overlap() and now == self._last_ended_at > 0
         if overlapped:
             self._receive(self._began_at, now)
             overlapped = self._has_work()

@@ -46,6 +46,13 @@ def test_chat_in_bursts(full, gateway):
     assert sender.governor.status().sight is (Sight.GATEWAY if gateway else Sight.METRICS)
 
 
+def test_a_new_governor_that_has_seen_only_full_steps_gives_way_to_the_first_chats():
+    chats = chat_workload("bursty", 15)
+    senders = Governed(LARGE_BATCH, gateway=True), NoBatch()
+    run, alone = (simulate(H100, chats, sender, 15) for sender in senders)
+    assert run.latency("tpot", 50) <= BOUND * alone.latency("tpot", 50)
+
+
 def test_an_engine_without_chat_is_filled_but_for_the_reserve():
     sender = Governed(SMALL_BATCH)
     world = World(SMALL_GPU, [], sender, 60)

@@ -33,7 +33,7 @@ def test_turns_pause_a_request_only_a_few_times(kv_tokens):
 def test_it_finds_out_whether_the_engine_schedules_ahead(asynchronous):
     sender = Governed(SMALL_BATCH)
     simulate(replace(CPU, asynchronous=asynchronous), chat_workload("light", 120), sender, 120)
-    assert sender.governor._seen.queue.steps_ahead == (1.5 if asynchronous else 0.5)
+    assert sender.governor._outside._seen.queue.steps_ahead == (1.5 if asynchronous else 0.5)
 
 
 def test_a_slice_that_waits_behind_an_unseen_chat_is_withdrawn(monkeypatch):
