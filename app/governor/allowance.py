@@ -9,13 +9,12 @@ open, since only then does it show.
 """
 
 from dataclasses import dataclass
-from math import inf
 
 from app.governor.chat import Chat, percentile
 from app.governor.costs import Costs
 from app.governor.policy import Policy, Reason
 
-MARGIN = 0.90  # of the slack that a ratio leaves; the rest is for errors in the learned costs
+MARGIN = 0.89  # of the slack that a ratio leaves; the rest is for errors in the learned costs
 STEADY, CAUTION = 0.03, 4.0  # a misfit beyond the first costs so many times itself in slack
 WAVER = 1.05  # an engine's pace, beyond which its slowness is charged to our slack
 LEAST_SLACK = 0.3  # that is used, however erratic or slow the engine
@@ -25,7 +24,6 @@ RARE = 0.015  # a share of chats so small that it does not move their 95th perce
 FEW = 0.05  # and one that hardly moves their median
 UNSEEN = 0.012  # of an answer's time, for each of the two steps or so before we know of it
 SURPRISE = 0.1  # of the slack: what a chat has spent when it comes unannounced into our work
-UNEVEN = 2.0  # steps by which an answer can get more than its share of us, since slices are lumpy
 OWN_COMPANY = 0.7  # of `company`: what a chat's prompt would pay for it even without us
 OWN_STEP = 1.3  # steps of ours that an unannounced chat shares: its own, which is often a long one
 MEAN_DELAY = 0.75  # of the median's slack: uneven delays can move a median by more than their mean
@@ -139,8 +137,6 @@ def _share(policy: Policy, costs: Costs, chat: Chat, now: float) -> float:
     shares = [FULL * costs.fixed]
     if policy.slowdown is not None:
         spent = 0.0 if chat.all_announced else SURPRISE * chat.rhythm.share_after(now, 0.0)
-        # A short answer has too few steps to even that out.
-        spent += UNEVEN / max(UNEVEN, chat.answer_tokens.value or inf)
         shares.append(_stretch(policy.slowdown, costs, spent) * costs.fixed)
     if policy.tpot_seconds is not None:
         spare = 1 - max(0.0, chat.own_share.value or 0.0)
