@@ -209,7 +209,7 @@ class Governor:
         relief = Relief(self._seen, self._admission, self.policy, self._allowance)
         actions: list[Action] = []
         if self._seen.chat.unanswered:
-            actions += [self._pause(now, flight) for flight in relief.slices_in_the_way()]
+            actions += [self._withdraw(now, flight) for flight in relief.slices_in_the_way()]
         for flight, reason in relief.needed(partial(self._victims, now), now >= self._settled_at):
             self._reason = reason
             actions.append(self._pause(now, flight))
@@ -223,9 +223,7 @@ class Governor:
         turns, flights = self._turns, self._flights
         self._reason = Reason.PACING
         if late := turns.overdue(now):
-            flights.remove(late)
-            self._seen.census.closed(late, now, queued=True)
-            return [Pause(late.work)]
+            return [self._withdraw(now, late)]
         if turns.holding(now):
             return []
         if flights.resident_sequences and turns.turn is not Turn.PREFILL:
@@ -355,6 +353,12 @@ class Governor:
             work.restarts += flight.answered_at is not None
             work.generated = 0
         return Pause(work)
+
+    def _withdraw(self, now: float, flight: Flight) -> Pause:
+        """Close a slice for a chat's sake. The next first token is then that chat's."""
+        self._flights.remove(flight)
+        self._seen.census.closed(flight, now, queued=True)
+        return Pause(flight.work)
 
     def _close(self, now: float, flight: Flight) -> None:
         self._flights.remove(flight)

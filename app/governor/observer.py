@@ -45,6 +45,8 @@ class Observer:
         """What we have lately added to a step, with chat or without."""
         self._expected = 0
         """Chats that the gateway has told of, and that the metrics have yet to show."""
+        self._expected_prefill = 0.0
+        """What the engine has prefilled since it told of the first of them, less our own."""
 
     def learned(self) -> dict[str, Any]:
         return {
@@ -61,6 +63,7 @@ class Observer:
     def prefilled(self, flight: Flight, now: float) -> None:
         self._pace = self.pace(now) + flight.prefill_tokens / 2
         self._own_prefill += flight.prefill_tokens
+        self._expected_prefill -= flight.prefill_tokens
         self._own_prefill_at = now
         self.reserves.prefilled(flight)
         if flight.silent or self.flights.prefilling:
@@ -79,6 +82,8 @@ class Observer:
 
     def told(self, now: float, event: ChatEvent) -> None:
         if isinstance(event, ChatArrived):
+            if not self._expected:
+                self._expected_prefill = 0.0
             self._expected += 1
             self.chat.announced.add(1.0, 1, 1.0)
         self.chat.told(now, event, self._our_delay(now, self.chat_sequences > 0, announced=True))
@@ -130,6 +135,10 @@ class Observer:
         chat = self.chat
         announced = min(arrivals, self._expected)
         self._expected -= announced
+        self._expected_prefill += window.prefilled
+        announced_prefill = self._expected_prefill
+        if announced:
+            self._expected_prefill = 0.0
         if not self.census.chat and not chat.open and now - chat.last_seen > STALE:
             self._expected = 0
         if surprises := arrivals - announced:
@@ -143,7 +152,11 @@ class Observer:
 
         # Sizes and times are sums over all who got a first token, so use those without ours.
         ours = self._own_prefill_at >= last_at or any(f.silent for f in self.flights.prefilling)
-        if arrivals and arrivals == window.first_tokens and not ours:
+        if announced and not surprises and (ours or announced_prefill > window.prefilled):
+            # Among first tokens of ours, a chat's may be told apart only some readings later.
+            if announced_prefill > 0:
+                chat.add_prompt(announced_prefill / announced)
+        elif arrivals and arrivals == window.first_tokens and not ours:
             chat.add_prompt(window.prefilled / arrivals)
             chat.reused.add(window.reused / arrivals, arrivals, elapsed=arrivals)
             if surprises:

@@ -1,6 +1,7 @@
 """Between sparse chats, prefill and decode take turns."""
 
 from dataclasses import replace
+from statistics import median
 
 import pytest
 
@@ -51,3 +52,10 @@ def test_a_slice_that_waits_behind_an_unseen_chat_is_withdrawn(monkeypatch):
     simulate(CPU, chat_workload("light", 200), sender, 200)
     assert len(chats_open) > 5
     assert chats_open.count(0) < len(chats_open) / 4
+
+
+def test_an_announced_chat_is_not_taken_to_be_as_small_as_our_slices():
+    chats = [replace(chat, prompt_tokens=900) for chat in chat_workload("steady", 60, rate=0.3)]
+    sender = Governed(LARGE_BATCH, gateway=True)
+    simulate(H100, chats, sender, 60)
+    assert median(sender.governor.learned()["chat_prompts"]) == pytest.approx(900, rel=0.15)
