@@ -141,6 +141,19 @@ def test_costs_are_learned_through_a_slow_start_and_stalls():
     assert costs.step(Load(10, 400)) == pytest.approx(0.0155, rel=0.05)
 
 
+def test_what_batch_work_costs_the_step_after_it_is_not_taken_for_chat_alone():
+    pacer, now, chat, earlier = Pacer(0.0), 0.0, Load(1), 0
+    pacer.chat_arrived("chat", now, now, 1)
+    waiting = [Candidate(n, 1, 0, True) for n in range(32)]
+    for _ in range(3000):
+        tokens = pacer.plan(now, chat, waiting, 512).tokens
+        pacer.step_began(now, chat, Load(tokens), tokens, overlapped=False)
+        now += 0.030 + 0.002 * tokens + 0.006 * bool(earlier and not tokens)
+        pacer.step_ended(now)
+        earlier = tokens
+    assert 1.15 < now / 3000 / 0.030 <= BOUND
+
+
 def test_a_prompt_that_cannot_be_cut_runs_but_rarely():
     pacer, now, busy = Pacer(0.0), 0.0, 0.0
 

@@ -17,10 +17,10 @@ _RECENT_CHATS = 400
 _PERCENTILES = (0.45, 0.5, 0.55, 0.92, 0.95, 0.97)
 _ABSOLUTE_PERCENTILE = 0.95
 # The share of the slack that is used. The rest is for what the engine cannot see.
-_TTFT_MARGIN, _TPOT_MARGIN = 0.9, 0.98
+_TTFT_MARGIN, _TPOT_MARGIN = 0.82, 0.96
 # A chat that is stretched stays longer, and so meets others that it would have missed. The timer
 # allows for that only on average. So the margin falls by this much if every chat comes by itself.
-_OVERLAP_MARGIN = 0.25
+_OVERLAP_MARGIN = 0.4
 # What one chat too many beyond a limit takes off its trim, and one too few gives back. It is
 # scaled up towards the tail, where few chats have a say.
 _TRIM_STEP, _LEAST_TRIM = 0.01, 0.1

@@ -32,8 +32,8 @@ _LEAST_DUTY = 0.02
 _RARE_SHARE, _LEAST_ABSENCE_SECONDS = 0.02, 10.0
 # A chat once an hour is not worth keeping the engine half idle for.
 _LONGEST_ABSENCE_SECONDS = 1800.0
-# Of every so many steps, two hold as little as they can. Only they show what is fixed in a step.
-_BASELINE_PERIOD = 64
+# Of every so many steps, a few hold as little as they can. Only they show what is fixed in a step.
+_BASELINE_PERIOD, _BASELINE_STEPS = 64, 3
 # Beside chat, batch work saves up until its overhead in a step is this share of its turn.
 _OVERHEAD_SHARE = 0.05
 # Conversations hit the prefix cache at many different lengths, and a system prompt at one. While
@@ -68,6 +68,7 @@ class Pacer:
         self._credit_seconds = self._paid_seconds = 0.0
         self._chat_bias = 1.0
         """What steps of chat alone have lately taken, over what the costs predicted."""
+        self._last_had_batch = False
         self._rest_until = -inf
         self._chat_seen_at = now
         self._absences: deque[float] = deque(maxlen=500)
@@ -156,11 +157,16 @@ class Pacer:
         # Steps in flight overlap, so each is charged from the end of the one before.
         seconds = max(now - max(at, self._timer.last_step.ended_at), 1e-6)
         least, batch_seconds = 0.0, seconds
+        # The step after batch work is slower too, as the model runner drops those requests. Taken
+        # for chat alone, it would make batch work look cheaper than it is.
+        follows_batch = self._last_had_batch and not (batch.tokens or chat.prefill_tokens)
+        self._last_had_batch = batch.tokens > 0
         if chat.tokens:
             alone = costs.step(chat, overlapped)
             least = self._least_step(chat) * self._chat_bias
-            batch_seconds = seconds - alone * self._chat_bias if batch.tokens else 0.0
-            if not batch.tokens and not chat.prefill_tokens:
+            disturbed = batch.tokens or follows_batch
+            batch_seconds = seconds - alone * self._chat_bias if disturbed else 0.0
+            if not disturbed and not chat.prefill_tokens:
                 self._chat_bias += (min(seconds / alone, 1.25) - self._chat_bias) / 16
             self._credit_seconds += paid - min(batch_seconds, _STALL * (paid + least))
         elif self.mode is Mode.BETWEEN_CHATS and seconds > 1.5 * self._bound.idle_step_seconds:
@@ -170,7 +176,8 @@ class Pacer:
         self._timer.stepped(
             Step(now, seconds, batch_seconds, least, chat.tokens > 0, chat.prefill_tokens)
         )
-        costs.observe(chat.plus(batch), overlapped, seconds)
+        if not follows_batch:
+            costs.observe(chat.plus(batch), overlapped, seconds)
 
     def report(self, now: float, batch_requests: int, schedules: int) -> Report:
         served = self._served
@@ -219,7 +226,7 @@ class Pacer:
         work = pack(candidates, min(credit, most), costs, chat, most_tokens, chunk)
         # Credit is kept only for the next turn, or it would come out as a burst.
         self._credit_seconds = min(credit, max(most, work.seconds) + 3 * share)
-        if self._plans % _BASELINE_PERIOD < 2 or credit < max(work.seconds, turn):
+        if self._plans % _BASELINE_PERIOD < _BASELINE_STEPS or credit < max(work.seconds, turn):
             return NO_WORK
         self._credit_seconds -= work.seconds
         self._paid_seconds = work.seconds
