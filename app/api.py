@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 import uvicorn
 from fastapi import FastAPI
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from app.audit import endpoints as audit
 from app.backends import endpoints as backends
@@ -26,6 +27,8 @@ from app.settings import Settings
 from app.shapes import ErrorReply
 from app.uploads import endpoints as uploads
 from app.webhooks import endpoints as webhooks
+
+_MAX_HEAD_BYTES = 1024**2
 
 
 def create_app(services: Services) -> FastAPI:
@@ -48,11 +51,32 @@ def create_app(services: Services) -> FastAPI:
     return app
 
 
+class _BoundedHeads(HttpToolsProtocol):
+    """Uvicorn's quicker parser would keep a request's line and headers whatever their size."""
+
+    _head_bytes, _in_head = 0, True
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data) * self._in_head
+        super().data_received(data)
+        if self._head_bytes > _MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The headers are larger than {_MAX_HEAD_BYTES:,} bytes.")
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes, self._in_head = 0, False
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._in_head = True
+        super().on_message_complete()
+
+
 def run_api(settings: Settings, listener: socket.socket) -> None:
     """Serve until SIGTERM or SIGINT."""
     with closing(Services.open(settings)) as services:
         config = uvicorn.Config(
             create_app(services),
+            http=_BoundedHeads,
             log_config=None,
             access_log=False,
             server_header=False,

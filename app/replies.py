@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import secrets
 import time
 
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 
 # FastAPI reads a JSON body whole, before it knows the caller.
 _MAX_BODY_BYTES = 2 * 1024**2
-_STREAMED_PATHS = ("/v1/files", "/parts")
+_STREAMED_PATH = re.compile(r"/v1/files|/v1/uploads/[^/]+/parts")
 
 
 def shape_replies(app: FastAPI) -> None:
@@ -86,7 +87,7 @@ class _Envelope:
                 MutableHeaders(scope=message)["x-request-id"] = request_id
             await send(message)
 
-        if not scope["path"].endswith(_STREAMED_PATHS):
+        if not _STREAMED_PATH.fullmatch(scope["path"]):
             receive = _bounded(receive)
         # Without the query, which may hold a user's words.
         route = f"{scope['method']} {scope['path'][:200]}"

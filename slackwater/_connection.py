@@ -30,6 +30,7 @@ READ_SECONDS = 60.0
 PASSING_STATUSES = {408, 500, 502, 503, 504}
 # A 500 may be a fault that no waiting cures.
 TRIES_AFTER_500 = 4
+THIS_MACHINE = ("all://localhost", "all://127.0.0.1", "all://[::1]", "all://0.0.0.0")
 
 
 class Connection:
@@ -59,7 +60,12 @@ class Connection:
             "OpenAI-Project": openai.omit,
         }
         return openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key=self._api_key, default_headers=headers, max_retries=0
+            base_url=f"{self.url}/v1",
+            api_key=self._api_key,
+            default_headers=headers,
+            max_retries=0,
+            # A proxy from the environment cannot reach this machine, and must not get the key.
+            http_client=openai.DefaultHttpxClient(mounts=dict.fromkeys(THIS_MACHINE)),
         )
 
     def get(self, path: str, deadline: float = math.inf, **query: object) -> Any:

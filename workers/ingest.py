@@ -39,7 +39,7 @@ def _ingest(step: steps.Step) -> None:
         served = served_models(session, only=step.batch.backend)
     # Even with no model known, a bad line is worth reporting at once.
     aliases, allowed = services.settings.model_aliases, step.batch.allowed_models
-    models = ServedModels(served, aliases, allowed) if served else None
+    models = ServedModels(served, aliases, allowed, roots=served) if served else None
     index = _Index(step) if served else None
     problems = ProblemList()
     for item in _read(step, models):

@@ -144,13 +144,22 @@ def list_groups(session: Session) -> list[Group]:
     return list(session.scalars(select(Group).order_by(Group.name)))
 
 
-def served_models(session: Session, only: str | None = None) -> set[str]:
-    """Empty until each backend has been asked once, and one has listed a model."""
+def served_models(session: Session, only: str | None = None) -> dict[str, str]:
+    """Each name, with the first name that a backend gives to the same weights.
+
+    Empty until each backend has been asked once, and one has listed a model.
+    """
     query = select(Backend.models, Backend.status_at)
     known = session.execute(query.where(Backend.name == only) if only else query).all()
     if any(models is None and asked_at is None for models, asked_at in known):
-        return set()
-    return {model for models, _ in known for model in models or ()}
+        return {}
+    served = {}
+    for models, _ in known:
+        # A root is often a path, which on another backend may hold other weights.
+        firsts: dict[str, str] = {}
+        for name, card in sorted((models or {}).items()):
+            served[name] = firsts.setdefault(str(card.get("root") or name), name)
+    return served
 
 
 def api_key(backend: Backend) -> str | None:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from contextlib import closing
+from itertools import islice
 from typing import Any
 
 from pydantic import BaseModel
@@ -25,6 +26,9 @@ from app.files.service import get_file
 from app.ids import new_id
 from app.keys.caller import Caller
 from app.services import Services
+
+# Validation reports only so many problems, so a later line changes nothing that the user sees.
+_FIRST_LINES = 100
 
 
 def create(services: Services, caller: Caller, wanted: CreateBatch, key: str | None) -> Batch:
@@ -148,11 +152,11 @@ def _checked(endpoint: str) -> str:
 
 
 def _first_endpoint(services: Services, key: str) -> str:
-    """If the first request is bad any endpoint will do, since validation is going to fail."""
+    """That of the first good request. If none comes soon any will do, since validation fails."""
     settings = services.settings
     with (
         services.storage.open(key) as stream,
         closing(read_requests(stream, limits=settings.limits, scratch=settings.data_dir)) as items,
     ):
-        first = next(items)
-    return first.endpoint if isinstance(first, Request) else ENDPOINTS[0]
+        requests = (item for item in islice(items, _FIRST_LINES) if isinstance(item, Request))
+        return next((request.endpoint for request in requests), ENDPOINTS[0])

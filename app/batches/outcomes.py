@@ -1,6 +1,6 @@
 """How a request can end, and the line that reports it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from app.jsonlines import dump_line
@@ -16,6 +16,8 @@ class Answer:
     resumed: bool = False
     size: int = 0
     """About how many bytes the body came in."""
+    encoding: dict[str, Any] = field(default_factory=dict)
+    """The request's `embed_dtype` and `endianness`, if it had any."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +37,7 @@ def result_line(
     ours: dict[str, Any] = {"index": position, "backend": backend, "resumed": False}
     response = error = None
     if isinstance(outcome, Answer):
-        ours["resumed"] = outcome.resumed
+        ours |= {"resumed": outcome.resumed, **outcome.encoding}
         response = {
             "status_code": outcome.status_code,
             "request_id": outcome.request_id,

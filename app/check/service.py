@@ -2,7 +2,7 @@
 
 from sqlalchemy.orm import Session
 
-from app.backends.registry import list_backends
+from app.backends.registry import list_backends, served_models
 from app.batches.reading import ServedModels, read_requests
 from app.check.duration import from_costs, from_history
 from app.check.offline import survey
@@ -22,8 +22,10 @@ def check_upload(services: Services, caller: Caller, file_id: str, endpoint: str
         known = sorted(
             list_backends(session), key=lambda b: bool((b.status or {}).get("reachable"))
         )
+        roots = served_models(session)
     backends = {model: backend for backend in known for model in backend.models or ()}
-    models = ServedModels(backends, settings.model_aliases, caller.models) if backends else None
+    aliases = settings.model_aliases
+    models = ServedModels(backends, aliases, caller.models, roots) if backends else None
 
     sizing = Sizing(backends, services.contract.current().requests, caller.tenant)
     try:

@@ -38,8 +38,11 @@ class InvalidContract(Exception):
 
 def parse_contract(text: str) -> Contract:
     root, data = _load(text)
+    if data is None:
+        # It is usually a redirection gone wrong, and applying it would remove every limit.
+        raise InvalidContract([Problem(1, "", "The file is empty. For the default, write {}.")])
     try:
-        contract = Contract.model_validate({} if data is None else data)
+        contract = Contract.model_validate(data)
     except ValidationError as error:
         found = [(detail["loc"], _cause(detail)) for detail in error.errors()]
         raise InvalidContract(_problem(root, *breach) for breach in found) from None

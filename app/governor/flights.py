@@ -26,14 +26,21 @@ class Flight:
     last_token_at: float = 0.0
     context_tokens: int = field(init=False)
     """When it was sent."""
+    # The totals have to lose what they gained, though the work may change while it is open.
+    streams: bool = field(init=False)
+    resumable: bool = field(init=False)
+    precedence: int = field(init=False)
 
     def __post_init__(self) -> None:
-        self.context_tokens = self.work.prompt_tokens + self.work.generated
+        work = self.work
+        self.context_tokens = work.prompt_tokens + work.generated
+        self.streams, self.resumable = work.streams, work.resumable
+        self.precedence = work.precedence
 
     @property
     def silent(self) -> bool:
         """It generates over many steps and shows nothing until the last."""
-        return self.upto is None and not self.work.streams and self.work.max_tokens not in (0, 1)
+        return self.upto is None and not self.streams and self.work.max_tokens not in (0, 1)
 
     @property
     def sequences(self) -> int:
@@ -92,6 +99,6 @@ class Flights:
             self.context_tokens += sign * (
                 work.prompt_tokens + work.generated + flight.unseen_tokens
             )
-            self.precedences[work.precedence] += sign
-            if not work.resumable:
+            self.precedences[flight.precedence] += sign
+            if not flight.resumable:
                 self.unresumable_sequences += sign * work.sequences

@@ -48,7 +48,7 @@ class Reserves:
         stuck = (
             min(before.waiting - before.deferred, sample.waiting - sample.deferred) > 0
             and sample.kv_usage < KV_PAUSE
-            and not sample.waiting_adapters - sample.running_adapters
+            and not self._short_of_adapter_slots
             and _had_tokens_to_spare(window)
         )
         self._full_readings = self._full_readings + 1 if stuck else 0
@@ -75,10 +75,10 @@ class Reserves:
                 return Reason.KV_RESERVE
         if work.adapter and sample.max_adapters:
             ours = {flight.work.adapter for flight in flights if flight.work.adapter}
-            loaded = sample.running_adapters | ours if sample.running else ours
+            loaded = sample.adapters | ours if sample.running else ours
             # With a single slot there is none to spare; we then leave it when chat waits for it.
             full = len(loaded) >= max(1, sample.max_adapters - 1)
-            if work.adapter not in loaded and (full or sample.waiting_adapters):
+            if (full and work.adapter not in loaded) or self._short_of_adapter_slots:
                 return Reason.ADAPTER_RESERVE
         return None
 
@@ -97,13 +97,15 @@ class Reserves:
 
     def adapter_wanted(self, flights: Flights) -> str | None:
         """An adapter of ours that has to go, because chat waits for its slot."""
-        sample = self.sample
-        if not sample.max_adapters or len(sample.running_adapters) < sample.max_adapters:
+        if not self._short_of_adapter_slots:
             return None
         ours = {flight.work.adapter for flight in flights if flight.work.adapter}
-        if sample.waiting and sample.waiting_adapters - sample.running_adapters - ours:
-            return min(ours, default=None)
-        return None
+        return min(ours, default=None) if self.sample.adapters - ours else None
+
+    @property
+    def _short_of_adapter_slots(self) -> bool:
+        sample = self.sample
+        return sample.waiting > 0 and len(sample.adapters) > (sample.max_adapters or inf)
 
 
 def _had_tokens_to_spare(window: Window) -> bool:
@@ -111,7 +113,7 @@ def _had_tokens_to_spare(window: Window) -> bool:
     sample = window.after
     steps = window.steps / sample.ranks
     if not window.prefilled:
-        return window.gaps >= steps * sample.running > 0
+        return window.gaps + 0.5 > steps * sample.running > 0
     # Where short answers free a slot every few steps, no window is without prefill. But a budget
     # that runs out does so in the middle of a prompt.
     return sample.prefix_caching and not window.splits_a_prefill and window.first_tokens < steps

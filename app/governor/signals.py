@@ -124,8 +124,8 @@ class EngineSample:
     kv_tokens: int | None = None
     prefix_caching: bool = False
     max_adapters: int | None = None
-    running_adapters: frozenset[str] = frozenset()
-    waiting_adapters: frozenset[str] = frozenset()
+    adapters: frozenset[str] = frozenset()
+    """Those that have any request. vLLM does not say which of them run and which wait."""
     plugin: PluginSample | None = None
 
 

@@ -4,6 +4,7 @@ from app.dependencies import ServicesDep
 from app.keys import service
 from app.keys.auth import Operator
 from app.keys.schemas import Key, KeyList, KeyRequest, NewKey
+from app.shapes import Name
 
 router = APIRouter(prefix="/slackwater/v1/keys", tags=["Keys"])
 
@@ -20,6 +21,6 @@ def list_keys(services: ServicesDep, _: Operator) -> KeyList:
 
 
 @router.post("/{key}/revoke")
-def revoke_key(services: ServicesDep, caller: Operator, key: str) -> Key:
+def revoke_key(services: ServicesDep, caller: Operator, key: Name) -> Key:
     """Revoke a key, by its id or its name. Its batches run on."""
     return service.revoke_key(services, caller, key)

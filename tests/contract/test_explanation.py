@@ -28,7 +28,7 @@ def test_it_names_the_keys_behind_each_priority():
         Caller("boss", operator=True),
         Caller("bot", "ml", classes=("background",), gateway_class="agent"),
     ]
-    told = words("", keys)
+    told = words("{}", keys)
     assert "interactive (priority 0): boss (default)." in told
     assert "agent (priority 5): bot (ml)." in told
     assert "background (priority 20): boss (default), bot (ml)." in told

@@ -107,8 +107,14 @@ def test_any_text_is_a_contract_or_a_located_refusal(text):
         assert all(1 <= problem.line <= text.count("\n") + 1 for problem in error.problems)
 
 
-def test_an_empty_file_is_the_default_and_the_default_is_the_governors():
-    contract = parse_contract("# nothing\n")
+@pytest.mark.parametrize("text", ["", " \n", "# nothing\n", "---\n", "null", "\ufeff"])
+def test_an_empty_file_is_refused(text):
+    with pytest.raises(InvalidContract, match="empty"):
+        parse_contract(text)
+
+
+def test_the_default_is_the_governors():
+    contract = parse_contract("{}")
     assert {name: found.priority for name, found in contract.classes.items()} == {
         "interactive": 0,
         "agent": 5,

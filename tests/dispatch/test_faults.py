@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 
 import pytest
+from aiohttp import web
 
 from app.backends import leases
 from app.backends.registry import register
@@ -41,6 +42,15 @@ def test_a_passing_fault_is_retried_and_a_lasting_one_fails_only_its_line(rig):
     tries = Counter(map(said, rig.sent))
     assert (tries["line 0"], tries["line 1"], tries["line 3"]) == (1, 3, MAX_ATTEMPTS)
     assert len({seen.headers["x-request-id"] for seen in rig.sent}) == len(rig.sent)
+
+
+def test_a_proxys_200_is_retried_and_never_reported_as_a_success(rig):
+    rig.engine.tokenize = False
+    maintenance = lambda: web.json_response({"message": "maintenance"})  # noqa: E731
+    rig.engine.intercept = failing({"line 0": 1, "line 1": 99}, maintenance)
+    passing, lasting = rig.run(chats(2))
+    assert passing["response"]["body"]["choices"]
+    assert lasting["response"] is None and "not with an answer" in lasting["error"]["message"]
 
 
 def test_a_retry_goes_ahead_of_lines_that_were_claimed_after_it(rig):

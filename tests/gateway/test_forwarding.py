@@ -124,6 +124,14 @@ async def test_a_bad_body_is_refused_in_openais_shape(rig, body, status):
     assert (await reply.json())["error"]["message"].startswith("The body")
 
 
+@pytest.mark.parametrize("value", [b"[]", b"{}", b"0", b'"ab"'])
+async def test_a_small_gzip_of_millions_of_values_is_refused_before_it_is_parsed(rig, value):
+    await rig.start()
+    body = gzip.compress(b'{"prompt":[%b]}' % b",".join([value] * 2_100_000), 1)
+    reply = await rig.http.post("/v1/completions", data=body, headers={"Content-Encoding": "gzip"})
+    assert (reply.status, (await reply.json())["error"]["code"]) == (413, "too_many_values")
+
+
 async def test_no_odd_field_makes_the_gateway_fail(rig):
     rig.engine.intercept = lambda _: web.Response()
     await rig.start()

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -82,6 +83,45 @@ def test_one_lora_slot_stays_free():
     bench = Bench(max_adapters=3).run(4).run(2, *(line(adapter=name) for name in "abcab"))
     assert [work.adapter for work in bench.open] == ["a", "b", "a", "b"]
     assert bench.governor.status().reason is Reason.ADAPTER_RESERVE
+
+
+@pytest.mark.parametrize("slots", [1, 2])
+def test_an_adapter_gives_its_slot_to_a_chat_that_waits_for_one(slots):
+    bench = Bench(max_adapters=slots).run(4).run(1, line(adapter="ours"))
+    assert bench.open
+    # vLLM names every adapter that has a request, whether it runs or waits.
+    theirs = {f"chat {n}" for n in range(slots)}
+    bench.sample = replace(bench.sample, waiting=1, deferred=1, adapters={"ours", *theirs})
+    assert not bench.run(0.5).open
+    bench.chat = slots
+    bench.sample = replace(bench.sample, waiting=0, deferred=0, adapters=theirs)
+    assert not bench.run(2).open
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 5)), max_size=40))
+def test_every_count_returns_to_zero_whatever_happens_to_open_requests(events):
+    works = [line(), line(3000), line(streams=False, resumable=False), line(resumable=False)]
+    bench = Bench().run(4).run(0.2, *works)
+    governor = bench.governor
+    for number, event in events:
+        work = works[number]
+        if event == 0:
+            work.streams = work.resumable = False
+        elif event == 1:
+            governor.saw_tokens(bench.now, work, 3)
+        elif event == 2:
+            bench.chat = 1 - bench.chat
+        elif work in bench.open:
+            governor.ended(bench.now, work, list(Ending)[event - 3])
+            bench.open.remove(work)
+            bench.waiting.append(work)
+        bench.tick()
+    for work in bench.open:
+        governor.ended(bench.now, work, Ending.DROPPED)
+    totals = vars(governor._flights)
+    assert not any(totals.pop("precedences").values())
+    assert not any(totals.values()) and governor._seen.census._silent == 0
 
 
 def test_one_that_does_not_fit_is_passed_but_not_for_ever():

@@ -15,11 +15,11 @@ import httpx2
 import pytest
 
 from slackwater import submit_batch
+from tests.support.real_vllm import ROOT, real_vllm
 from tests.support.stack import Stack, chat_lines, free_port, jsonl, spawn, wait_until
 
 pytestmark = [pytest.mark.real_vllm, pytest.mark.timeout(600)]
 
-ROOT = Path(__file__).parents[2]
 SLOTS = 4
 FLAGS = (
     f"--max-num-seqs {SLOTS} --block-size 128 --num-gpu-blocks-override 10 --max-model-len 512 "
@@ -63,32 +63,19 @@ class Server:
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("plugin"), os.environ.get("PORT") or free_port()
+    folder = tmp_path_factory.mktemp("plugin")
     (folder / "events").touch()
-    env = os.environ | {
-        "PORT": str(port),
+    variables = {
         "PLUGIN_SOURCE": f"git+{ROOT.as_uri()}#subdirectory=plugin",
         "PLUGIN_TARGET": str(folder / "installed"),
         "PYTHONPATH": str(Path(__file__).parent / "spy"),
         "SPY_FOLDER": str(folder),
     }
-    command = [ROOT / "scripts/real-vllm", "serve", "plugin", *FLAGS.split()]
-    with (folder / "log").open("w") as log:
-        process = spawn(command, env=env, stdout=log, stderr=log, start_new_session=True)
-    try:
-        with httpx2.Client(
-            base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False
-        ) as http:
-            running = Server(folder, http)
-            wait_until(
-                lambda: "startup complete" in running.log() or process.poll(), 400, running.log
-            )
-            assert process.poll() is None, running.log()
-            yield running
-    finally:
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+    with (
+        real_vllm(folder, "plugin", FLAGS, **variables) as url,
+        httpx2.Client(base_url=url, timeout=300, trust_env=False) as http,
+    ):
+        yield Server(folder, http)
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from app.batches.reading import ServedModels, canonical_endpoint, engine_path
+from slackwater._reading.problems import Refusal
 from tests.support.batch_files import CHAT, jsonl, read, row
 
 
@@ -27,6 +28,19 @@ def refused(value, **options):
 )
 def test_ids(written, meant):
     assert accepted(row(written)).custom_id == meant
+
+
+def test_an_id_has_a_limit():
+    assert accepted(row("x" * 65_536)).custom_id
+    assert "65,536" in refused(row("x" * 65_537)).message
+
+
+def test_a_model_with_two_names_is_still_the_only_one():
+    names = {"llama": "/weights", "gpt-4o": "/weights"}
+    assert ServedModels(names, roots=names).resolve(None) in names
+    names["tuned"] = "/adapter"
+    with pytest.raises(Refusal, match="no single one"):
+        ServedModels(names, roots=names).resolve(None)
 
 
 @pytest.mark.parametrize("written", [None, "", True, [1], {"id": 1}, 1.2345678901234568e18])

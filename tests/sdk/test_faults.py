@@ -1,6 +1,8 @@
 """The SDK when the network or the service lets it down."""
 
+import socket
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -83,3 +85,17 @@ def test_nothing_meant_for_openai_is_sent(stack, monkeypatch):
     with Relay(stack.url) as relay:
         submit_batch(["one"], base_url=f"{relay.url}/v1/", max_tokens=1).wait()
     assert [call for call, sent in relay.requests if b"for-openai" in sent] == []
+
+
+def test_a_service_on_this_machine_is_not_reached_through_a_proxy(stack, monkeypatch):
+    for name in ("NO_PROXY", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+    assert submit_batch(["Hello"], max_tokens=2).wait().completed == 1
+
+
+def test_headers_without_end_are_refused(stack):
+    with socket.create_connection(("127.0.0.1", urlsplit(stack.url).port), 30) as connection:
+        connection.sendall(b"GET /healthz HTTP/1.1\r\nX-Long: ".ljust(2**20 + 1, b"a"))
+        assert connection.recv(100).startswith(b"HTTP/1.1 400")
+    assert stack.openai.with_options(default_headers={"X-Long": "a" * 60_000}).batches.list()

@@ -44,6 +44,34 @@ def test_an_embedding_is_a_list_of_floats_however_it_was_encoded(vector):
     assert parse_result(line({"data": [{"embedding": vector}]})).embedding == [0.5, -2.0]
 
 
+def test_every_input_has_its_vector():
+    result = parse_result(line({"data": [{"embedding": [1.0]}, {"embedding": [2.0]}]}))
+    assert (result.embedding, result.embeddings) == ([1.0], [[1.0], [2.0]])
+
+
+def packed_line(packed, **encoding):
+    made = line({"data": [{"embedding": base64.b64encode(bytes.fromhex(packed)).decode()}]})
+    return made | {"slackwater": encoding}
+
+
+@pytest.mark.parametrize(
+    ("packed", "encoding"),
+    [
+        ("3f000000c0000000", {"endianness": "big"}),
+        ("003800c0", {"embed_dtype": "float16"}),
+        ("003f00c0", {"embed_dtype": "bfloat16", "endianness": "native"}),
+        ("3f00c000", {"embed_dtype": "bfloat16", "endianness": "big"}),
+    ],
+)
+def test_a_packed_vector_is_read_as_its_request_asked(packed, encoding):
+    assert parse_result(packed_line(packed, **encoding)).embedding == [0.5, -2.0]
+
+
+def test_a_vector_that_cannot_be_decoded_is_not_guessed_at():
+    with pytest.warns(UserWarning, match="fp8_e4m3"):
+        assert parse_result(packed_line("30c030c0", embed_dtype="fp8_e4m3")).embedding is None
+
+
 def test_both_kinds_of_failure_have_an_error():
     expired = {"custom_id": "a", "response": None, "error": {"code": "late", "message": "Late."}}
     assert parse_result(expired).error == Problem("late", "Late.")

@@ -278,6 +278,8 @@ def test_bad_requests_get_openai_shaped_refusals(rig):
         (raw(b"\xff"), 400, None),
         (raw(b"[" * 100_000), 400, None),
         (raw(b" " * 3_000_000), 413, None),
+        (rig.http.post("/v1/webhook_endpoints/parts", content=b" " * 3_000_000), 413, None),
+        (rig.http.post("/slackwater/v1/keys/%00/revoke"), 400, "key"),
         (rig.http.get("/v1/batches?limit=0"), 400, "limit"),
         (rig.http.get("/v1/batches/%00"), 400, "batch_id"),
         (rig.results("batch_none", cursor=2**64), 400, "cursor"),
@@ -290,3 +292,11 @@ def test_bad_requests_get_openai_shaped_refusals(rig):
         assert error.keys() == {"message", "type", "param", "code"}
         assert reply.headers["x-request-id"]
     assert rig.http.get("/v1/batches").json()["data"] == []
+
+
+def test_a_bad_first_line_does_not_decide_the_endpoint(rig):
+    line = {"url": "/v1/embeddings", "body": {"model": "test-model", "input": "a"}}
+    good = jsonl([line | {"custom_id": str(n)} for n in range(5)])
+    batch = rig.batch(rig.start(b'{"custom_id": "cut\n' + good, completion_window="24h"))
+    assert batch["endpoint"] == "/v1/embeddings"
+    assert [error["line"] for error in batch["errors"]["data"]] == [1]

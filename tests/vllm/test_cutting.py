@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from workers.vllm.assembly import Leg
-from workers.vllm.cutting import find_cut, is_own_text
+from workers.vllm.cutting import Cut, find_cut, is_own_text
 from workers.vllm.shaping import COMPLETIONS
 
 PIECES = [b"a", b"b", b"ab", b" a", b" ", b"\xe2", b"\x82", b"\xac", b"a\xe2", b"\xac b", b"<end>"]
@@ -63,10 +63,18 @@ def test_a_cut_has_its_exact_text_and_nothing_reaches_across_it(chunks, stops, s
 
 
 async def test_a_cut_gives_up_only_what_it_must():
-    leg = stream([[3], [SPECIAL], [1], [5], [6]], held_back=0)
+    leg = stream([[3], [0], [1], [5], [6]], held_back=0)
     assert (await find_cut(leg, [], detokenize)).tokens == 3
     leg = stream([[3], [1], [1], [0], [1], [4]], held_back=2)
     assert (await find_cut(leg, ["aab"], detokenize)).text == " abb"
+
+
+async def test_a_cut_keeps_nothing_that_a_parser_has_held_back_or_taken_out():
+    leg = stream([[1], [0], [0]], held_back=1)
+    assert await find_cut(leg, [], detokenize) == Cut(2, "ba")
+    leg = stream([[1], [2], [0], [0]], held_back=0)
+    leg.texts[1] = ""
+    assert await find_cut(leg, [], detokenize) == Cut(1, "b")
 
 
 async def test_text_that_is_not_from_the_legs_tokens_is_noticed():

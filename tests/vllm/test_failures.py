@@ -1,7 +1,8 @@
 import pytest
 from openai.types import ErrorObject
 
-from workers.vllm.failures import Failure, Kind, check_answer, from_reply
+from app.batches.reading import ENDPOINTS, engine_path
+from workers.vllm.failures import Failure, Kind, check_answer, check_whole, from_reply
 
 
 def nested(message, **fields):
@@ -64,6 +65,27 @@ def test_a_200_is_not_always_an_answer(reply, kind):
     with pytest.raises(Failure) as raised:
         check_answer(reply)
     assert raised.value.kind is kind
+
+
+CUT = {"message": {"content": "Hal"}, "text": "Hal", "finish_reason": None}
+
+
+@pytest.mark.parametrize("endpoint", ENDPOINTS)
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {},
+        {"message": "maintenance"},
+        {"choices": [], "data": [], "results": []},
+        {"choices": [CUT | {"finish_reason": "stop"}, CUT]},
+        {"choices": [{"finish_reason": "stop"}], "data": [{"id": "a-model"}], "results": [1]},
+        {"object": "response", "status": "in_progress", "output": []},
+    ],
+)
+def test_a_success_has_the_shape_of_its_routes_answer_and_is_finished(endpoint, reply):
+    with pytest.raises(Failure) as raised:
+        check_whole(engine_path(endpoint, {}), reply)
+    assert raised.value.kind is Kind.FAULT
 
 
 def test_a_truncated_response_is_an_answer():

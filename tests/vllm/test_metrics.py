@@ -38,14 +38,25 @@ def test_ranks_are_summed_and_look_alike_series_left_out():
     assert (sample.running, sample.waiting, sample.ranks, sample.kv_usage) == (7, 2, 2, 0.5)
     assert (sample.prompt_tokens, sample.computed_prompt_tokens) == (22160, 2000)
     assert (sample.token_gaps, sample.token_gap_seconds, sample.generated_tokens) == (10, 0.5, 0)
-    assert (sample.block_size, sample.kv_tokens, sample.prefix_caching) == (16, 1600, True)
+    assert (sample.block_size, sample.kv_tokens, sample.prefix_caching) == (16, 800, True)
     assert (sample.started_at, sample.deferred) == (1.7e9, 1)
 
 
 def test_the_latest_set_of_adapters_counts():
     sample = parse_metrics(PAGE)
     assert sample.max_adapters == 2
-    assert (sample.running_adapters, sample.waiting_adapters) == ({"a", "b"}, {"c"})
+    assert sample.adapters == {"a", "b", "c"}
+
+
+def test_the_kv_cache_is_that_of_one_rank():
+    page = PAGE.replace("{block_size", '{kv_cache_size_tokens="790",block_size')
+    assert (parse_metrics(PAGE).kv_tokens, parse_metrics(page).kv_tokens) == (800, 790)
+
+
+def test_steps_are_not_believed_where_several_api_servers_each_count_them():
+    page = PAGE + "vllm:iteration_tokens_total_count 40.0\n"
+    assert parse_metrics(page).steps == 40
+    assert parse_metrics(page.partition("\n")[2]).steps is None
 
 
 def test_older_names_are_understood():

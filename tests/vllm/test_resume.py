@@ -145,6 +145,12 @@ async def test_special_tokens_in_the_middle_stay_out_and_other_settings_carry_ov
     assert all(answer.resumed for _, answer in results)
 
 
+async def test_without_a_generation_prompt_the_role_is_that_of_the_last_message(client):
+    body = chat("Describe the sea.", max_tokens=16, ignore_eos=True, add_generation_prompt=False)
+    results = await assert_resumed_equals_uncut(client, [(CHAT, body)], every=(5, 99), pauses=1)
+    assert {answer.body["choices"][0]["message"]["role"] for _, answer in results} == {"user"}
+
+
 async def test_a_pause_at_the_very_last_token_is_harmless(client):
     cases = [(CHAT, chat("Describe the sea.", max_tokens=8))]
     await assert_resumed_equals_uncut(client, cases, every=(7, 8), pauses=1)

@@ -40,6 +40,7 @@ class Leg:
         self.ends: list[int] = []
         """For each of `texts`, how many ids had come by then."""
         self.identity: Body = {}
+        self.role: str | None = None
         self.ending: Body | None = None
         self.summary: Body | None = None
 
@@ -56,6 +57,7 @@ class Leg:
         choice = choices[0]
         if prompt_ids := event.get("prompt_token_ids") or choice.get("prompt_token_ids"):
             self.prompt_ids = prompt_ids
+        self.role = self.role or dig(choice, "delta", "role")
         ids, text = choice.get("token_ids") or [], text_of(self.path, choice)
         if not is_ids(ids):
             raise NotPlain
@@ -99,17 +101,25 @@ def text_of(path: str, choice: Body) -> Any:
     return dig(choice.get("message", choice.get("delta")), "content") or ""
 
 
-def assemble(path: str, pattern: Body, leg: Leg) -> Body:
+def assemble(path: str, pattern: Body, leg: Leg, role: str | None) -> Body:
     """The reply to a request that ran in one piece."""
     ending, summary = leg.finished()
     choice = _blank(pattern["choices"][0]) | {"index": 0, "finish_reason": ending["finish_reason"]}
     if "stop_reason" in choice:
         choice["stop_reason"] = ending.get("stop_reason")
     if path == CHAT:
-        choice["message"] = pattern["choices"][0]["message"] | {"content": "".join(leg.texts)}
+        message = pattern["choices"][0]["message"]
+        choice["message"] = message | {
+            "role": role or message["role"],
+            "content": "".join(leg.texts),
+        }
     else:
         choice["text"] = "".join(leg.texts)
     usage = _blank(pattern.get("usage") or {}) | summary["usage"]
+    if details := usage.get("prompt_tokens_details"):
+        # A stream leaves out the fields that are null.
+        names = dig(pattern, "usage", "prompt_tokens_details") or ()
+        usage["prompt_tokens_details"] = dict.fromkeys(names) | details
     reply = _blank(pattern) | leg.identity | {"choices": [choice], "usage": usage}
     reply["object"] = pattern.get("object")
     for name in ("system_fingerprint", "metrics"):

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from app.batches.outcomes import Answer
@@ -48,6 +49,7 @@ class Call:
         self._kept_ids: list[int] = []
         self._kept_text = ""
         self._identity: Body = {}
+        self._role: str | None = None
 
     async def tokenize(self) -> None:
         """Replace the estimate with the prompt's ids, where they can be had."""
@@ -101,7 +103,8 @@ class Call:
         await self._settle()
         self.request_id = new_request_id()
         if not self.work.streams:
-            return await self._client.answer(self._path, self._body, priority, self.request_id)
+            answer = await self._client.answer(self._path, self._body, priority, self.request_id)
+            return replace(answer, encoding=shaping.vector_encoding(self._body))
         try:
             reply = await self._stream(priority, on_tokens, group)
         except NotPlain:
@@ -133,7 +136,7 @@ class Call:
 
         body = body | _STREAMING | ({"stream_interval": group} if group > 1 else {})
         await self._client.stream(path, body, priority, self.request_id, on_event)
-        reply = assemble(self._path, self._traits.patterns[self._path], leg)
+        reply = assemble(self._path, self._traits.patterns[self._path], leg, leg.role or self._role)
         if not kept:
             return reply
         if not await is_own_text(leg, self._detokenize):
@@ -169,6 +172,7 @@ class Call:
             if cut.tokens and not self._kept_ids:
                 # The engine's own account of the prompt, where /tokenize gave only its likeness.
                 self._prompt_ids, self._identity = array("I", leg.prompt_ids), leg.identity
+                self._role = leg.role
             self._kept_ids += leg.ids[: cut.tokens]
             self._kept_text += cut.text
             self._leg = None

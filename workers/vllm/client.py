@@ -18,7 +18,7 @@ from app.batches.outcomes import Answer
 from app.governor.signals import EngineSample
 from app.jsonlines import dump_line
 from workers.vllm.connections import Connection, NotConnected, Pool
-from workers.vllm.failures import Failure, Kind, check_answer, from_reply
+from workers.vllm.failures import Failure, Kind, check_answer, check_whole, from_reply
 from workers.vllm.metrics import SHORT_PAGE, WHOLE_PAGE, parse_metrics
 
 Body = dict[str, Any]
@@ -64,7 +64,7 @@ class Client:
 
     async def answer(self, path: str, body: Body, priority: int | None, request_id: str) -> Answer:
         raw = await self._with_priority(path, body, priority, request_id, Connection.read_all)
-        return Answer(200, check_answer(_parse(raw)), request_id, size=len(raw))
+        return Answer(200, check_whole(path, check_answer(_parse(raw))), request_id, size=len(raw))
 
     async def stream(
         self,

@@ -5,9 +5,11 @@ A cut is safe where the text so far is known exactly, and nothing reaches across
 - Continued from inside a character, vLLM returns the whole prompt as part of the answer.
 - A stop string that began before the cut would go unnoticed.
 - The stream's text lags its ids, by a partial character or by what may become a stop string.
+- A parser may hold text back, or take some out, anywhere in the stream.
 - /detokenize does not lag, but spells out special tokens, which an answer leaves out.
 
-So neither the stream nor /detokenize is believed alone. A cut is made only where they agree.
+So neither the stream nor /detokenize is believed alone. A cut is made only where they agree on
+all that comes before it.
 """
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -34,33 +36,6 @@ async def find_cut(leg: Leg, stops: Sequence[str], detokenize: Detokenize) -> Cu
     chunks = len(leg.texts) - (leg.ending is not None)
     if not (leg.prompt_ids and chunks > 0 and leg.ends[chunks - 1]):
         return Cut()
-    if stops:
-        return await _behind_the_stream(leg, chunks, stops, detokenize)
-    return await _after_a_chunk(leg, chunks, detokenize)
-
-
-async def is_own_text(leg: Leg, detokenize: Detokenize) -> bool:
-    """Whether all of the leg's text comes from its own tokens, and none from its prompt."""
-    # Special tokens and a stop string are in the ids alone, so characters may be skipped.
-    characters = iter(await _Decoder(leg, detokenize).text_of(len(leg.ids)) or "")
-    return all(character in characters for text in leg.texts for character in text)
-
-
-async def _after_a_chunk(leg: Leg, chunks: int, detokenize: Detokenize) -> Cut:
-    """Without stop strings, the stream has caught up wherever a chunk ends in a whole character."""
-    spoken = [index for index in range(chunks) if leg.texts[index]]
-    for count in _stepping_back(len(spoken)):
-        last = spoken[count - 1]
-        decoded = await detokenize(leg.prompt_ids[-_CONTEXT_TOKENS:] + leg.ids[: leg.ends[last]])
-        if decoded.endswith(leg.texts[last]) and not decoded.endswith(_PARTIAL_CHARACTER):
-            return Cut(leg.ends[last], "".join(leg.texts[: last + 1]))
-    return Cut()
-
-
-async def _behind_the_stream(
-    leg: Leg, chunks: int, stops: Sequence[str], detokenize: Detokenize
-) -> Cut:
-    """With stop strings it never catches up, so go back to ids whose text it has delivered."""
     streamed = "".join(leg.texts[:chunks])
     decoder = _Decoder(leg, detokenize)
     for count in _stepping_back(leg.ends[chunks - 1]):
@@ -73,6 +48,13 @@ async def _behind_the_stream(
         ):
             return Cut(count, text)
     return Cut()
+
+
+async def is_own_text(leg: Leg, detokenize: Detokenize) -> bool:
+    """Whether all of the leg's text comes from its own tokens, and none from its prompt."""
+    # Special tokens and a stop string are in the ids alone, so characters may be skipped.
+    characters = iter(await _Decoder(leg, detokenize).text_of(len(leg.ids)) or "")
+    return all(character in characters for text in leg.texts for character in text)
 
 
 class _Decoder:

@@ -1,6 +1,7 @@
 """What a reply that is not an answer means for its request."""
 
 import re
+from collections.abc import Callable
 from enum import Enum, auto
 from http import HTTPStatus
 from typing import Any
@@ -15,6 +16,13 @@ _PRIORITY_REFUSAL = re.compile(
     r"|Unrecognized request argument supplied: priority$)"
 )
 _UNKNOWN_MODEL = re.compile(r"The model .* does not exist")
+# For each route that generates nothing: the list in its reply, and a field that each item has.
+_POOLED = {
+    "embeddings": ("data", "embedding"),
+    "score": ("data", "score"),
+    "classify": ("data", "probs"),
+    "rerank": ("results", "relevance_score"),
+}
 
 
 class Kind(Enum):
@@ -116,6 +124,31 @@ def check_answer(reply: Any) -> dict[str, Any]:
     if "error" in endings or "failed" in endings:
         raise Failure(Kind.FAULT, "The engine failed while generating.", status=500)
     return reply
+
+
+def check_whole(path: str, reply: dict[str, Any]) -> dict[str, Any]:
+    """Pass an unstreamed reply only if it has the shape of its route's answer, and is finished."""
+    if path.endswith("/completions"):
+        name, kind = ("message", dict) if path.endswith("/chat/completions") else ("text", str)
+        whole = _is_list_of(
+            reply.get("choices"),
+            lambda one: isinstance(one.get(name), kind) and one.get("finish_reason"),
+        )
+    elif path.endswith("/responses"):
+        ended = reply.get("status") in ("completed", "incomplete")
+        whole = ended and isinstance(reply.get("output"), list)
+    else:
+        items, name = _POOLED[path.rpartition("/")[2]]
+        whole = _is_list_of(reply.get(items), lambda one: name in one)
+    if not whole:
+        raise Failure(Kind.FAULT, f"The backend answered 200, but not with an answer of {path}.")
+    return reply
+
+
+def _is_list_of(items: Any, test: Callable[[dict[str, Any]], object]) -> bool:
+    return bool(isinstance(items, list) and items) and all(
+        isinstance(one, dict) and test(one) for one in items
+    )
 
 
 def _error_of(reply: Any) -> dict[str, Any]:

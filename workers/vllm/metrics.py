@@ -64,12 +64,16 @@ def parse_metrics(text: str) -> EngineSample | None:
     cache = _labels_of_largest(found["cache_config_info"])
     # Every set of adapters ever seen stays on the page, valued at the time it was last true.
     adapters = _labels_of_largest(found["lora_requests_info"])
+    ranks = len(found["num_requests_running"])
+    started_at = max(values("start_time_seconds"), default=None)
+    # Several API servers each count the same step. Their page is known by its lack of a process.
+    steps = values("iteration_tokens_total_count") if started_at is not None else []
     return EngineSample(
         running=int(total("num_requests_running")),
         waiting=int(total("num_requests_waiting")),
         deferred=int(sum(labelled("num_requests_waiting_by_reason", 'reason="deferred"'))),
         kv_usage=max(values("kv_cache_usage_perc", "gpu_cache_usage_perc"), default=0.0),
-        ranks=len(found["num_requests_running"]),
+        ranks=ranks,
         generated_tokens=total("generation_tokens_total"),
         prompt_tokens=total("prompt_tokens_total"),
         computed_prompt_tokens=sum(computed) if computed else None,
@@ -84,14 +88,13 @@ def parse_metrics(text: str) -> EngineSample | None:
         token_gap_seconds=total(
             "inter_token_latency_seconds_sum", "time_per_output_token_seconds_sum"
         ),
-        steps=sum(steps) if (steps := values("iteration_tokens_total_count")) else None,
-        started_at=max(values("start_time_seconds"), default=None),
+        steps=sum(steps) if steps else None,
+        started_at=started_at,
         block_size=_count(cache, "block_size"),
-        kv_tokens=_kv_tokens(cache),
+        kv_tokens=_kv_tokens(cache, ranks),
         prefix_caching=cache.get("enable_prefix_caching") == "True",
         max_adapters=_count(adapters, "max_lora"),
-        running_adapters=_names(adapters, "running_lora_adapters"),
-        waiting_adapters=_names(adapters, "waiting_lora_adapters"),
+        adapters=_names(adapters, "running_lora_adapters", "waiting_lora_adapters"),
         plugin=parse_plugin(text),
     )
 
@@ -108,13 +111,14 @@ def _count(labels: dict[str, str], name: str) -> int | None:
     return (int(written) or None) if written.isdecimal() else None
 
 
-def _names(labels: dict[str, str], name: str) -> frozenset[str]:
-    return frozenset(filter(None, labels.get(name, "").split(",")))
+def _names(labels: dict[str, str], *names: str) -> frozenset[str]:
+    return frozenset(one for name in names for one in labels.get(name, "").split(",") if one)
 
 
-def _kv_tokens(cache: dict[str, str]) -> int | None:
+def _kv_tokens(cache: dict[str, str], ranks: int) -> int | None:
+    """Those of one rank. vLLM sums the blocks over the ranks, and not the tokens."""
     blocks, block_size = _count(cache, "num_gpu_blocks"), _count(cache, "block_size")
     # An embedding model keeps no KV, and reports one block.
-    if not blocks or blocks == 1 or not block_size:
+    if not blocks or blocks <= ranks or not block_size:
         return None
-    return _count(cache, "kv_cache_size_tokens") or blocks * block_size
+    return _count(cache, "kv_cache_size_tokens") or blocks // ranks * block_size

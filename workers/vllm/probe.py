@@ -1,7 +1,7 @@
 """Find out what a server does to one model's replies. Its flags show in no request or listing.
 
-A reasoning parser rewrites chat's content, and default penalties or a `max_new_tokens` change
-what a continued request means. Three tiny requests reveal them.
+Parsers for reasoning and for tools rewrite chat's content, and default penalties or a
+`max_new_tokens` change what a continued request means. Four tiny requests reveal them.
 """
 
 from collections.abc import Awaitable, Callable
@@ -69,21 +69,42 @@ async def probe(client: Client, model: str, priority: int | None, turn: Turn) ->
         return Traits()
     ids, context = tokenized
 
+    async def ask(path: str, body: Body) -> Body | None:
+        async with turn(Work(prompt_tokens=len(ids), max_tokens=body["max_tokens"])):
+            return await _if_served(client.post(path, body, priority, new_request_id("probe")))
+
     patterns = {}
     prompts: dict[str, Body] = {CHAT: {"messages": _MESSAGES}, COMPLETIONS: {"prompt": ids}}
     for path, prompt in prompts.items():
         body = {"model": model, **prompt, "max_tokens": _TOKENS, "temperature": 0}
         body["return_token_ids"] = True
-        async with turn(Work(prompt_tokens=len(ids), max_tokens=_TOKENS)):
-            reply = await _if_served(client.post(path, body, priority, new_request_id("probe")))
+        reply = await ask(path, body)
         if reply and is_plain(path, reply) and await _is_own_tokens(client, model, path, reply):
             patterns[path] = reply
+    if CHAT in patterns:
+        # Many tool parsers run on chats without tools too. They pass ordinary text unchanged, and
+        # give themselves away by turning an empty answer into null.
+        reply = await ask(CHAT, _empty_chat(model, patterns[CHAT]["choices"][0]))
+        if not reply or dig(reply["choices"][0], "message", "content") != "":
+            del patterns[CHAT]
 
     defaults = None
     if chat and context and COMPLETIONS in patterns:
         async with turn(Work(prompt_tokens=len(ids), max_tokens=1)):
             defaults = await _if_served(_defaults(client, model, priority, context - len(ids)))
     return Traits(context, tokenizes=True, patterns=patterns, defaults=defaults)
+
+
+def _empty_chat(model: str, earlier: Body) -> Body:
+    """A chat that has to begin as the `earlier` choice did, and stops at its first character."""
+    return {
+        "model": model,
+        "messages": _MESSAGES,
+        "max_tokens": 1,
+        "temperature": 0,
+        "allowed_token_ids": earlier["token_ids"][:1],
+        "stop": list(text_of(CHAT, earlier)[:1]),
+    }
 
 
 async def _is_own_tokens(client: Client, model: str, path: str, reply: Body) -> bool:

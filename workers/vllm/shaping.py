@@ -104,6 +104,11 @@ def token_limit(body: Body) -> int | None:
     return _positive(body.get("max_completion_tokens", body.get("max_tokens")))
 
 
+def vector_encoding(body: Body) -> Body:
+    """What the reader of a packed vector has to know, and the reply does not say."""
+    return {name: body[name] for name in ("embed_dtype", "endianness") if name in body}
+
+
 def stop_strings(body: Body) -> list[str]:
     stop = body.get("stop") or []
     return [stop] if isinstance(stop, str) else stop

@@ -15,6 +15,7 @@ from slackwater._reading.values import kind_of, parse
 _SHAPE = '{"custom_id": ..., "url": ..., "body": {...}}'
 _MODELS_LISTED = 20
 _LONGEST_MODEL_NAME = 1024
+_LONGEST_CUSTOM_ID = 65_536
 _LARGEST_EXACT_FLOAT = 2**53
 
 
@@ -38,10 +39,13 @@ class ServedModels:
     """From a name in a file to a served one. A served name always means itself."""
     allowed: Collection[str] | None = None
     """Those that the caller's key may use, and the only ones that a message lists. None is all."""
+    roots: Mapping[str, str] = field(default_factory=dict)
+    """Equal for those names that are known to mean one model."""
 
     def resolve(self, name: str | None) -> str:
         if name is None:
-            if len(usable := self._usable()) == 1:
+            usable = self._usable()
+            if len({self.roots.get(one, one) for one in usable}) == 1:
                 return usable[0]
             message = f"The request names no model, and there is no single one. {self._listing()}"
             raise Refusal("invalid_request", message, "body.model")
@@ -127,6 +131,9 @@ def custom_id_of(row: Any) -> str:
     if value is None:
         raise _missing("custom_id", row)
     if isinstance(value, str) and value:
+        if len(value) > _LONGEST_CUSTOM_ID:
+            message = f"The custom_id is longer than {_LONGEST_CUSTOM_ID:,} characters."
+            raise Refusal("invalid_request", message, "custom_id")
         _require_whole_characters(value, "custom_id")
         return value
     if type(value) is int:

@@ -22,6 +22,7 @@ _REASONING_TOKENS = 4
 class _Chat(Generate):
     messages: list[Message]
     max_completion_tokens: int | None = None
+    add_generation_prompt: bool = True
 
 
 class _Completion(Generate):
@@ -41,6 +42,7 @@ async def chat(request: web.Request) -> web.StreamResponse:
     limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     made = Generation(request, body, [prompt], limit)
     thought = _REASONING_TOKENS * made.engine.reasoning
+    role = "assistant" if body.add_generation_prompt else body.messages[-1].role
 
     def text(index: int, start: int, end: int) -> Json:
         pieces = made.answers[index].pieces
@@ -53,8 +55,8 @@ async def chat(request: web.Request) -> web.StreamResponse:
         choice["token_ids"] = made.ids(made.answers[index].tokens[start:end])
         if start:
             return [{"choices": [choice]}]
-        role = {"index": index, "delta": {"role": "assistant", "content": ""}}
-        opening = {"choices": [role | made.ending(index, 0)], "prompt_token_ids": made.ids(prompt)}
+        first = {"index": index, "delta": {"role": role, "content": ""}}
+        opening = {"choices": [first | made.ending(index, 0)], "prompt_token_ids": made.ids(prompt)}
         return [opening | {"prompt_text": None}, {"choices": [choice]}]
 
     if body.stream:
@@ -63,7 +65,8 @@ async def chat(request: web.Request) -> web.StreamResponse:
         )
     await made.complete()
     unset = ("content", "refusal", "annotations", "audio", "function_call", "reasoning")
-    message = {"role": "assistant", **dict.fromkeys(unset)}
+    # Only a parser turns an empty answer into null.
+    message = {"role": role, **dict.fromkeys(unset), "content": None if thought else ""}
     choices = [
         {
             "index": index,
