@@ -134,6 +134,9 @@ class Governor:
             return wait
         return max(wait, min(SPARING * seen.eyes.strain, 2 * longest))
 
+    def chat_keeps_out(self, adapter: str) -> bool:
+        return self._seen.reserves.chat_keeps_out(adapter, self._flights)
+
     @property
     def chat_gone(self) -> bool:
         return self._allowance.free

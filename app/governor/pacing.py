@@ -99,6 +99,10 @@ class Pacing:
         """`waiting` is the work that is ready and not open, in the order in which it is owed."""
         return self._current.decide(now, waiting)
 
+    def chat_keeps_out(self, adapter: str | None) -> bool:
+        """Whether chat holds all the LoRA slots that this adapter may take."""
+        return adapter is not None and not self.by_plugin and self._outside.chat_keeps_out(adapter)
+
     def held(self) -> list[Work]:
         """The open requests that the engine is holding back for now."""
         return self._inside.held()

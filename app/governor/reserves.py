@@ -82,6 +82,14 @@ class Reserves:
                 return Reason.ADAPTER_RESERVE
         return None
 
+    def chat_keeps_out(self, adapter: str, flights: Flights) -> bool:
+        """Whether the adapter would get no slot even if all of our own requests ended."""
+        sample = self.sample
+        if not (sample.max_adapters and sample.running) or adapter in sample.adapters:
+            return False
+        theirs = sample.adapters - {flight.work.adapter for flight in flights}
+        return len(theirs) >= max(1, sample.max_adapters - 1)
+
     @property
     def kv_tokens(self) -> int:
         """Zero where the cache holds nothing, as on a server for embeddings."""

@@ -29,6 +29,7 @@ _WORDS: dict[str, str] = {
     "draining": "taken out of service",
     "backend_down": "the backend is down",
     "backend_hung": "the backend takes requests and does not answer",
+    "backend_failing": "the backend fails every request",
     "backend_unauthorized": "the backend refuses its API key",
     "model_unavailable": "the backend no longer serves the model",
 }

@@ -16,7 +16,6 @@ from tests.support.engine import SimEngine, error
 from tests.support.stack import wait_until
 from workers.dispatch import outbox
 from workers.dispatch.idle import watch_idle_backends
-from workers.dispatch.retries import MAX_ATTEMPTS
 
 ONE_AT_A_TIME = "classes: {batch: {priority: 10, limits: {open_requests: 1}}}"
 
@@ -40,7 +39,7 @@ def test_a_passing_fault_is_retried_and_a_lasting_one_fails_only_its_line(rig):
     assert [line["response"]["status_code"] for line in lines] == [200, 200, 200, 500, 200, 200]
     assert lines[3]["response"]["body"]["error"]["message"] == "boom"
     tries = Counter(map(said, rig.sent))
-    assert (tries["line 0"], tries["line 1"], tries["line 3"]) == (1, 3, MAX_ATTEMPTS)
+    assert (tries["line 0"], tries["line 1"], tries["line 3"]) == (1, 3, 5)
     assert len({seen.headers["x-request-id"] for seen in rig.sent}) == len(rig.sent)
 
 
@@ -63,21 +62,13 @@ def test_a_retry_goes_ahead_of_lines_that_were_claimed_after_it(rig):
 
 
 @pytest.mark.parametrize("status", [429, 503, 403])
-def test_being_turned_away_costs_no_attempt_and_blocks_nobody(rig, status):
+def test_a_line_that_is_turned_away_blocks_nobody(rig, status):
     rig.apply(ONE_AT_A_TIME)
-    turned_away = True
-
-    def intercept(seen):
-        return error(status, "no") if turned_away and said(seen) == "line 0" else None
-
-    rig.engine.intercept = intercept
-    bodies = chats(4)
-    batch_id = rig.seed(bodies)
-    rig.start()
-    rig.until(lambda: rig.batch(batch_id).completed == 3 and len(rig.sent) > 3 + MAX_ATTEMPTS)
-    turned_away = False
-    rig.assert_answered(rig.finish(batch_id), bodies)
-    assert rig.attempts(batch_id) == [0] * 4
+    rig.engine.intercept = failing({"line 0": 99}, lambda: error(status, "no"))
+    batch_id = rig.seed(chats(4))
+    rig.start(backoff=60)
+    rig.until(lambda: rig.batch(batch_id).completed == 3)
+    assert [said(seen) for seen in rig.sent] == [f"line {n}" for n in range(4)]
 
 
 def test_retry_after_is_obeyed(rig):
@@ -88,8 +79,8 @@ def test_retry_after_is_obeyed(rig):
     assert second.at - first.at >= 1
 
 
-@pytest.mark.parametrize(("fault", "attempts"), [("cut_streams", 1), ("abort_streams", 0)])
-def test_half_an_answer_is_never_reported(rig, fault, attempts):
+@pytest.mark.parametrize("fault", ["cut_streams", "abort_streams"])
+def test_half_an_answer_is_never_reported(rig, fault):
     def break_the_first_line(seen):
         if is_line(seen) and len(rig.sent) == 1:
             setattr(rig.engine, fault, 1)
@@ -99,7 +90,7 @@ def test_half_an_answer_is_never_reported(rig, fault, attempts):
     batch_id = rig.seed(bodies)
     rig.start()
     rig.assert_answered(rig.finish(batch_id), bodies)
-    assert (len(rig.sent), rig.attempts(batch_id)) == (2, [attempts])
+    assert (len(rig.sent), rig.attempts(batch_id)) == (2, [1])
 
 
 def test_a_restart_costs_an_attempt_only_to_what_was_open(services):
@@ -177,7 +168,7 @@ def test_an_engine_that_hangs_is_waited_for(rig, from_the_start):
 
 
 def test_a_request_that_alone_stays_silent_ends_as_a_timeout(rig):
-    rig.engine.hang = True
+    rig.engine.stalls = is_line
     batch_id = rig.seed([{"model": "test-model", "input": "a"}], endpoint="/v1/embeddings")
     rig.start(silent_reply=0.05)
     [line] = rig.finish(batch_id)

@@ -74,6 +74,10 @@ class SimEngine:
     """As an old vLLM without priority scheduling does."""
     hang: bool = False
     """Inference requests wait, unseen by the metrics, until this is False again."""
+    stalls: Callable[[Seen], bool] | None = None
+    """The same, for the requests of which it is true."""
+    alias: str | None = None
+    """A second model that it lists and serves."""
     dead: bool = False
     """Its engine has died, and its API server has yet to exit: /health and inference fail."""
     status: int | None = None
@@ -170,17 +174,22 @@ class SimEngine:
             return web.json_response({"error": "Unauthorized"}, status=401)
         if self.dead and path == "/health":
             return web.Response(status=503)
+        raw, body = await request.read(), {}
+        if self.alias and path == "/v1/models":
+            [card] = json.loads((await handler(request)).body)["data"]
+            return web.json_response({"data": [card, card | {"id": self.alias, "root": "other"}]})
+        if self.alias:
+            request._read_bytes = raw.replace(*(f'"{m}"'.encode() for m in (self.alias, self.model)))
         if request.method != "POST" or path in TOKENIZER_ROUTES:
             return await handler(request)
 
-        raw, body = await request.read(), {}
         with suppress(ValueError, TypeError, RecursionError):
             body = dict(json.loads(raw))
         headers = {name.lower(): value for name, value in request.headers.items()}
         seen = Seen(path, raw, body, headers, time.monotonic())
         self.requests.append(seen)
         try:
-            while self.hang:
+            while self.hang or (self.stalls and self.stalls(seen)):
                 await asyncio.sleep(0.02)
             fault = self._fault(seen)
             return await handler(request) if fault is None else fault

@@ -99,4 +99,4 @@ async def test_a_key_of_several_lines_is_never_sent():
     async with talking_to(SIZED, key="one\r\nX-Vllm-Priority: 0") as (client, connections):
         with pytest.raises(Failure) as raised:
             await ask(client)
-    assert (raised.value.kind, connections) == (Kind.UNAUTHORIZED, [])
+    assert (raised.value.status, connections) == (401, [])

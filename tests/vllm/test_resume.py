@@ -198,4 +198,4 @@ async def test_a_bad_schema_is_rejected_alike_streamed_and_unstreamed(client):
 async def test_an_unknown_model_is_waited_for(client):
     with pytest.raises(Failure) as raised:
         await uncut(client, CHAT, chat("Hello", model="gone"))
-    assert raised.value.kind is Kind.MODEL_MISSING
+    assert raised.value.status == 404

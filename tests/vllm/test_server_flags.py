@@ -134,7 +134,7 @@ async def test_a_refused_slice_or_continuation_does_not_fail_the_line(engine, cl
 
 
 @pytest.mark.parametrize(
-    ("fault", "kind"), [("cut_streams", Kind.FAULT), ("abort_streams", Kind.INTERRUPTED)]
+    ("fault", "kind"), [("cut_streams", Kind.FAULT), ("abort_streams", Kind.DECLINED)]
 )
 async def test_half_an_answer_is_no_answer(engine, client, fault, kind):
     body = chat("Go on.", max_tokens=20)

@@ -99,7 +99,7 @@ class Backlog:
         if found := [one for one in takewhile(bool, near) if one and not self._is_prepared(one)]:
             return found[:count]
         queues = self.queues.values()
-        rest = (one for q in queues for one in q.waiting if not one.call and one.not_before <= now)
+        rest = (one for q in queues for one in q.waiting if not one.call and one.is_eligible(now))
         return list(islice(rest, count))
 
     def wanted(self, now: float, appetite: int) -> Counter[BatchQueue]:
@@ -110,7 +110,8 @@ class Backlog:
             # Twice as far, so that claims come in chunks.
             wanted.update(place.queue for place in islice(order, appetite) if not place.ticket)
         for queue in self.queues.values():
-            if queue.drained and queue.claim_at <= now and queue.elsewhere > 0:
+            worth_asking = queue.drained and queue.claim_at <= now and not queue.is_blocked
+            if worth_asking and queue.elsewhere > 0:
                 wanted[queue] += 1
         return wanted
 

@@ -147,7 +147,9 @@ class Bookkeeping:
                 queue.retries_due.append(self._committed_at + back.delay + _CLOCK_MARGIN)
 
     async def _claim(self, queue: BatchQueue, count: int) -> None:
-        asked_at, batch = time.monotonic(), queue.batch
+        if queue.is_blocked:
+            return
+        asked_at, batch = time.monotonic(), queue.claimable
         try:
             claims = await asyncio.to_thread(
                 ledger.claim, self.services, self.lease, batch, count, self.backlog.suspect_places()

@@ -33,6 +33,7 @@ from workers.dispatch.outbox import Outbox
 from workers.dispatch.preparation import Preparation
 from workers.dispatch.status import batch_reasons, describe
 from workers.dispatch.timing import Timing, wait_for
+from workers.dispatch.trouble import HUNG
 from workers.dispatch.watch import Watch
 from workers.vllm.client import Client
 
@@ -218,12 +219,17 @@ class Dispatcher:
     def _status(self) -> BackendStatus:
         name, governed = self._lease.backend.name, self._governor.status()
         reasons = batch_reasons(self._backlog, time.monotonic(), governed.reason is Reason.NO_WORK)
+        troubles = self._flights.troubles(time.monotonic())
+        reasons |= {batch_id: (one.code, one.message) for batch_id, one in troubles.items()}
+        # What every batch waits for is the backend's trouble, and else it is only that batch's.
+        alike = len(troubles) == len(self._backlog.queues) and len(set(troubles.values())) == 1
+        common = next(iter(troubles.values())) if alike else None
         status = describe(
             self._watch,
             self._governor,
             self._backlog.contract.declaration(name),
             refuses_priority=self._client.refuses_priority,
-            hung=self._flights.hung,
+            trouble=HUNG if self._flights.hung else common,
             batch_reasons=reasons | dict.fromkeys(self._books.unreadable, _UNREADABLE),
         )
         for warning in set(status.warnings) - self._warned:

@@ -12,12 +12,14 @@ from app.batches.outcomes import Answer, Unanswered, token_counts
 from app.batches.suspects import Incident
 from app.governor import Pacing
 from app.governor.work import Ending, Pause, Slice, Start, Work
+from workers.dispatch.attribution import Attribution
 from workers.dispatch.backlog import Backlog
-from workers.dispatch.inquest import Inquest
 from workers.dispatch.outbox import Outbox
 from workers.dispatch.tickets import Ticket
 from workers.dispatch.timing import Timing
+from workers.dispatch.trouble import NO_ADAPTER_SLOT, Trouble
 from workers.dispatch.watch import Watch
+from workers.vllm import control
 from workers.vllm.failures import Failure, Kind
 from workers.vllm.shaping import priority_for
 
@@ -45,6 +47,15 @@ class _Flight:
         return now - self.opened_at - self.held_seconds
 
 
+@dataclass(slots=True)
+class _Probe:
+    """A tiny request of our own."""
+
+    sent: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set while the governor counts it as open."""
+    deadline: asyncio.Timeout | None = None
+
+
 @dataclass(eq=False)
 class Flights:
     backend_name: str
@@ -57,9 +68,10 @@ class Flights:
 
     hung: bool = False
     """From the finding of a hang until anything is heard."""
+    probing: set[str] = field(default_factory=set)
+    """The models whose requests wait for the result of a probe."""
     _open: dict[Work, _Flight] = field(default_factory=dict)
-    _probes: dict[Work, asyncio.Event] = field(default_factory=dict)
-    """Each is set while the governor counts it as open."""
+    _probes: dict[Work, _Probe] = field(default_factory=dict)
     _heard_at: float = 0.0
     _hangs: int = 0
     _answer_bytes: float = 0.0
@@ -70,11 +82,14 @@ class Flights:
     _enforced_at: float = 0.0
 
     def __post_init__(self) -> None:
-        self._inquest = Inquest(self.outbox, self.watch, self.timing)
+        self._attribution = Attribution(
+            self.outbox, self.watch, self.timing, self._send_control, self.on_change
+        )
 
     def steer(self, now: float) -> None:
         """Ask the governor, and do what it says. Nothing here waits."""
-        self._inquest.conclude(now)
+        self._attribution.conclude(now)
+        self.block_lanes(now)
         self.governor.check(now)
         if self._by_plugin != self.governor.by_plugin:
             # They were prepared for the other way of pacing.
@@ -86,7 +101,11 @@ class Flights:
             # Read only now, when the governor has made up its mind about chat.
             self.backlog.exact = not self.governor.chat_gone
             if self.watch.usable and not self.outbox.full:
-                yield from [work for work, sent in self._probes.items() if not sent.is_set()]
+                yield from [
+                    work
+                    for work, probe in self._probes.items()
+                    if not (probe.sent.is_set() or self.governor.chat_keeps_out(work.adapter))
+                ]
                 for ticket in self.backlog.ready(now):
                     if (len(self._open) + len(offered)) * self._answer_bytes > _AWAITED_BYTES:
                         return
@@ -101,7 +120,7 @@ class Flights:
                 if isinstance(action, Pause):
                     del self._probes[work]
                 else:
-                    self._probes[work].set()
+                    self._probes[work].sent.set()
             elif isinstance(action, Pause):
                 flight = self._open[work]
                 self._close(now, flight)
@@ -110,39 +129,70 @@ class Flights:
             else:
                 self._launch(now, offered[work], action)
 
+    def block_lanes(self, now: float) -> None:
+        """Set aside the requests of each model that has to wait, so that they hold up no other."""
+        for queue in self.backlog.queues.values():
+            queue.blocked = {
+                lane
+                for lane, model in queue.batch.lanes.items()
+                if model in self.probing
+                or self._lacks_slot(model)
+                or self._attribution.blocks(now, queue, lane)
+            }
+
+    def troubles(self, now: float) -> dict[str, Trouble]:
+        """By batch, why it has nothing open, where that is because of one of its models."""
+        found = {}
+        for queue in self.backlog.queues.values():
+            for lane, model in () if queue.open else queue.batch.lanes.items():
+                if self._lacks_slot(model):
+                    found[queue.batch.id] = NO_ADAPTER_SLOT
+                elif trouble := self._attribution.trouble(now, queue, lane):
+                    found[queue.batch.id] = trouble
+        return found
+
     @asynccontextmanager
     async def turn(self, work: Work) -> AsyncIterator[None]:
         """Put a probe through the governor, which would otherwise take it for a chat."""
-        sent = self._probes[work] = asyncio.Event()
+        probe = self._probes[work] = _Probe()
         ending = Ending.DROPPED
         try:
             self.on_change()
-            await sent.wait()
-            async with asyncio.timeout(self._patience()):
+            await probe.sent.wait()
+            async with asyncio.timeout(self._patience()) as probe.deadline:
                 yield
             ending, self.hung = Ending.DONE, False
+        except Failure as failure:
+            if failure.overloaded:
+                ending = Ending.OVERLOADED
+            raise
         except TimeoutError:
             self._found_hang()
             raise Failure(Kind.INTERRUPTED, "The backend did not answer a probe.") from None
         finally:
-            if self._probes.pop(work, None) and sent.is_set():
+            if self._probes.pop(work, None) and probe.sent.is_set():
                 self.governor.ended(time.monotonic(), work, ending, work.max_tokens or 0)
 
     def withdraw(self, ticket: Ticket) -> None:
         """Close it if it is open, and give it back to the ledger."""
         if ticket.call and (flight := self._open.get(ticket.call.work)):
             self._drop(time.monotonic(), flight)
-        self._inquest.give_back(ticket)
+        self._attribution.give_back(ticket)
 
     def withdraw_all(self) -> None:
+        self._attribution.cancel_controls()
         for queue in self.backlog.queues.values():
             for ticket in (*queue.open, *queue.waiting):
                 self.withdraw(ticket)
 
     def enforce_deadlines(self, now: float) -> None:
         # Time that the plugin has held a request back counts towards none of its deadlines.
-        for flight in filter(None, map(self._open.get, self.governor.held())):
-            flight.held_seconds += now - max(self._enforced_at, flight.opened_at)
+        for work in self.governor.held():
+            if flight := self._open.get(work):
+                flight.held_seconds += now - max(self._enforced_at, flight.opened_at)
+            elif (probe := self._probes.get(work)) and probe.deadline:
+                if not probe.deadline.expired():
+                    probe.deadline.reschedule(asyncio.get_running_loop().time() + self._patience())
         self._enforced_at = now
         if self._open and now - max(self._heard_at, self.watch.moved_at) > self._patience():
             self._found_hang()
@@ -161,8 +211,25 @@ class Flights:
                 self.outbox.finish(ticket, Unanswered("request_timeout", message))
             elif now - flight.heard_at - flight.held_seconds > silence:
                 self._drop(now, flight)
-                message = f"The backend sent nothing for {silence:g} s."
-                self.outbox.fail(ticket, Failure(Kind.FAULT, message))
+                failure = Failure(Kind.FAULT, f"The backend sent nothing for {silence:g} s.")
+                self._attribution.failed(now, ticket, failure, alive_at=now)
+
+    def _lacks_slot(self, model: str) -> bool:
+        return self.governor.chat_keeps_out(self.watch.adapter(model))
+
+    async def _send_control(self, like: Ticket) -> None:
+        assert like.call
+        work = Work(control.PROMPT_TOKENS, max_tokens=1, adapter=like.call.work.adapter)
+        # As urgent as the request that waits for it.
+        work.priority, work.precedence = like.call.work.priority, like.call.work.precedence
+        async with self.turn(work):
+            await like.call.send_control(self._priority(like))
+
+    def _priority(self, ticket: Ticket) -> int | None:
+        if not self.backlog.contract.sends_priority(self.backend_name):
+            return None
+        own = self.backlog.class_of(ticket.queue).priority
+        return priority_for(ticket.queue.batch.endpoint, ticket.claim.body, own)
 
     def _incident_of_hang(self, flight: _Flight) -> Incident | None:
         if self.watch.outage and self.watch.crashed_at > flight.heard_at:
@@ -191,10 +258,7 @@ class Flights:
     async def _fly(self, flight: _Flight, action: Start | Slice) -> None:
         ticket, call = flight.ticket, flight.ticket.call
         assert call
-        priority = None
-        if self.backlog.contract.sends_priority(self.backend_name):
-            own = self.backlog.class_of(ticket.queue).priority
-            priority = priority_for(ticket.queue.batch.endpoint, ticket.claim.body, own)
+        priority = self._priority(ticket)
         try:
             if isinstance(action, Slice):
                 await call.warm(action.upto, priority)
@@ -236,6 +300,7 @@ class Flights:
             self.governor.ended(now, flight.work, Ending.DONE)
             ticket.queue.put(ticket)
             return
+        self._attribution.succeeded(now, ticket, flight.opened_at)
         self._answer_bytes = max(answer.size, 0.9 * self._answer_bytes)
         if flight.tokens:
             self._token_seconds = (now - flight.opened_at) / flight.tokens
@@ -253,19 +318,15 @@ class Flights:
     def _failed(self, flight: _Flight, failure: Failure) -> None:
         now = time.monotonic()
         self._land(now, flight)
-        # A line that is refused again and again must not keep the governor from trying others.
-        overloaded = failure.kind is Kind.OVERLOADED and flight.ticket.deferrals < 2
+        # Otherwise it may be this line alone that is refused, and the control request will tell.
+        overloaded = self._attribution.is_rate_limit(now, flight.ticket, failure)
         self.governor.ended(now, flight.work, Ending.OVERLOADED if overloaded else Ending.DROPPED)
-        if failure.kind is Kind.REJECTED:
-            self.watch.trust()
-        self.watch.doubt(failure)
-        self._inquest.open(now, flight.ticket, failure, flight.heard_at)
+        self._attribution.failed(now, flight.ticket, failure, flight.heard_at)
 
     def _heard(self, now: float) -> None:
         self._heard_at, self.hung = now, False
         if self.watch.sample:
             self._hangs = 0
-        self.watch.trust()
 
     def _drop(self, now: float, flight: _Flight) -> None:
         self._close(now, flight)

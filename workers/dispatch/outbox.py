@@ -9,7 +9,7 @@ from app.batches.ledger import Finished, Returned
 from app.batches.outcomes import Answer, Outcome
 from app.batches.suspects import Incident
 from app.history.recorder import Output
-from workers.dispatch.retries import Defer, Retry, judge
+from workers.dispatch.retries import Retry, after_own_failure, free_delay
 from workers.dispatch.tickets import Ticket
 from workers.dispatch.timing import Timing
 from workers.vllm.failures import Failure
@@ -70,24 +70,29 @@ class Outbox:
         self._let_go(ticket)
         self.group.returned.append(Returned(ticket.claim, attempts, delay, incident))
 
-    def fail(self, ticket: Ticket, failure: Failure, waited: float = 0.0) -> None:
-        """`waited` is the part of any delay that has passed since the failure."""
+    def blame(self, ticket: Ticket, failure: Failure, waited: float = 0.0) -> None:
+        """Charge it an attempt. `waited` is how long ago it failed."""
         request_id = ticket.call.request_id if ticket.call else ""
         attempts, unit = ticket.claim.attempts, self._timing.backoff
-        match judge(failure, request_id, attempts, ticket.deferrals, unit, self._random):
+        match after_own_failure(failure, request_id, attempts, unit, self._random):
             case Retry(attempts, delay):
                 self.give_back(ticket, attempts, max(delay - waited, _SHORTEST_DELAY))
-            case Defer(delay) if delay > _LONGEST_HELD_DELAY:
-                self.give_back(ticket, delay=delay)
-            case Defer(delay):
-                ticket.deferrals += 1
-                ticket.not_before = time.monotonic() + delay
-                ticket.queue.remove(ticket)
-                ticket.queue.put(ticket)
             case outcome:
                 if ticket.call:
                     ticket.call.discard()
                 self.finish(ticket, outcome)
+
+    def excuse(self, ticket: Ticket, failure: Failure) -> None:
+        """Try it again at no cost, a little later each time."""
+        delay = free_delay(failure, ticket.deferrals, self._timing.backoff, self._random)
+        ticket.deferrals += 1
+        self.defer(ticket, delay)
+
+    def defer(self, ticket: Ticket, delay: float) -> None:
+        if delay > _LONGEST_HELD_DELAY:
+            self.give_back(ticket, delay=delay)
+        else:
+            ticket.wait_until(time.monotonic() + delay if delay else 0.0)
 
     def _let_go(self, ticket: Ticket) -> None:
         ticket.queue.remove(ticket)

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
@@ -57,9 +56,13 @@ class Preparation:
 
     wake: asyncio.Event = field(default_factory=asyncio.Event)
     _known: dict[str, _Known] = field(default_factory=dict)
-    _faults: Counter[str] = field(default_factory=Counter)
+    _probes: asyncio.TaskGroup = field(init=False)
 
     async def run(self) -> None:
+        async with asyncio.TaskGroup() as self._probes:
+            await self._keep_preparing()
+
+    async def _keep_preparing(self) -> None:
         while True:
             tickets = self.backlog.unprepared(time.monotonic(), _ROUND)
             if not (tickets and self.watch.usable):
@@ -67,15 +70,14 @@ class Preparation:
                 continue
             contract, untokenized = self.backlog.contract, []
             for ticket in tickets:
-                # Building the one before may have meant waiting for a probe.
-                if ticket.gone or ticket in ticket.queue.open:
-                    continue
-                ticket.preparing = True
                 try:
-                    call = ticket.call or await self._build(ticket)
+                    call = ticket.call or self._build(ticket)
                 except Exception as error:
                     self._deliver(ticket, error, contract)
                     continue
+                if call is None:
+                    continue
+                ticket.preparing = True
                 if self._estimate_will_do(ticket, call):
                     self._deliver(ticket, call, contract, rough=True)
                     continue
@@ -90,7 +92,8 @@ class Preparation:
             self.on_change()
             await asyncio.sleep(0)
 
-    async def _build(self, ticket: Ticket) -> Call:
+    def _build(self, ticket: Ticket) -> Call | None:
+        """None if it has to wait for a probe."""
         contract, batch = self.backlog.contract, ticket.queue.batch
         queue_class = self.backlog.class_of(ticket.queue)
         # First of all, since even /tokenize acts on what the guard refuses.
@@ -99,12 +102,12 @@ class Preparation:
 
         path, model = engine_path(batch.endpoint, body), body["model"]
         listed = (self.watch.models or {}).get(model, {})
-        adapter = model if listed.get("parent") else None
         generates = path in (CHAT, COMPLETIONS)
         if generates and not self.flights.governor.by_plugin:
             sends_priority = contract.sends_priority(self.flights.backend_name)
             priority = queue_class.priority if sends_priority else None
-            traits = await self._traits(model, adapter, priority)
+            if (traits := self._traits(model, priority)) is None:
+                return None
         else:
             # It is sent whole, so it is tokenized only to be held to its class's limit.
             context = listed.get("max_model_len")
@@ -112,7 +115,7 @@ class Preparation:
             traits = Traits(context if isinstance(context, int) else None, tokenizes)
 
         call = Call(self.client, traits, path, body)
-        call.work.adapter = adapter
+        call.work.adapter = self.watch.adapter(model)
         call.work.resumable &= contract.resume
         return call
 
@@ -141,35 +144,43 @@ class Preparation:
             ticket.rough = rough
         elif isinstance(result, Refusal):
             self.outbox.finish(ticket, Answer(400, result.body, new_request_id()))
-        elif isinstance(result, Failure):
-            # It was the probe that failed, and this request was never sent.
-            free = Failure(Kind.INTERRUPTED, result.message, retry_after=result.retry_after)
-            self.outbox.fail(ticket, free)
         else:
             claim = ticket.claim
             log.error("Request %s of %s broke", claim.position, claim.batch_id, exc_info=result)
-            self.outbox.fail(ticket, Failure(Kind.FAULT, f"It could not be prepared: {result!r}"))
+            self.outbox.blame(ticket, Failure(Kind.FAULT, f"It could not be prepared: {result!r}"))
 
-    async def _traits(self, model: str, adapter: str | None, priority: int | None) -> Traits:
-        def turn(work: Work) -> AbstractAsyncContextManager[None]:
-            work.adapter = adapter
-            return self.flights.turn(work)
-
-        known, outages = self._known.get(model), self.watch.outages
-        if known and known.outages == outages and known.expires_at > time.monotonic():
+    def _traits(self, model: str, priority: int | None) -> Traits | None:
+        known, now = self._known.get(model), time.monotonic()
+        if known and known.outages == self.watch.outages and known.expires_at > now:
             return known.traits
-        if not self.watch.usable:
-            raise Failure(Kind.INTERRUPTED, "The backend is not ready for a probe.")
-        try:
-            traits = await probe(self.client, model, priority, turn)
-        except Failure as failure:
-            self.watch.doubt(failure)
-            self._faults[model] += 1
-            if self._faults[model] < _PROBE_FAULTS:
-                raise
-            traits = Traits()
-        del self._faults[model]
+        if model not in self.flights.probing:
+            self.flights.probing.add(model)
+            self._probes.create_task(self._learn(model, priority))
+        self.flights.block_lanes(now)
+        return None
+
+    async def _learn(self, model: str, priority: int | None) -> None:
+        outages = self.watch.outages
+        traits = await self._probe(model, priority)
         # Finding nothing may have been a passing refusal, and costs little to ask again.
         lifetime = self.timing.probe if traits.defaults else self.timing.probe / 20
         self._known[model] = _Known(traits, outages, time.monotonic() + lifetime)
-        return traits
+        self.flights.probing.remove(model)
+        self.flights.block_lanes(time.monotonic())
+        self.wake.set()
+        self.on_change()
+
+    async def _probe(self, model: str, priority: int | None) -> Traits:
+        def turn(work: Work) -> AbstractAsyncContextManager[None]:
+            work.adapter = self.watch.adapter(model)
+            return self.flights.turn(work)
+
+        for _ in range(_PROBE_FAULTS):
+            try:
+                return await probe(self.client, model, priority, turn)
+            except Failure:
+                self.watch.doubt()
+            except Exception:
+                log.exception("The probe of %s got a reply that it could not read", model)
+            await asyncio.sleep(self.timing.backoff / 4)
+        return Traits()

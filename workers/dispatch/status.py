@@ -4,14 +4,12 @@ from dataclasses import asdict
 
 from app.backends.status import BackendStatus
 from app.batches.ledger import ALL_CLAIMED
-from app.batches.suspects import BACKEND_HUNG
 from app.contract.document import Declaration
 from app.governor import Pacing
 from app.governor.policy import EXPLANATIONS, SIGHT_WARNINGS, Sight
 from workers.dispatch.backlog import Backlog
-from workers.dispatch.watch import Trouble, Watch
-
-HUNG = Trouble(BACKEND_HUNG, "waiting for the backend, which takes requests and does not answer")
+from workers.dispatch.trouble import Trouble
+from workers.dispatch.watch import Watch
 
 PRIORITY_REFUSED = (
     "the backend refuses `priority`, so requests are sent without it: "
@@ -30,10 +28,10 @@ def describe(
     declared: Declaration,
     *,
     refuses_priority: bool = False,
-    hung: bool = False,
+    trouble: Trouble | None = None,
     batch_reasons: dict[str, tuple[str, str]] | None = None,
 ) -> BackendStatus:
-    trouble = watch.outage or (HUNG if hung else watch.refusal)
+    trouble = watch.outage or trouble
     governed = governor.status()
     warnings = [governor.warning] if governor.warning and not watch.outage else []
     if governed.sight in SIGHT_WARNINGS and not watch.outage:
@@ -72,7 +70,7 @@ def batch_reasons(backlog: Backlog, now: float, has_room: bool) -> dict[str, tup
             and not (queue.waiting or queue.retries_due)
         ):
             reason = ALL_CLAIMED, "all that is left of it is under way"
-        elif queue.open:
+        elif queue.open or queue.blocked:
             continue
         elif not eligible and (queue.waiting or queue.retries_due):
             reason = "retrying", "waiting to retry requests that the backend did not answer"

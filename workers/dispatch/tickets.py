@@ -2,7 +2,7 @@
 
 from bisect import insort
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import repeat
 
 from app.batches.ledger import Claim, OpenBatch
@@ -36,6 +36,15 @@ class Ticket:
     protected: bool = False
     """It was sent on that share, so more urgent work does not take over from it."""
 
+    def wait_until(self, moment: float) -> None:
+        """Return to its place among the waiting, where others pass it until then."""
+        self.not_before = moment
+        self.queue.remove(self)
+        self.queue.put(self)
+
+    def is_eligible(self, now: float) -> bool:
+        return self.not_before <= now and self.claim.lane not in self.queue.blocked
+
     @property
     def cost(self) -> float:
         """The tokens that it is expected to take."""
@@ -54,6 +63,8 @@ class BatchQueue:
     waiting: list[Ticket] = field(default_factory=list)
     """Always in file order, whatever has happened to them."""
     open: set[Ticket] = field(default_factory=set)
+    blocked: set[int] = field(default_factory=set)
+    """The lanes whose model cannot be served now. They are passed over, and not claimed from."""
     drained: bool = False
     """The last claim came back empty."""
     claim_at: float = 0.0
@@ -80,14 +91,25 @@ class BatchQueue:
         """About how many of its unfinished requests are not here."""
         return self.batch.unfinished - len(self.waiting) - len(self.open)
 
+    @property
+    def is_blocked(self) -> bool:
+        return self.blocked >= self.batch.lanes.keys()
+
+    @property
+    def claimable(self) -> OpenBatch:
+        lanes = {n: model for n, model in self.batch.lanes.items() if n not in self.blocked}
+        return replace(self.batch, lanes=lanes)
+
     def saw_output(self, tokens: float) -> None:
         self.answers += 1
         self.mean_output += (tokens - self.mean_output) / min(self.answers, 32)
 
     def upcoming(self, now: float) -> Iterator[Ticket | None]:
         """Its eligible requests in file order. None stands for one that is yet to be claimed."""
+        if self.is_blocked:
+            return
         # A retry's place is ahead of what has been claimed since.
         yield from (None for due in self.retries_due if due <= now)
-        yield from (ticket for ticket in self.waiting if ticket.not_before <= now)
+        yield from (ticket for ticket in self.waiting if ticket.is_eligible(now))
         if not self.drained:
             yield from repeat(None, self.elsewhere)

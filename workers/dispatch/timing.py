@@ -23,6 +23,8 @@ class Timing:
     """Before a second attempt. It doubles for each one after."""
     inquest: float = 0.5
     """How long after a request breaks its engine may still turn out to have died."""
+    rate_limit: float = 65.0
+    """After a line that got a 429 or 503 has been let through, such replies are free this long."""
     check: float = 5.0
     """Between readings of a healthy backend's models."""
     recheck: float = 1.0

@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import aclosing
-from dataclasses import dataclass
 from math import inf
 
 from app.backends.models import Backend
@@ -14,30 +13,12 @@ from app.gateway.events import subscribe
 from app.governor import Pacing
 from app.governor.signals import EngineSample
 from workers.dispatch.timing import Timing, wait_for
+from workers.dispatch.trouble import DOWN, Trouble, outage_from
 from workers.vllm.client import Client
-from workers.vllm.failures import Failure, Kind
+from workers.vllm.failures import Failure
 from workers.vllm.plugin import send_settings
 
 log = logging.getLogger(__name__)
-
-_DOWN = "backend_down"
-_WAITED_OUT = {
-    Kind.UNREACHABLE: (_DOWN, "waiting for the backend, which is down"),
-    Kind.UNAUTHORIZED: ("backend_unauthorized", "waiting for the backend to accept its API key"),
-    Kind.MODEL_MISSING: ("model_unavailable", "waiting for the backend to serve the model again"),
-}
-
-
-@dataclass(frozen=True, slots=True)
-class Trouble:
-    code: str
-    message: str
-
-
-def trouble_from(failure: Failure) -> Trouble:
-    code, message = _WAITED_OUT.get(failure.kind, _WAITED_OUT[Kind.UNREACHABLE])
-    # Batches show this to every tenant, so it quotes nothing that the backend said.
-    return Trouble(code, f"{message} (HTTP {failure.status})" if failure.status else message)
 
 
 class Watch:
@@ -59,8 +40,6 @@ class Watch:
         """The same for restarts alone that no check saw, as in a rollout behind a proxy."""
         self.outage: Trouble | None = None
         """Why the last check failed."""
-        self.refusal: Trouble | None = None
-        """Why requests are being turned away, whatever the checks say."""
         self.outages = 0
         """How often it has come back, perhaps with other flags or other weights."""
         self.sample: EngineSample | None = None
@@ -72,28 +51,24 @@ class Watch:
         self._check_now = asyncio.Event()
         self._tell_now = asyncio.Event()
         self._doubts = self._doubts_cleared = 0
-        self._refused_rounds = 0
         self._started_at: float | None = None
 
     @property
     def usable(self) -> bool:
         return self.checked and not self.outage and self._doubts == self._doubts_cleared
 
-    def doubt(self, failure: Failure) -> None:
-        """After a failure that may be the backend's, send nothing until it has been checked.
+    @property
+    def api_key(self) -> str | None:
+        return self._client.api_key
 
-        Otherwise a dead engine would cost every waiting request an attempt.
-        """
-        if failure.kind in _WAITED_OUT:
-            self.refusal = trouble_from(failure)
-        elif failure.kind is not Kind.FAULT:
-            return
+    def adapter(self, model: str) -> str | None:
+        """The model's name, if it is a LoRA adapter."""
+        return model if (self.models or {}).get(model, {}).get("parent") else None
+
+    def doubt(self) -> None:
+        """Send nothing until it has been checked, or a dead engine would make suspects of all."""
         self._doubts += 1
         self._check_now.set()
-
-    def trust(self) -> None:
-        """A request has been taken."""
-        self.refusal, self._refused_rounds = None, 0
 
     async def run(self, redis_url: str | None, least_interval: float = 0.0) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -109,10 +84,6 @@ class Watch:
             doubts, began_at = self._doubts, time.monotonic()
             await self._check()
             self.checked_at = began_at
-            if self.refusal and not self.outage and doubts > self._doubts_cleared:
-                # It looks well and yet refuses, so slow down while nothing gets through.
-                await asyncio.sleep(timing.recheck * min(self._refused_rounds, 20) / 4)
-                self._refused_rounds += 1
             self._doubts_cleared, self.checked = doubts, True
             self._on_news()
             if self.outage:
@@ -126,9 +97,11 @@ class Watch:
             models = await self._client.models()
             await self._client.check_health()
         except Failure as failure:
-            if self.outage != (trouble := trouble_from(failure)):
-                log.warning("%s: %s: %s", self._backend.name, trouble.message, failure.message)
-                if trouble.code == _DOWN:
+            trouble = outage_from(failure, self.api_key)
+            if self.outage is None or self.outage.code != trouble.code:
+                cause = "" if failure.status else f": {failure.message}"
+                log.warning("%s: %s%s", self._backend.name, trouble.message, cause)
+                if trouble.code == DOWN.code:
                     self.crashed_at = time.monotonic()
             self.outage = trouble
             return
@@ -137,7 +110,6 @@ class Watch:
             self.outages += 1
             self._started_at = None
             self._client.refuses_priority = False
-            self.trust()
         self.models, self.outage = models, None
 
     async def _keep_scraping(self, least_interval: float) -> None:

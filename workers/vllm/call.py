@@ -7,7 +7,7 @@ from functools import partial
 
 from app.batches.outcomes import Answer
 from app.governor.work import Work
-from workers.vllm import shaping
+from workers.vllm import control, shaping
 from workers.vllm.assembly import Leg, NotPlain, assemble, prepend
 from workers.vllm.client import Body, Client, is_ids, new_request_id
 from workers.vllm.cutting import find_cut, is_own_text
@@ -115,8 +115,11 @@ class Call:
                 raise
             # What was refused is our continuation, and not the user's request.
             self._fall_back()
-            raise Failure(Kind.INTERRUPTED, failure.message) from failure
+            raise Failure(Kind.INTERRUPTED, failure.message, broke=failure.broke) from failure
         return Answer(200, reply, self.request_id, resumed=bool(self._kept_ids))
+
+    async def send_control(self, priority: int | None) -> None:
+        await control.send_control(self._client, self._path, self._body["model"], priority)
 
     def discard(self) -> None:
         """Throw away the answer so far."""

@@ -138,7 +138,7 @@ class Client:
         try:
             sample = await self._read_page(WHOLE_PAGE)
         except Failure as failure:
-            if failure.status is None or failure.status >= 500 or failure.kind is Kind.OVERLOADED:
+            if failure.status is None or failure.status >= 500 or failure.overloaded:
                 raise
             sample = None
         # A proxy may not pass the short one, and a vLLM with several API servers leaves it empty.
@@ -208,7 +208,8 @@ class Client:
         if not self.api_key:
             return headers
         if not self.api_key.isprintable():
-            raise Failure(Kind.UNAUTHORIZED, "Its API key has a line break or a control character.")
+            message = "Its API key has a line break or a control character."
+            raise Failure(Kind.REJECTED, message, status=HTTPStatus.UNAUTHORIZED.value)
         return f"{headers}Authorization: Bearer {self.api_key}\r\n"
 
 

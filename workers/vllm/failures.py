@@ -1,4 +1,4 @@
-"""What a reply that is not an answer means for its request."""
+"""The replies that are not answers. Whose fault one is cannot be read from it."""
 
 import re
 from collections.abc import Callable
@@ -15,7 +15,9 @@ _PRIORITY_REFUSAL = re.compile(
     r"|V1 does not support priority yet"
     r"|Unrecognized request argument supplied: priority$)"
 )
-_UNKNOWN_MODEL = re.compile(r"The model .* does not exist")
+_OVERLOADED = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
+# The last is Cloudflare's.
+_TIMED_OUT = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.GATEWAY_TIMEOUT, 524)
 # For each route that generates nothing: the list in its reply, and a field that each item has.
 _POOLED = {
     "embeddings": ("data", "embedding"),
@@ -26,16 +28,18 @@ _POOLED = {
 
 
 class Kind(Enum):
+    """How a request failed, which decides only how often it is worth trying."""
+
     REJECTED = auto()
-    """The request is at fault, and would be again."""
+    """It was refused as invalid."""
     FAULT = auto()
-    """It may pass, but the request may also be its cause. The only kind that costs an attempt."""
-    OVERLOADED = auto()
+    """It was taken, and broke."""
+    DECLINED = auto()
+    """It was turned away for now, as by a full queue, a rate limit or an operator's pause."""
     INTERRUPTED = auto()
-    """Stopped through no fault of its own, as when an operator pauses the engine."""
+    """We stopped it ourselves."""
     UNREACHABLE = auto()
-    UNAUTHORIZED = auto()
-    MODEL_MISSING = auto()
+    """There was no connection."""
 
 
 class Failure(Exception):
@@ -75,6 +79,14 @@ class Failure(Exception):
         }
 
     @property
+    def may_be_the_lines(self) -> bool:
+        return self.kind not in (Kind.INTERRUPTED, Kind.UNREACHABLE)
+
+    @property
+    def overloaded(self) -> bool:
+        return self.status in _OVERLOADED
+
+    @property
     def refuses_priority(self) -> bool:
         return _PRIORITY_REFUSAL.match(self.message) is not None
 
@@ -83,20 +95,16 @@ def from_reply(status: int, reply: Any, *, seconds: float = 0.0, retry_after: st
     """`reply` is the parsed body, or its text if it is not JSON. It came after `seconds`."""
     error = _error_of(reply)
     message = str(error.get("message") or f"The backend answered {status} with no reason.")
-    if status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE):
-        kind = Kind.OVERLOADED
-    elif status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-        kind = Kind.UNAUTHORIZED
-    elif status == HTTPStatus.NOT_FOUND and not isinstance(reply, dict):
-        # vLLM always answers in JSON. This is a proxy that has lost its route.
-        kind = Kind.UNREACHABLE
-    elif status == HTTPStatus.NOT_FOUND and (
-        error.get("param") == "model" or _UNKNOWN_MODEL.match(message)
-    ):
-        kind = Kind.MODEL_MISSING
-    elif status < 400 or (status == HTTPStatus.BAD_GATEWAY and seconds < _PROXY_REFUSAL_SECONDS):
-        kind = Kind.UNREACHABLE
-    elif status == HTTPStatus.NOT_IMPLEMENTED or (status < 500 and status != 408):
+    if status in _TIMED_OUT and not isinstance(reply, dict):
+        # vLLM answers in JSON, and has no such timeout.
+        message = (
+            f"A proxy answered {status} after {seconds:.0f} s without a byte from the engine. Raise "
+            "its idle timeout above the time that the longest answer takes."
+        )
+    refused_by_proxy = status == HTTPStatus.BAD_GATEWAY and seconds < _PROXY_REFUSAL_SECONDS
+    if status in _OVERLOADED or refused_by_proxy:
+        kind = Kind.DECLINED
+    elif status == HTTPStatus.NOT_IMPLEMENTED or (status < 500 and status not in _TIMED_OUT):
         kind = Kind.REJECTED
     else:
         kind = Kind.FAULT
@@ -110,7 +118,10 @@ def check_answer(reply: Any) -> dict[str, Any]:
         raise Failure(Kind.FAULT, "The backend answered 200 with something other than JSON.")
     if reply.get("error") or reply.get("object") == "error":
         code = _error_of(reply).get("code")
-        raise from_reply(code if isinstance(code, int) and 400 <= code < 600 else 500, reply)
+        failure = from_reply(code if isinstance(code, int) and 400 <= code < 600 else 500, reply)
+        # An engine that is dying ends its streams so, with any code.
+        failure.broke = True
+        raise failure
     choices = reply.get("choices")
     endings = [
         one.get("finish_reason")
@@ -120,7 +131,7 @@ def check_answer(reply: Any) -> dict[str, Any]:
     if reply.get("object") == "response":
         endings.append(reply.get("status"))
     if "abort" in endings or "cancelled" in endings:
-        raise Failure(Kind.INTERRUPTED, "The engine aborted the request.")
+        raise Failure(Kind.DECLINED, "The engine aborted the request.")
     if "error" in endings or "failed" in endings:
         raise Failure(Kind.FAULT, "The engine failed while generating.", status=500)
     return reply

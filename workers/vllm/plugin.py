@@ -5,14 +5,9 @@ from contextlib import suppress
 
 from slackwater_vllm.settings import Settings
 from workers.vllm.client import Body, Client, new_request_id
+from workers.vllm.control import BASIC_REQUESTS
 from workers.vllm.failures import Failure, Kind
 
-_ROUTES: dict[str, Body] = {
-    "/v1/completions": {"prompt": "a", "max_tokens": 1},
-    "/v1/embeddings": {"input": "a"},
-    "/classify": {"input": "a"},
-    "/v1/score": {"text_1": "a", "text_2": "a"},
-}
 # The plugin reads them as the request arrives, and may then hold it back like any batch work.
 _ANSWER_SECONDS = 1.0
 
@@ -24,7 +19,7 @@ async def send_settings(client: Client, model: str, settings: Settings, ranks: i
 
 
 async def _send(client: Client, fields: Body, rank: int) -> None:
-    for path, prompt in _ROUTES.items():
+    for path, prompt in BASIC_REQUESTS.items():
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_ANSWER_SECONDS):

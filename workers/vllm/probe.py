@@ -145,7 +145,7 @@ async def _if_served(request: Awaitable[T]) -> T | None:
     except Failure as failure:
         # A proxy may keep a route from us with any status. The batch's own route will show
         # whether the key is wrong or the backend gone, and then this is asked again.
-        passing = failure.status is None or failure.kind in (Kind.OVERLOADED, Kind.FAULT)
+        passing = failure.status is None or failure.kind in (Kind.DECLINED, Kind.FAULT)
         if passing and failure.kind is not Kind.REJECTED:
             raise
         return None
