@@ -34,6 +34,8 @@ class Settings:
     max_requests: int = _LIMITS.max_requests
     max_line_bytes: int = _LIMITS.max_line_bytes
     max_depth: int = _LIMITS.max_depth
+    max_calls_per_minute: int = 12_000
+    """For one key, at one API process."""
     retention_days: int = 30
     """How long a file is kept, unless its owner asks for something else."""
     suspect_wait_seconds: int = 600

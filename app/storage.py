@@ -1,5 +1,6 @@
 """The file store: immutable objects under keys, in a folder or a bucket."""
 
+import errno
 import io
 import os
 import shutil
@@ -97,9 +98,10 @@ class Storage:
         return obstore.head(self._store, key)["size"]
 
     def check(self) -> None:
-        """Raise if the store cannot be reached."""
+        """Raise if the store cannot be reached, or is a folder on a full disk."""
         if self._folder:
-            self._folder.stat()
+            if shutil.disk_usage(self._folder).free < CHUNK_BYTES:
+                raise OSError(errno.ENOSPC, "The disk is full")
         else:
             obstore.list_with_delimiter(self._store)
 

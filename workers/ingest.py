@@ -3,25 +3,27 @@
 import io
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
 
 import orjson
 from sqlalchemy import insert, select
 
 from app.backends.leases import LeaseLost
-from app.backends.registry import served_models
+from app.backends.registry import list_backends, served_models
 from app.batches import bulk, reading, steps
 from app.batches.lifecycle import Status
 from app.batches.models import BYTES_PER_TOKEN, Batch, Lane, Request, State, input_folder
-from app.batches.reading import Problem, ProblemList, ServedModels
+from app.batches.reading import Problem, ProblemList, ServedModels, StraySettings
 from app.batches.results import PAGE_ROWS, read_inputs
 from app.batches.service import end
 from app.batches.tidying import delete_some_requests
 from app.db import now
 from app.files.models import File
 from app.services import Services
+from slackwater._reading.problems import Refusal
 from workers.reconcile import wake_dispatchers
+from workers.vllm.listing import refresh_models
 
 log = logging.getLogger(__name__)
 
@@ -33,21 +35,39 @@ def ingest(services: Services, batch_id: str, stopping: Callable[[], bool]) -> N
         step.run(_ingest)
 
 
+class _UnknownModel(Exception):
+    """By the stored lists, which may be out of date."""
+
+
 def _ingest(step: steps.Step) -> None:
+    try:
+        _validate(step, doubts=None)
+    except _UnknownModel:
+        with step.services.db.read() as session:
+            asked = [b for b in list_backends(session) if step.batch.backend in (None, b.name)]
+        _validate(step, refresh_models(step.services.db, asked))
+
+
+def _validate(step: steps.Step, doubts: list[str] | None) -> None:
+    """`doubts` is None until the backends have been asked again."""
     services = step.services
     with services.db.read() as session:
         served = served_models(session, only=step.batch.backend)
     # Even with no model known, a bad line is worth reporting at once.
     aliases, allowed = services.settings.model_aliases, step.batch.allowed_models
-    models = ServedModels(served, aliases, allowed, roots=served) if served else None
-    index = _Index(step) if served else None
-    problems = ProblemList()
-    for item in _read(step, models):
-        step.check()
-        if isinstance(item, Problem):
-            problems.add(item)
-        elif index and not problems:
-            index.add(item)
+    models = ServedModels(served, aliases, allowed, served, doubts or ()) if served else None
+    index = _Index(step, is_repeat=doubts is not None) if served else None
+    problems, source = ProblemList(), _Source(step)
+    with closing(source.read(models)) as items:
+        for item in items:
+            step.check()
+            if not isinstance(item, Problem):
+                if index and not problems:
+                    index.add(item)
+            elif item.code == "model_not_found" and doubts is None:
+                raise _UnknownModel
+            else:
+                problems.add(item)
 
     if problems:
         with step.write() as (session, batch):
@@ -55,23 +75,42 @@ def _ingest(step: steps.Step) -> None:
             end(session, batch, Status.FAILED)
         log.info("%s failed validation, with %d problems", batch.id, problems.total)
     elif index:
-        index.start_batch()
+        index.start_batch(source.extra_bytes)
         wake_dispatchers(services)
     else:
         with step.write() as (_, batch):
             batch.awaits_models = True
 
 
-def _read(step: steps.Step, models: ServedModels | None) -> Iterator[reading.Request | Problem]:
-    settings = step.services.settings
-    with closing(_open_input(step.services, step.batch)) as stream:
-        yield from reading.read_requests(
-            stream,
-            endpoint=step.batch.endpoint,
-            models=models,
-            limits=settings.limits,
-            scratch=settings.data_dir,
-        )
+class _Source:
+    """A batch's requests, read for as long as the step lasts and its key's quotas allow."""
+
+    def __init__(self, step: steps.Step) -> None:
+        self._step = step
+        self._unpacked_bytes = 0
+        self.extra_bytes = 0
+        """By how much the file grew when it was unpacked, once it has been read."""
+
+    def read(self, models: ServedModels | None) -> Generator[reading.Request | Problem, None, None]:
+        services, batch = self._step.services, self._step.batch
+        with closing(_open_input(services, batch)) as stream:
+            yield from reading.read_requests(
+                stream,
+                endpoint=batch.endpoint,
+                models=models,
+                limits=services.settings.limits,
+                scratch=services.settings.data_dir,
+                on_progress=self._check,
+            )
+            if not isinstance(stream, _Leftovers):
+                self.extra_bytes = max(0, self._unpacked_bytes - stream.seek(0, io.SEEK_END))
+
+    def _check(self, unpacked_bytes: int) -> None:
+        self._step.check()
+        self._unpacked_bytes, room = unpacked_bytes, self._step.batch.max_unpacked_bytes
+        if room is not None and unpacked_bytes > room:
+            message = f"Unpacked, the file is larger than the {room:,} bytes left in the key's quota."
+            raise Refusal("quota_exceeded", message)
 
 
 def _open_input(services: Services, batch: Batch) -> "io.BufferedReader | _Leftovers":
@@ -103,15 +142,17 @@ class _Leftovers:
 class _Index:
     """Writes the copy and the rows as the file is read. Nothing counts until `start_batch`."""
 
-    def __init__(self, step: steps.Step) -> None:
+    def __init__(self, step: steps.Step, is_repeat: bool) -> None:
         self._step, self._number = step, step.batch.number
-        self._discard_earlier_attempt()
+        if is_repeat or step.batch.step_token > 1:
+            self._discard_earlier_attempt()
         # A key of its own, so that a worker that has lost the lease cannot overwrite it.
         self._key = f"{input_folder(step.batch.id)}/{step.batch.step_token}"
         self._copy = step.services.storage.writer(self._key)
         self._lanes: dict[str | None, int] = {}
         self._counts: Counter[int] = Counter()
         self._rows: list[tuple[int, ...]] = []
+        self._strays = StraySettings()
         self._total = 0
 
     def add(self, request: reading.Request) -> None:
@@ -124,11 +165,12 @@ class _Index:
         self._rows.append((self._number, self._total, lane, self._copy.size, len(line)))
         self._copy.write(line)
         self._counts[lane] += 1
+        self._strays.add(request.line, request.stray_settings)
         self._total += 1
         if len(self._rows) == PAGE_ROWS:
             self._save_rows()
 
-    def start_batch(self) -> None:
+    def start_batch(self, extra_bytes: int) -> None:
         self._save_rows()
         size = self._copy.finish()
         try:
@@ -141,6 +183,7 @@ class _Index:
                 )
                 batch.models, batch.total = list(self._lanes), self._total
                 batch.input_key, batch.estimated_tokens = self._key, size // BYTES_PER_TOKEN
+                batch.extra_bytes, batch.input_warning = extra_bytes, self._strays.warning
                 batch.move(Status.IN_PROGRESS, now(session))
         except LeaseLost:
             self._step.services.storage.delete(self._key)
@@ -155,7 +198,7 @@ class _Index:
             self._rows = []
 
     def _discard_earlier_attempt(self) -> None:
-        more = self._step.batch.step_token > 1
+        more = True
         while more:
             self._step.check()
             with self._step.write() as (session, batch):

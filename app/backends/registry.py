@@ -174,6 +174,11 @@ def api_key(backend: Backend) -> str | None:
         return None
 
 
+def save_models(db: Database, backend: Backend, models: dict[str, Any]) -> None:
+    with db.write() as session:
+        session.execute(update(Backend).where(Backend.id == backend.id).values(models=models))
+
+
 def save_idle(
     db: Database,
     backend: Backend,

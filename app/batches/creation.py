@@ -3,6 +3,7 @@
 import hashlib
 import json
 from contextlib import closing
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -25,6 +26,7 @@ from app.errors import Conflict, InvalidRequest
 from app.files.service import get_file
 from app.ids import new_id
 from app.keys.caller import Caller
+from app.keys.quotas import unpacking_room
 from app.services import Services
 
 # Validation reports only so many problems, so a later line changes nothing that the user sees.
@@ -56,6 +58,7 @@ def create(services: Services, caller: Caller, wanted: CreateBatch, key: str | N
             endpoint=endpoint,
             input_file_id=file.id,
             estimated_tokens=file.bytes // BYTES_PER_TOKEN,
+            max_unpacked_bytes=unpacking_room(session, caller, file.bytes),
             completion_window=wanted.completion_window,
             user_metadata=wanted.metadata,
             output_seconds=expiry.seconds if expiry else None,
@@ -154,9 +157,16 @@ def _checked(endpoint: str) -> str:
 def _first_endpoint(services: Services, key: str) -> str:
     """That of the first good request. If none comes soon any will do, since validation fails."""
     settings = services.settings
+
+    def give_up(unpacked_bytes: int) -> None:
+        if unpacked_bytes > 2 * settings.max_line_bytes:
+            message = "The file does not begin with a request. Name the batch's endpoint."
+            raise InvalidRequest(message, param="endpoint")
+
+    read = partial(read_requests, limits=settings.limits, scratch=settings.data_dir)
     with (
         services.storage.open(key) as stream,
-        closing(read_requests(stream, limits=settings.limits, scratch=settings.data_dir)) as items,
+        closing(read(stream, on_progress=give_up)) as items,
     ):
         requests = (item for item in islice(items, _FIRST_LINES) if isinstance(item, Request))
         return next((request.endpoint for request in requests), ENDPOINTS[0])

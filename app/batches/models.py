@@ -78,6 +78,11 @@ class Batch(Base):
     problems: Mapped[list[Any] | None]
     """The first of the reasons why it failed validation."""
     problem_count: Mapped[int] = mapped_column(default=0)
+    input_warning: Mapped[str | None]
+    max_unpacked_bytes: Mapped[int | None]
+    """What its key's quotas left for its file when it was made."""
+    extra_bytes: Mapped[int] = mapped_column(default=0, server_default="0")
+    """By how much its file grew when it was unpacked. It counts towards the storage quota."""
     input_key: Mapped[str | None]
     """The normalised copy. None before ingest, and after the input file has gone."""
     output_file_id: Mapped[str | None] = mapped_column(index=True)
@@ -91,6 +96,7 @@ class Batch(Base):
     failed: Mapped[int] = mapped_column(default=0)
     suspects: Mapped[int] = mapped_column(default=0, server_default="0")
     truncated: Mapped[int] = mapped_column(default=0)
+    empty: Mapped[int] = mapped_column(default=0, server_default="0")
     resumed: Mapped[int] = mapped_column(default=0)
     input_tokens: Mapped[int] = mapped_column(default=0)
     output_tokens: Mapped[int] = mapped_column(default=0)

@@ -63,6 +63,19 @@ def is_truncated(body: dict[str, Any]) -> bool:
     return bool(dig(body, "incomplete_details", "reason") == "max_output_tokens")
 
 
+def is_empty(body: dict[str, Any]) -> bool:
+    """It was to generate, and has neither text nor a tool call. Reasoning alone is no answer."""
+    if isinstance(choices := body.get("choices"), list):
+        return not any(map(_says_anything, choices))
+    output = body.get("output")
+    return isinstance(output, list) and all(dig(item, "type") == "reasoning" for item in output)
+
+
+def _says_anything(choice: Any) -> bool:
+    parts = ("content", "tool_calls", "function_call", "refusal", "audio")
+    return bool(dig(choice, "text")) or any(dig(choice, "message", part) for part in parts)
+
+
 def token_counts(body: dict[str, Any]) -> tuple[int, int, int, int]:
     """Input, output, cached and reasoning tokens. The Responses API has its own names."""
     usage = body.get("usage")

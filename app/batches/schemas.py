@@ -76,6 +76,7 @@ class Additions(BaseModel):
     waiting: Waiting | None = Field(description="Why it is not going faster.")
     warnings: list[str]
     truncated: int = Field(description="Answers that hit their token limit.")
+    empty: int = Field(description="Answers with neither text nor a tool call.")
     resumed: int = Field(description="Answers that were paused for chat, and continued.")
     wasted_tokens: int
     common_errors: list[ErrorGroup]

@@ -19,6 +19,7 @@ from app.batches.outcomes import (
     Answer,
     Outcome,
     describe_failure,
+    is_empty,
     is_truncated,
     result_line,
     token_counts,
@@ -99,13 +100,14 @@ def record(session: Session, batch: Batch, results: Sequence[Stored], now: float
 
 def _add_to_totals(batch: Batch, entries: Sequence[Entry]) -> list[State]:
     states, usages, failures = [], [], []
-    resumed = 0
+    resumed = empty = 0
     for entry in entries:
         outcome = entry.outcome
         if isinstance(outcome, Answer) and outcome.status_code < 300:
             states.append(State.TRUNCATED if is_truncated(outcome.body) else State.SUCCEEDED)
             usages.append(token_counts(outcome.body))
             resumed += outcome.resumed
+            empty += is_empty(outcome.body)
         else:
             states.append(State.FAILED)
             failures.append(entry)
@@ -113,6 +115,7 @@ def _add_to_totals(batch: Batch, entries: Sequence[Entry]) -> list[State]:
     batch.failed += len(failures)
     batch.truncated += states.count(State.TRUNCATED)
     batch.resumed += resumed
+    batch.empty += empty
     if usages:
         read, written, cached, reasoning = map(sum, zip(*usages, strict=True))
         batch.input_tokens += read

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from itertools import cycle
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -18,6 +19,9 @@ from app.services import Services
 log = logging.getLogger(__name__)
 
 _LONGEST_BACKOFF = 60.0
+# A cancel is noticed within this long. Looking only reads, and so is cheaper than renewing.
+_LOOK_SECONDS = 0.5
+_LOOKS_PER_RENEWAL = round(LEASE_SECONDS / 5 / _LOOK_SECONDS)
 
 
 class Step:
@@ -68,10 +72,17 @@ class Step:
             discard_late_writes(self.services, self.batch.id)
 
     def _renew(self) -> None:
-        while not self._over.wait(LEASE_SECONDS / 5):
+        token = select(Batch.step_token).where(Batch.number == self.batch.number)
+        renewals = cycle([False] * (_LOOKS_PER_RENEWAL - 1) + [True])
+        while not self._over.wait(_LOOK_SECONDS):
             try:
-                with self.write() as (session, batch):
-                    batch.step_expires_at = now(session) + LEASE_SECONDS
+                if next(renewals):
+                    with self.write() as (session, batch):
+                        batch.step_expires_at = now(session) + LEASE_SECONDS
+                else:
+                    with self.services.db.read() as session:
+                        if session.scalar(token) != self.batch.step_token:
+                            self._over.set()
             except LeaseLost:
                 self._over.set()
             except Exception as error:

@@ -90,6 +90,7 @@ def _additions(
         waiting=schemas.Waiting(code=waiting[0], message=waiting[1]) if waiting else None,
         warnings=_warnings(batch, usable, eta, moment) + slot_warnings(session, usable, moment),
         truncated=batch.truncated,
+        empty=batch.empty,
         resumed=batch.resumed,
         wasted_tokens=batch.wasted_tokens,
         common_errors=batch.error_groups,
@@ -146,6 +147,13 @@ def _warnings(batch: Batch, backends: list[Backend], eta: float | None, moment: 
         warnings.append(
             "At its present rate this batch will not finish within its window. "
             f"Lengthen it with `slackwater extend {batch.id}`."
+        )
+    if batch.input_warning:
+        warnings.append(batch.input_warning)
+    if batch.empty:
+        warnings.append(
+            f"Empty answers: {batch.empty:,}. With a reasoning model, `max_tokens` or a `stop` "
+            "string may have ended them while they were still reasoning."
         )
     if batch.status == Status.COMPLETED and not batch.completed:
         warnings.append("Every request failed.")

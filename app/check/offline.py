@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from app.batches.reading import Problem, ProblemList, Readable, Request, read_requests
+from app.batches.reading import Problem, ProblemList, Readable, Request, StraySettings, read_requests
 from app.check.report import LISTED, Report
 
 # Without a server any name passes, and a file could have another on each line.
@@ -33,13 +33,14 @@ def survey(
     """`examine` may find a further reason why a request would fail."""
     problems, warnings = ProblemList(LISTED), ProblemList(LISTED)
     models: Counter[str] = Counter()
-    endpoint, requests = None, 0
+    endpoint, requests, strays = None, 0, StraySettings()
     for item in items:
         if isinstance(item, Problem):
             problems.add(item)
             continue
         endpoint = item.endpoint
         requests += 1
+        strays.add(item.line, item.stray_settings)
         if item.model and (item.model in models or len(models) < _MODELS_COUNTED):
             models[item.model] += 1
         if warning := _lacks_prompt(item) or examine(item):
@@ -53,6 +54,7 @@ def survey(
         problem_count=problems.total,
         warnings=warnings.first,
         warning_count=warnings.total,
+        notes=[strays.warning] if strays.warning else [],
     )
 
 

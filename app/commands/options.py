@@ -90,6 +90,7 @@ job_options = _all_of(
     _limit("--max-requests", "The most requests in a file."),
     _limit("--max-line-bytes", "The largest request."),
     _limit("--max-depth", "The deepest nesting in a request.", largest=250),
+    _limit("--max-calls-per-minute", "The most calls by one key to one API process."),
     _limit("--retention-days", "How long files are kept by default.", largest=36500),
     setting(
         "--suspect-wait",

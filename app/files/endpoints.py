@@ -1,5 +1,7 @@
 """OpenAI's `/v1/files`."""
 
+import logging
+import sqlite3
 from typing import Annotated, Literal, get_args
 
 from fastapi import APIRouter, Header, Query, Request
@@ -7,6 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import StreamingResponse
 from pydantic import ValidationError
 from sqlalchemy import Select, select
+from sqlalchemy.exc import OperationalError
 from starlette.concurrency import run_in_threadpool
 
 from app.audit.log import record
@@ -25,6 +28,7 @@ from app.multipart import Form, receive_form
 from app.services import Services
 from app.shapes import Cursor, IdempotencyKey, Name, Page
 
+log = logging.getLogger(__name__)
 router = APIRouter(prefix="/v1/files", tags=["Files"])
 
 _MAX_FILENAME = 255
@@ -145,18 +149,33 @@ def download_file(
     range: Annotated[str | None, Header()] = None,
     if_range: Annotated[str | None, Header()] = None,
 ) -> StreamingResponse:
-    with services.db.write() as session:
+    with services.db.read() as session:
         file = service.get_file(session, caller.tenant, file_id)
-        record(session, caller, "file.download", file.id)
+    try:
+        with services.db.write() as session:
+            record(session, caller, "file.download", file.id)
+    except OperationalError:
+        # On a full disk, people have to fetch their results before they can delete them.
+        log.warning("%s downloaded %s, which the audit log could not record", caller.name, file.id)
     return download(services.storage, file, range, if_range)
 
 
 @router.delete("/{file_id}")
 def delete_file(file_id: Name, services: ServicesDep, caller: Authenticated) -> FileDeleted:
     """A batch that uses the file runs on, and its copy is deleted when it ends."""
-    with services.db.write() as session:
-        removal.hide(service.get_file(session, caller.tenant, file_id, lock=True))
-        record(session, caller, "file.delete", file_id)
+
+    def hide() -> None:
+        with services.db.write() as session:
+            removal.hide(service.get_file(session, caller.tenant, file_id, lock=True))
+            record(session, caller, "file.delete", file_id)
+
+    try:
+        hide()
+    except OperationalError as error:
+        if getattr(error.orig, "sqlite_errorcode", None) != sqlite3.SQLITE_FULL:
+            raise
+        removal.make_room(services, caller.tenant, file_id)
+        hide()
     removal.remove(services, file_id)
     services.broker.wake(Task.CLEAN_UP)
     return FileDeleted(id=file_id)

@@ -11,21 +11,27 @@ from app.batches.lifecycle import Status
 from app.batches.models import Batch
 from app.db import NOW
 from app.files.models import File
-from app.files.service import erase
+from app.files.service import erase, get_file
 from app.services import Services
 
 # A batch that was accepted gets to read its input, even if the file is deleted at once.
-_REMOVABLE: tuple[ColumnElement[bool], ...] = (
-    File.expires_at <= NOW,
-    ~exists().where(
-        Batch.input_file_id == File.id, Batch.status == Status.VALIDATING, Batch.retry_of.is_(None)
-    ),
+_IS_AWAITED = exists().where(
+    Batch.input_file_id == File.id, Batch.status == Status.VALIDATING, Batch.retry_of.is_(None)
 )
+_REMOVABLE: tuple[ColumnElement[bool], ...] = (File.expires_at <= NOW, ~_IS_AWAITED)
 
 
 def hide(file: File) -> None:
     file.expires_at = 0
     file.idempotency_key = None
+
+
+def make_room(services: Services, tenant: str, file_id: str) -> None:
+    """Erase a file's content ahead of its row, since a full disk cannot even record a deletion."""
+    with services.db.read() as session:
+        file = get_file(session, tenant, file_id)
+        if session.scalar(select(File.id).where(File.id == file_id, ~_IS_AWAITED)):
+            services.storage.delete_folder(file.folder)
 
 
 def removable(session: Session, limit: int) -> list[str]:

@@ -13,6 +13,7 @@ from app.dependencies import ServicesDep
 from app.errors import ApiError, Unauthenticated
 from app.keys.caller import LOCAL_CALLER, Caller
 from app.keys.local import foreign_cause, is_loopback
+from app.keys.rate import CallRates
 from app.keys.ring import find_caller, has_keys
 from app.services import Services
 
@@ -33,7 +34,13 @@ def authenticate(
     raise Unauthenticated
 
 
-Authenticated = Annotated[Caller, Depends(authenticate)]
+async def _within_rate(request: Request, caller: Annotated[Caller, Depends(authenticate)]) -> Caller:
+    if caller.key_id:
+        request.app.state.call_rates.count(caller.key_id)
+    return caller
+
+
+Authenticated = Annotated[Caller, Depends(_within_rate)]
 
 
 async def _require_operator(caller: Authenticated) -> Caller:
@@ -67,7 +74,8 @@ def check_listen(services: Services, host: str) -> None:
 
 
 def protect(app: FastAPI, services: Services) -> None:
-    """While there are no keys, refuse whatever comes from a web page or another machine."""
+    """Limit each key's calls. While there is none, refuse web pages and other machines."""
+    app.state.call_rates = CallRates(services.settings.max_calls_per_minute)
     app.add_middleware(_LocalOnly, services=services)
 
 

@@ -3,7 +3,7 @@
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from app.batches.models import Batch
+from app.batches.models import BYTES_PER_TOKEN, Batch
 from app.contract.backlog import count_batches, queued_tokens
 from app.db import NOW
 from app.errors import ApiError
@@ -29,10 +29,7 @@ def storage_room(session: Session, caller: Caller) -> int | None:
     """The bytes that the caller may still upload, or None for any number. Raises at none."""
     if caller.quotas.stored_bytes is None:
         return None
-    stored = select(func.sum(File.bytes)).where(
-        File.tenant == caller.tenant, File.ready, File.expires_at > NOW
-    )
-    room = caller.quotas.stored_bytes - int(session.scalar(stored) or 0)
+    room = caller.quotas.stored_bytes - _stored_bytes(session, caller.tenant)
     if room <= 0:
         raise _storage_full(caller)
     return room
@@ -43,6 +40,27 @@ def check_storage(session: Session, caller: Caller, size: int) -> None:
     room = storage_room(session, caller)
     if room is not None and size > room:
         raise _storage_full(caller)
+
+
+def unpacking_room(session: Session, caller: Caller, size: int) -> int | None:
+    """The most that an uploaded file of `size` bytes may unpack to, or None for any amount."""
+    quotas, rooms = caller.quotas, []
+    if quotas.stored_bytes is not None:
+        rooms.append(size + quotas.stored_bytes - _stored_bytes(session, caller.tenant))
+    if quotas.queued_tokens is not None:
+        held = queued_tokens(session, Batch.tenant == caller.tenant)
+        rooms.append((quotas.queued_tokens - held) * BYTES_PER_TOKEN)
+    return max(size, min(rooms)) if rooms else None
+
+
+def _stored_bytes(session: Session, tenant: str) -> int:
+    files = select(func.sum(File.bytes)).where(
+        File.tenant == tenant, File.ready, File.expires_at > NOW
+    )
+    unpacked = select(func.sum(Batch.extra_bytes)).where(
+        Batch.tenant == tenant, Batch.input_key.is_not(None)
+    )
+    return int(session.scalar(files) or 0) + int(session.scalar(unpacked) or 0)
 
 
 def _storage_full(caller: Caller) -> ApiError:

@@ -33,7 +33,7 @@ def readiness(services: ServicesDep) -> Readiness:
     """Work can be accepted. That takes only the database and the file store, or else a 503."""
     down = sorted(part for part, up in check_parts(services).items() if not up)
     if any(part in ESSENTIAL for part in down):
-        raise ApiError(503, f"No answer from: {', '.join(down)}.", code="not_ready")
+        raise ApiError(503, f"Unavailable or full: {', '.join(down)}.", code="not_ready")
     return Readiness(down=down)
 
 

@@ -4,7 +4,7 @@ Bytes pass through three stages, each in bounded memory: `unpacking` (compressio
 `text` (encodings, line endings) and `framing` (where each value starts and ends).
 """
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Protocol
@@ -23,11 +23,27 @@ class Readable(Protocol):
 
 
 def read_values(
-    stream: Readable, limits: Limits, scratch: Path | None = None
+    stream: Readable,
+    limits: Limits,
+    scratch: Path | None = None,
+    on_progress: Callable[[int], None] = lambda _: None,
 ) -> Generator[Row | Problem, None, None]:
-    """Each value with its line, and each problem, in file order. Content never raises."""
-    with closing(unpacked(_chunks(stream), limits.max_file_bytes, scratch)) as content:
-        yield from Framer(utf8_text(content), limits).rows()
+    """Each value with its line, and each problem, in file order. Content never raises.
+
+    `on_progress` is told the unpacked size so far, also where no value comes for long. It may raise.
+    """
+    size = 0
+
+    def reported(chunks: Iterator[bytes], counts: bool) -> Iterator[bytes]:
+        nonlocal size
+        for chunk in chunks:
+            size += len(chunk) * counts
+            on_progress(size)
+            yield chunk
+
+    packed = reported(_chunks(stream), counts=False)
+    with closing(unpacked(packed, limits.max_file_bytes, scratch)) as content:
+        yield from Framer(utf8_text(reported(content, counts=True)), limits).rows()
 
 
 def _chunks(stream: Readable) -> Iterator[bytes]:

@@ -14,8 +14,8 @@ from slackwater._reading.values import parse
 # What holds no data between values: white space (Unicode's too), the byte-order marks of joined
 # files, DOS's end-of-file mark and the separator of RFC 7464.
 _INVISIBLE = "\x85\xa0\u200b\u2028\u2029\u3000\ufeff"
-_GAP = re.compile(rb"[\s\x1a\x1e]+|" + "|".join(_INVISIBLE).encode())
 # Repeats are bounded because the regex engine keeps a frame for each.
+_GAP = re.compile(rb"(?:[\s\x1a\x1e]+|%b){1,1024}" % "|".join(_INVISIBLE).encode())
 _UP_TO_BRACKET = re.compile(rb'[^"{}\[\]]*(?:"[^"\\\n]*"[^"{}\[\]]*){0,256}')
 _INSIDE_STRING = re.compile(rb'[^"\\\n]*(?:\\.[^"\\\n]*){0,256}')
 # A line that can start a value: not a closing bracket, and not a key of the value before.

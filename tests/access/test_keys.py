@@ -1,13 +1,18 @@
 import dataclasses
+import gzip
+import json
 
 import pytest
 from fastapi.testclient import TestClient
 
 from app.api import create_app
+from app.backends.registry import list_backends, register, save_models
 from app.keys.auth import ListenRefused, check_listen
 from app.keys.local import foreign_cause
+from app.keys.rate import CallRates
 from app.keys.ring import KeyRing
 from tests.support.policy import CONTRACT, KEYS, As, ok, refused
+from workers.ingest import ingest
 
 FROM_THE_ENVIRONMENT = "a-long-enough-operator-secret"
 
@@ -167,3 +172,34 @@ def test_a_web_page_cannot_drive_a_service_without_keys(http):
     boss = As(http).new_key("boss", operator=True)
     for headers in foreign:
         assert len(ok(http.get(KEYS, headers=headers | boss.headers))["data"]) == 1
+
+
+def test_a_key_that_calls_too_often_is_told_to_wait_and_others_are_not(boss, http):
+    user, now = boss.new_key("user"), 0
+    http.app.state.call_rates = CallRates(per_minute=2, clock=lambda: now)
+    ok(user.get("/v1/files"))
+    ok(user.get("/v1/batches"))
+    refused(reply := user.get("/v1/files"), 429, "rate_limit_exceeded")
+    ok(boss.get("/v1/files"))
+    now += int(reply.headers["Retry-After"])
+    ok(user.get("/v1/files"))
+
+
+@pytest.mark.parametrize("quotas", [{"stored_bytes": 30_000}, {"queued_tokens": 7_500}])
+def test_quotas_count_a_file_as_it_is_unpacked(boss, services, quotas):
+    user = boss.new_key("user", tenant="a", quotas=quotas)
+    register(services.db, "a=http://a.invalid")
+    with services.db.read() as session:
+        [backend] = list_backends(session)
+    save_models(services.db, backend, {"m": {}})
+    line = {"custom_id": "a", "body": {"model": "m", "prompt": "x" * 20_000}}
+    file = ok(user.upload(gzip.compress(json.dumps(line).encode())))
+
+    def validated():
+        wanted = {"input_file_id": file["id"], "completion_window": "24h"}
+        batch = ok(user.post("/v1/batches", endpoint="/v1/completions", **wanted))
+        ingest(services, batch["id"], lambda: False)
+        return ok(user.get(f"/v1/batches/{batch['id']}"))
+
+    assert validated()["status"] == "in_progress"
+    assert [error["code"] for error in validated()["errors"]["data"]] == ["quota_exceeded"]

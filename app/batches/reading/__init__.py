@@ -7,6 +7,7 @@ request, `repeats` finds ids that are used twice, and `reader` joins them.
 from app.batches.reading.endpoints import ENDPOINTS, canonical_endpoint, engine_path
 from app.batches.reading.envelope import Request, ServedModels
 from app.batches.reading.reader import read_requests
+from app.batches.reading.strays import StraySettings
 from slackwater._reading import Readable
 from slackwater._reading.limits import Limits
 from slackwater._reading.problems import Problem, ProblemList
@@ -19,6 +20,7 @@ __all__ = [
     "Readable",
     "Request",
     "ServedModels",
+    "StraySettings",
     "canonical_endpoint",
     "engine_path",
     "read_requests",

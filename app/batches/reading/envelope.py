@@ -1,7 +1,7 @@
 """What a JSON value must hold to be a request, and the one form that it is given."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ import orjson
 
 from app.batches.reading.bodies import normalised
 from app.batches.reading.endpoints import ENDPOINTS, canonical_endpoint, endpoint_implied_by
+from app.batches.reading.strays import stray_settings
 from slackwater._reading.problems import Problem, Refusal, quoted
 from slackwater._reading.values import kind_of, parse
 
@@ -30,6 +31,7 @@ class Request:
     body: dict[str, Any]
     body_json: bytes
     """`body` as compact UTF-8 on one line."""
+    stray_settings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +43,8 @@ class ServedModels:
     """Those that the caller's key may use, and the only ones that a message lists. None is all."""
     roots: Mapping[str, str] = field(default_factory=dict)
     """Equal for those names that are known to mean one model."""
+    doubts: Sequence[str] = ()
+    """For each backend whose models are unknown, a sentence that says why."""
 
     def resolve(self, name: str | None) -> str:
         if name is None:
@@ -57,7 +61,7 @@ class ServedModels:
             message = f"This key may not use the model {subject}. {self._listing()}"
             raise Refusal("model_not_allowed", message, "body.model")
         message = f"No backend serves the model {subject}. {self._listing()}"
-        raise Refusal("model_not_found", message, "body.model")
+        raise Refusal("model_not_found", " ".join([message, *self.doubts[:3]]), "body.model")
 
     def _usable(self) -> list[str]:
         return sorted(name for name in self.names if self.allowed is None or name in self.allowed)
@@ -93,7 +97,7 @@ class Envelopes:
         model = self._models.resolve(model or None) if self._models else model or None
         if model is not None:
             body["model"] = model
-        return Request(line, custom_id, endpoint, model, body, _encoded(body))
+        return Request(line, custom_id, endpoint, model, body, _encoded(body), stray_settings(row, body))
 
     def _body_of(self, row: dict[str, Any]) -> dict[str, Any]:
         body = row.get("body")

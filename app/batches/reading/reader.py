@@ -1,7 +1,7 @@
 """From a stream of bytes to requests and problems."""
 
 import tempfile
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from pathlib import Path
 
@@ -21,18 +21,20 @@ def read_requests(
     models: ServedModels | None = None,
     limits: Limits = _DEFAULT_LIMITS,
     scratch: Path | None = None,
+    on_progress: Callable[[int], None] = lambda _: None,
 ) -> Generator[Request | Problem, None, None]:
     """Each request in file order, and each problem. Content never raises; the stream may.
 
     The file is good only if the iterator ends without a problem: repeated ids come last.
     `endpoint` is one of ENDPOINTS, or None to take it from the file. Without `models`, any model
-    passes. `scratch` is a folder for temporary files, which leave no name behind.
+    passes. `scratch` is a folder for temporary files, which leave no name behind. `on_progress`
+    is as for `read_values`.
     """
     envelopes = Envelopes(endpoint, models, limits.max_depth)
     count = 0
     with (
         tempfile.TemporaryFile(dir=scratch) as ids,
-        closing(read_values(stream, limits, scratch)) as rows,
+        closing(read_values(stream, limits, scratch, on_progress)) as rows,
     ):
         finder = RepeatFinder(ids)
         for count, row in enumerate(rows, 1):
