@@ -109,7 +109,9 @@ class _Source:
         self._step.check()
         self._unpacked_bytes, room = unpacked_bytes, self._step.batch.max_unpacked_bytes
         if room is not None and unpacked_bytes > room:
-            message = f"Unpacked, the file is larger than the {room:,} bytes left in the key's quota."
+            message = (
+                f"Unpacked, the file is larger than the {room:,} bytes left in the key's quota."
+            )
             raise Refusal("quota_exceeded", message)
 
 

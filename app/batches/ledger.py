@@ -7,7 +7,7 @@ then their requests. Dispatchers claim side by side, and take turns only to comm
 """
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -26,6 +26,7 @@ from app.batches.outcomes import Outcome
 from app.batches.results import within
 from app.broker import Task
 from app.db import NOW, Database, now
+from app.history.store import add_answers
 from app.services import Services
 
 # A claim stops growing at this size, so that a file of images fits in memory like one of text.
@@ -306,8 +307,11 @@ def commit(
             moment = now(session)
             changed = select(Batch).where(Batch.id.in_(changes)).order_by(Batch.number)
             batches = session.scalars(changed.with_for_update(key_share=True)).all()
+            before = _answered(batches)
             for batch in batches:
                 _apply(session, lease, batch, changes[batch.id], stored[batch.id], moment)
+            if added := _answered(batches) - before:
+                add_answers(session, lease.backend.name, moment, added)
     except LeaseLost:
         for batch_id in changes:
             tidying.discard_late_writes(services, batch_id)
@@ -317,6 +321,14 @@ def commit(
             services.broker.wake(Task.FINALIZE, batch.id)
         elif batch.status in ENDED:
             tidying.discard_late_writes(services, batch.id)
+
+
+def _answered(batches: Sequence[Batch]) -> Counter[str]:
+    return Counter(
+        answers=sum(batch.completed for batch in batches),
+        input_tokens=sum(batch.input_tokens for batch in batches),
+        output_tokens=sum(batch.output_tokens for batch in batches),
+    )
 
 
 def _apply(

@@ -3,7 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from app.batches.reading import Problem, ProblemList, Readable, Request, StraySettings, read_requests
+from app.batches.reading import (
+    Problem,
+    ProblemList,
+    Readable,
+    Request,
+    StraySettings,
+    read_requests,
+)
 from app.check.report import LISTED, Report
 
 # Without a server any name passes, and a file could have another on each line.

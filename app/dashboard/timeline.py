@@ -93,7 +93,8 @@ def timeline(session: Session, backend: str, since: str) -> Timeline:
     ):
         index = min(number - start // width, count - 1)
         points[index].update(sums)
-        by_reason[reason][index].update(sums)
+        if reason:
+            by_reason[reason][index].update(sums)
         parts.append(Part(reason, loaded, sums))
 
     counts = counts_by_backend(session, span.covers(Bucket) & (Bucket.backend == backend))

@@ -37,8 +37,7 @@ class Output:
 
     generated_tokens: int = 0
     answers: int = 0
-    input_tokens: int = 0
-    output_tokens: int = 0
+    """Only a sign of work. The ledger records answers and their tokens, as it saves them."""
     wasted_tokens: int = 0
 
 
@@ -89,6 +88,7 @@ class Recorder:
         status, totals = self._governor.status(), self._read_totals()
         figures = {name: total - self._totals[name] for name, total in totals.items()}
         loaded = bool(self._was_open or status.open_sequences or any(figures.values()))
+        del figures["answers"]
         self._noted_at, self._totals, self._was_open = moment, totals, status.open_sequences > 0
 
         if self._by_plugin != (status.sight is Sight.PLUGIN):

@@ -67,6 +67,7 @@ def impact_of(backend: str | None, parts: Iterable[Part], counts: Sequence[Count
                 code=code, kind=kind_of(code), message=in_words(code), seconds=round(seconds, 1)
             )
             for code, seconds in reasons.most_common()
+            if code
         ],
     )
 

@@ -52,6 +52,16 @@ def add(session: Session, backend: str, stretches: Iterable[Stretch]) -> None:
     _add_rows(session, Bucket, buckets)
 
 
+def add_answers(
+    session: Session, backend: str, moment: float, figures: Mapping[str, float]
+) -> None:
+    """Call it in the transaction that saves them, so that a crash cannot part the two.
+
+    They take no time, and so have no reason.
+    """
+    add(session, backend, [Stretch(moment - 0.001, moment, "", True, figures)])
+
+
 def _add_rows(session: Session, table: type[Base], rows: _Rows) -> None:
     if not rows:
         return

@@ -34,7 +34,9 @@ def authenticate(
     raise Unauthenticated
 
 
-async def _within_rate(request: Request, caller: Annotated[Caller, Depends(authenticate)]) -> Caller:
+async def _within_rate(
+    request: Request, caller: Annotated[Caller, Depends(authenticate)]
+) -> Caller:
     if caller.key_id:
         request.app.state.call_rates.count(caller.key_id)
     return caller

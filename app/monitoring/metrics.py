@@ -131,7 +131,8 @@ def _history(session: Session, backends: list[str]) -> Iterator[Metric]:
     groups = (Sample.backend, Sample.reason, Sample.loaded)
     for (backend, reason, loaded), sums in sums_by(session, condition, *groups):
         totals[backend, loaded].update(sums)
-        reasons[backend, reason] += sums["seconds"]
+        if reason:
+            reasons[backend, reason] += sums["seconds"]
     for labels, seconds in reasons.items():
         time.add_metric(labels, seconds)
     yield time

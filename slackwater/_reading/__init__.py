@@ -30,7 +30,7 @@ def read_values(
 ) -> Generator[Row | Problem, None, None]:
     """Each value with its line, and each problem, in file order. Content never raises.
 
-    `on_progress` is told the unpacked size so far, also where no value comes for long. It may raise.
+    `on_progress` is told the unpacked size so far, even where no value comes. It may raise.
     """
     size = 0
 

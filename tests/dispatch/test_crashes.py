@@ -34,6 +34,7 @@ def test_no_line_is_lost_or_doubled_by_kill_9_or_a_restart_of_the_backend(tmp_pa
 
         batch = stack.wait(batch_id)
         assert batch["request_counts"] == {"total": 150, "completed": 150, "failed": 0}
+        assert stack.http.get("/slackwater/v1/report").json()["total"]["answers"] == 150
         results = stack.lines(batch_id)
         answers = {one["custom_id"]: one["response"]["body"]["choices"] for one in results}
         assert len(results) == len(answers) == len(lines)

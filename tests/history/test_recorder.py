@@ -53,13 +53,13 @@ def backend(services):
 async def test_chat_is_split_by_whether_the_engine_had_batch_work(backend):
     await backend.run(4, "no_work", ttft=(0.1, 0.1), tpot=(0.02, 0.02))
     await backend.run(6, "chat_active", ttft=(0.12, 0.1), tpot=(0.022, 0.02), open_sequences=3)
-    backend.output.output_tokens, backend.output.answers = 500, 5
+    backend.output.wasted_tokens = 500
     impact = await backend.impact()
     alone, beside = impact.chat_without_batch, impact.chat_with_batch
     assert (alone.seconds, alone.ttft_seconds, alone.tpot_seconds) == pytest.approx((4, 0.1, 0.02))
     assert (beside.seconds, beside.ttft_seconds) == pytest.approx((6, 0.12))
     assert (impact.ttft_slowdown, impact.tpot_slowdown) == pytest.approx((1.2, 1.1))
-    assert (impact.output_tokens, impact.answers, impact.chat.estimated) == (500, 5, True)
+    assert (impact.wasted_tokens, impact.chat.estimated) == (500, True)
     assert [(one.code, one.seconds) for one in impact.reasons[:2]] == [
         ("chat_active", 6),
         ("idle", 4),
@@ -133,11 +133,11 @@ async def test_what_could_not_be_saved_is_saved_later_and_once(backend, monkeypa
 
     with monkeypatch.context() as broken:
         broken.setattr(store, "add", refuse)
-        backend.output.answers = 7
+        backend.output.wasted_tokens = 7
         await backend.run(3, open_sequences=1)
     await backend.run(2)
     impact = await backend.impact()
-    assert (impact.answers, impact.watched_seconds) == (7, 5)
+    assert (impact.wasted_tokens, impact.watched_seconds) == (7, 5)
     assert caplog.text.count("Could not save the history") == 1
 
 

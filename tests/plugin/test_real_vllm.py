@@ -4,8 +4,6 @@ It is installed from the checkout's git URL, so these tests see only what has be
 """
 
 import json
-import os
-import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -16,7 +14,7 @@ import pytest
 
 from slackwater import submit_batch
 from tests.support.real_vllm import ROOT, real_vllm
-from tests.support.stack import Stack, chat_lines, free_port, jsonl, spawn, wait_until
+from tests.support.stack import Stack, chat_lines, jsonl, wait_until
 
 pytestmark = [pytest.mark.real_vllm, pytest.mark.timeout(600)]
 

@@ -11,6 +11,7 @@ from app.batches.models import Batch, Request, State
 from app.batches.outcomes import Answer, token_counts
 from app.batches.results import read_results
 from app.batches.view import describe
+from app.history.report import impact_report
 from tests.support.ledger import seed_batch
 from workers.reconcile import Reconciler
 
@@ -238,3 +239,16 @@ def test_an_illegal_move_raises_and_changes_nothing(status):
 )
 def test_usage_is_read_from_any_reply(usage, counts):
     assert token_counts({"usage": usage}) == counts
+
+
+def test_the_report_counts_each_saved_answer_once_whatever_becomes_of_the_dispatcher(services):
+    seed_batch(services, [{"model": "m"}] * 3)
+    lease = lease_on(services, "a")
+    answer = Answer(200, {"usage": {"prompt_tokens": 5, "completion_tokens": 2}}, "id")
+    done = [ledger.Finished(one, answer) for one in claim(services, lease, 2)]
+    for _ in range(2):
+        ledger.commit(services, lease, done)
+    with services.db.read() as session:
+        total = impact_report(session, "1h").total
+    assert (total.answers, total.input_tokens, total.output_tokens) == (2, 10, 4)
+    assert total.reasons == []

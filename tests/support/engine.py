@@ -179,7 +179,9 @@ class SimEngine:
             [card] = json.loads((await handler(request)).body)["data"]
             return web.json_response({"data": [card, card | {"id": self.alias, "root": "other"}]})
         if self.alias:
-            request._read_bytes = raw.replace(*(f'"{m}"'.encode() for m in (self.alias, self.model)))
+            request._read_bytes = raw.replace(
+                *(f'"{m}"'.encode() for m in (self.alias, self.model))
+            )
         if request.method != "POST" or path in TOKENIZER_ROUTES:
             return await handler(request)
 

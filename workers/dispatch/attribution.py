@@ -115,7 +115,7 @@ class Attribution:
         self._open_cases = Counter((one.queue, one.claim.lane) for one in self._cases)
 
     def give_back(self, ticket: Ticket) -> None:
-        """Return any ticket to the ledger now. If it may have crashed the engine, it is a suspect."""
+        """Return any ticket to the ledger now. One that may have caused a crash is a suspect."""
         case = self._cases.pop(ticket, None)
         if case is None or not case.may_be_a_crash:
             self.outbox.give_back(ticket)

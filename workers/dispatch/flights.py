@@ -55,6 +55,10 @@ class _Probe:
     """Set while the governor counts it as open."""
     deadline: asyncio.Timeout | None = None
 
+    def postpone(self, seconds: float) -> None:
+        if self.deadline and not self.deadline.expired():
+            self.deadline.reschedule(asyncio.get_running_loop().time() + seconds)
+
 
 @dataclass(eq=False)
 class Flights:
@@ -190,9 +194,8 @@ class Flights:
         for work in self.governor.held():
             if flight := self._open.get(work):
                 flight.held_seconds += now - max(self._enforced_at, flight.opened_at)
-            elif (probe := self._probes.get(work)) and probe.deadline:
-                if not probe.deadline.expired():
-                    probe.deadline.reschedule(asyncio.get_running_loop().time() + self._patience())
+            elif probe := self._probes.get(work):
+                probe.postpone(self._patience())
         self._enforced_at = now
         if self._open and now - max(self._heard_at, self.watch.moved_at) > self._patience():
             self._found_hang()
@@ -310,8 +313,6 @@ class Flights:
         totals = self.outbox.output
         totals.generated_tokens += unstreamed
         totals.answers += 1
-        totals.input_tokens += prompt
-        totals.output_tokens += output
         self.backlog.settle(now, ticket, prompt or flight.work.prompt_tokens, output)
         self.outbox.finish(ticket, answer)
 

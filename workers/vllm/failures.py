@@ -98,8 +98,8 @@ def from_reply(status: int, reply: Any, *, seconds: float = 0.0, retry_after: st
     if status in _TIMED_OUT and not isinstance(reply, dict):
         # vLLM answers in JSON, and has no such timeout.
         message = (
-            f"A proxy answered {status} after {seconds:.0f} s without a byte from the engine. Raise "
-            "its idle timeout above the time that the longest answer takes."
+            f"A proxy answered {status} after {seconds:.0f} s without a byte from the engine. "
+            "Raise its idle timeout above the time that the longest answer takes."
         )
     refused_by_proxy = status == HTTPStatus.BAD_GATEWAY and seconds < _PROXY_REFUSAL_SECONDS
     if status in _OVERLOADED or refused_by_proxy:

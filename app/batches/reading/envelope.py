@@ -97,7 +97,9 @@ class Envelopes:
         model = self._models.resolve(model or None) if self._models else model or None
         if model is not None:
             body["model"] = model
-        return Request(line, custom_id, endpoint, model, body, _encoded(body), stray_settings(row, body))
+        return Request(
+            line, custom_id, endpoint, model, body, _encoded(body), stray_settings(row, body)
+        )
 
     def _body_of(self, row: dict[str, Any]) -> dict[str, Any]:
         body = row.get("body")
