@@ -73,8 +73,8 @@ async def compare(
 def _bodies(
     server: Server, arm: Arm, plan: Plan, lines: Iterator[tuple[int, int]]
 ) -> Iterator[loads.Body]:
-    # A seed is among the fields that rule out a resume.
-    more: loads.Body = {} if plan.batch.resumable else {"seed": 0}
+    # A seed rules out a resume. With a temperature, it would also crash vLLM on a CPU.
+    more: loads.Body = {} if plan.batch.resumable else {"seed": 0, "temperature": 0}
     if arm.kind == "plugin-schema":
         more["response_format"] = _LONG_LIST
     for lengths in lines:
