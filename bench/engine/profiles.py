@@ -73,7 +73,7 @@ H100 = Profile(
     noise=0.04,
 )
 
-# Fitted to the steps of the real server in `docs/benchmarks.md`.
+# Fitted to the steps of a real vLLM: 12 layers of SmolLM2-135M, in float32, on one core.
 CPU = Profile(
     step_seconds=0.027,
     prefill_token_seconds=0.00135,
