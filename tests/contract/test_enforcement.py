@@ -222,6 +222,8 @@ def test_background_gets_its_share_under_endless_batch_work(stack, boss, engine)
 def test_fcfs_keeps_the_order_of_arrival(stack, boss, engine, tenants):
     contract = "classes: {batch: {priority: 10, order: fcfs, limits: {open_requests: 1}}}"
     make_live(boss, stack, contract)
+    # Cancelled requests of the test before can reach the engine late, but not after that line.
+    engine.requests.clear()
     with hanging(engine):
         wait(tenants[1], ok(tenants[1].submit(lines("first", 30))), "in_progress")
         second = wait(tenants[0], ok(tenants[0].submit(lines("second", 3))), "in_progress")

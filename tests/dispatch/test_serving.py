@@ -80,7 +80,7 @@ def test_a_rejected_or_refused_line_fails_only_itself(rig):
     lines = rig.run(bodies)
     assert [line["response"]["status_code"] for line in lines] == [200, 400, 400, 400, 400, 200]
     assert lines[3]["response"]["body"]["error"]["code"] == "media_url_not_allowed"
-    assert len(rig.sent) == 5
+    assert len(rig.sent) == 2 + 3 * 2, "what the engine rejects is tried twice"
 
 
 def test_fcfs_sends_batches_by_age_and_each_in_file_order(rig):

@@ -52,7 +52,9 @@ def test_each_request_goes_once_and_as_it_was_written(services):
         with chatting(engine):
             lines = rig.run(bodies)
         rig.assert_answered(lines, bodies)
-        assert [seen.body for seen in rig.sent] == [body | {"priority": 10} for body in bodies]
+        # Each has a connection of its own, so they can pass each other on the way.
+        expected = [body | {"priority": 10} for body in bodies]
+        assert sorted((seen.body for seen in rig.sent), key=expected.index) == expected
         others = {seen.headers["x-request-id"].split("-")[1] for seen in engine.requests}
         assert others <= {"batch", "settings"}
         assert (sight(rig), rig.status["warnings"]) == ("plugin", [])

@@ -47,13 +47,13 @@ def request_rows(services):
 def test_an_ingest_that_was_stopped_starts_again(rig, services):
     rig.add_backend()
     rig.create(chat_lines(10))
-    ingest.ingest(services, rig.http.get("/v1/batches").json()["first_id"], after(8))
+    ingest.ingest(services, rig.http.get("/v1/batches").json()["first_id"], after(10))
     assert (request_rows(services), rig.claim()) == (6, [])
     rig.work()
     assert [claim.custom_id for claim in rig.claim()] == [f"r{n}" for n in range(10)]
 
 
-@pytest.mark.parametrize("frozen_at", [5, 10])
+@pytest.mark.parametrize("frozen_at", [7, 12])
 def test_a_frozen_ingest_cannot_harm_its_successor(rig, services, frozen_at):
     def take_over():
         ingest.ingest(services, batch_id, lambda: pytest.fail("the lease was still held"))

@@ -15,6 +15,7 @@ from openai.types.chat import ChatCompletion
 
 from app import embedded
 from app.broker import Broker
+from tests.support.dispatching import is_line
 from tests.support.engine import SimEngine
 from tests.support.stack import (
     Stack,
@@ -115,17 +116,17 @@ def test_an_interrupted_run_is_carried_on_by_the_same_command(tmp_path):
         command += ["--backend", engine.url, "--data-dir", "data"]
         return subprocess.Popen(command, cwd=tmp_path, env=clean_environment(), text=True, **pipes)
 
-    def hang_from_the_fifth(_):
-        engine.hang = len(engine.requests) >= 4
+    def hang_after_the_first_line(seen):
+        engine.hang = is_line(seen)
 
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     (tmp_path / "in.jsonl").write_bytes(jsonl(chat_lines(12)))
     (tmp_path / "app").mkdir()
     (tmp_path / "app" / "__init__.py").write_text("raise RuntimeError('the user\\'s own app')")
-    with SimEngine(intercept=hang_from_the_fifth) as engine:
+    with SimEngine(intercept=hang_after_the_first_line) as engine:
         with start() as first:
             try:
-                wait_until(lambda: len(engine.requests) > 6 or first.poll() is not None, 90)
+                wait_until(lambda: len(engine.requests) > 7 or first.poll() is not None, 90)
                 children = descendants(first.pid)
             finally:
                 first.send_signal(signal.SIGINT)

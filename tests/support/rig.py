@@ -62,7 +62,7 @@ class Rig:
         ]
 
     def answer(self, claims, status=200, **body):
-        body = body or {"choices": [{"finish_reason": "stop"}]}
+        body = body or {"choices": [{"message": {"content": "Yes."}, "finish_reason": "stop"}]}
         done = [ledger.Finished(claim, Answer(status, body, "req")) for claim in claims]
         ledger.commit(self.services, self.lease, done)
 

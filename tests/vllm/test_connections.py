@@ -38,7 +38,7 @@ async def talking_to(reply, *, hang_up=False, key=None, path=""):
 
 
 async def ask(client):
-    return await client.post("/v1/x", {}, None, "id")
+    return await client._ask("/v1/x", {})
 
 
 @pytest.mark.parametrize("reply", [SIZED, CHUNKED, b"HTTP/1.1 103 Early Hints\r\n\r\n" + SIZED])

@@ -42,7 +42,7 @@ def _quoting(trouble: Trouble, failure: Failure, api_key: str | None) -> Trouble
     """Every tenant sees this, so the failure must be that of a request of our own."""
     if failure.status is None:
         return trouble
-    if failure.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+    if failure.unauthorized:
         trouble = _UNAUTHORIZED
     said = failure.message.replace(api_key, "[key]") if api_key else failure.message
     said = "".join(filter(str.isprintable, " ".join(said.split())[:_QUOTED_CHARACTERS]))

@@ -31,7 +31,8 @@ async def send_control(client: Client, path: str, model: str, priority: int | No
     try:
         await send(path)
     except Failure as failure:
-        if failure.kind is Kind.REJECTED:
+        # vLLM asks for its key on some routes only, so a wrong key would pass on another.
+        if failure.kind is Kind.REJECTED and not failure.unauthorized:
             # If the model works on another route, the lines ask for something that it cannot do.
             for other in BASIC_REQUESTS:
                 if other != path:

@@ -87,6 +87,10 @@ class Failure(Exception):
         return self.status in _OVERLOADED
 
     @property
+    def unauthorized(self) -> bool:
+        return self.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+
+    @property
     def refuses_priority(self) -> bool:
         return _PRIORITY_REFUSAL.match(self.message) is not None
 
