@@ -1,5 +1,6 @@
 """On a full disk, people can still fetch and delete their files."""
 
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -17,7 +18,7 @@ def volume(tmp_path):
 
 @pytest.fixture
 def settings(settings, volume):
-    return replace(settings, data_dir=volume.path)
+    return replace(settings, data_dir=shutil.copytree(settings.data_dir, volume.path / "data"))
 
 
 def test_a_full_disk_shows_and_allows_downloads_and_deletes(http, volume):
