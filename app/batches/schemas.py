@@ -77,7 +77,7 @@ class Additions(BaseModel):
     warnings: list[str]
     truncated: int = Field(description="Answers that hit their token limit.")
     empty: int = Field(description="Answers with neither text nor a tool call.")
-    resumed: int = Field(description="Answers that were paused for chat, and continued.")
+    resumed: int = Field(description="Answers that were paused, and then continued.")
     wasted_tokens: int
     common_errors: list[ErrorGroup]
     validation_errors: int = Field(description="The total. `errors` lists the first 100.")

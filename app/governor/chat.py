@@ -84,6 +84,8 @@ class Chat:
         """Uncached prompt tokens of recent chats."""
         self.ttfts: deque[float] = deque(maxlen=100)
         self.ttfts_alone: deque[float] = deque(maxlen=100)
+        self.proved = False
+        """Whether there is evidence of chat. Without it, nothing is added to the totals."""
         self.ttft_total = self.tpot_total = Latency()
         self.gap = Mean(RECENT)
         """Chat's time per token."""
@@ -137,7 +139,11 @@ class Chat:
         # A chat that was answered quickly cannot have met all of the delay.
         alone = max(ttft - our_delay, ttft / 4)
         self.ttfts_alone.append(alone)
-        self.ttft_total = self.ttft_total.plus(ttft, alone, count)
+        self.report_ttft(ttft, alone, count)
+
+    def report_ttft(self, ttft: float, alone: float, count: int) -> None:
+        if self.proved:
+            self.ttft_total = self.ttft_total.plus(ttft, alone, count)
 
     @property
     def all_announced(self) -> bool:
@@ -169,7 +175,7 @@ class Chat:
         alone = gap * fixed / (fixed + ours)
         self.gap_alone.add(alone, steps, elapsed)
         self.usual_gap_alone.add(alone, steps, elapsed)
-        if not self.all_announced:
+        if self.proved and not self.all_announced:
             self.tpot_total = self.tpot_total.plus(gap, alone, steps)
 
 

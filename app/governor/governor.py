@@ -87,7 +87,7 @@ class Governor:
             self._backoff.refused(now, flight.sent_at, self._flights.sequences)
         elif ending is Ending.DONE:
             self._done(now, flight, generated)
-        self._close(now, flight)
+        self._close(now, flight, finished=ending is Ending.DONE)
         if ending is not Ending.DONE and flight.upto is None:
             work.cached = 0
             if not work.resumable:
@@ -159,7 +159,7 @@ class Governor:
         seen, chat, blind = self._seen, self._seen.chat, self._sight in BLIND
         gap, alone = chat.gap.value, chat.gap_alone.value
         open_sequences = self._flights.resident_sequences or self._flights.sequences
-        return Status(
+        status = Status(
             reason=self._reason,
             sight=Sight.GATEWAY if seen.chat.all_announced and not blind else self._sight,
             open_sequences=open_sequences,
@@ -171,6 +171,7 @@ class Governor:
             pauses=self._pauses,
             wasted_tokens=self._wasted_tokens,
         )
+        return status if chat.proved else status.without_chat()
 
     @property
     def _step(self) -> float:
@@ -300,7 +301,7 @@ class Governor:
         for work in islice(waiting, timings.limit + 1):
             refused = self._refusal(now)
             if len(flights.by_work) >= timings.limit:
-                refused = refused or (Reason.CHAT_SLOW if timings.slow else Reason.PACING)
+                refused = refused or (Reason.ENGINE_SLOW if timings.slow else Reason.PACING)
             elif self._seen.chat.unanswered:
                 refused = refused or Reason.CHAT_ACTIVE
             if refused:
@@ -320,11 +321,13 @@ class Governor:
         work.first_passed_over = None
         self._flights.add(flight)
         self._seen.census.sent(flight)
+        self._seen.evidence.sent(flight)
         return Start(work) if upto is None else Slice(work, upto)
 
     def _answered(self, now: float, flight: Flight) -> None:
         self._flights.answered(flight, now)
         self._seen.prefilled(flight, now)
+        self._seen.evidence.answered(now, flight)
         self._backoff.accepted(flight.sequences, self._flights.sequences)
 
     def _done(self, now: float, flight: Flight, generated: int) -> None:
@@ -359,10 +362,12 @@ class Governor:
 
     def _withdraw(self, now: float, flight: Flight) -> Pause:
         """Close a slice for a chat's sake. The next first token is then that chat's."""
-        self._flights.remove(flight)
-        self._seen.census.closed(flight, now, queued=True)
+        self._close(now, flight, queued=True)
         return Pause(flight.work)
 
-    def _close(self, now: float, flight: Flight) -> None:
+    def _close(
+        self, now: float, flight: Flight, *, finished: bool = False, queued: bool = False
+    ) -> None:
         self._flights.remove(flight)
-        self._seen.census.closed(flight, now)
+        self._seen.census.closed(flight, now, queued)
+        self._seen.evidence.closed(now, flight, finished)

@@ -6,6 +6,7 @@ from typing import Any
 from app.governor.census import Census
 from app.governor.chat import Chat, Mean
 from app.governor.costs import CostLearner, StepLoad
+from app.governor.evidence import Evidence
 from app.governor.flights import Flight, Flights
 from app.governor.queueing import Queueing
 from app.governor.reserves import Reserves
@@ -30,6 +31,7 @@ class Observer:
         self.reserves = Reserves(learned.get("slots"))
         self.chat = Chat(learned.get("had_chat", False), learned.get("chat_prompts", []))
         self.census = Census()
+        self.evidence = Evidence()
         self.eyes = Eyes()
         self.queue = Queueing()
         self.stored_tokens = 0.0
@@ -81,6 +83,8 @@ class Observer:
         return self._pace * exp(min(0.0, self._own_prefill_at - now) / PACE)
 
     def told(self, now: float, event: ChatEvent) -> None:
+        self.evidence.announced(now)
+        self.chat.proved = True
         if isinstance(event, ChatArrived):
             if not self._expected:
                 self._expected_prefill = 0.0
@@ -100,6 +104,8 @@ class Observer:
         unbroken = last is not None and not restarted and asked_at - last_at < STALE
         self.stored_tokens += window.prefilled + window.generated
 
+        self.evidence.read(now, window, self.flights, asked_at)
+        self.chat.proved = self.evidence.holds(now)
         had_chat = self.census.chat > 0
         arrivals = self.census.count(window, self.flights, asked_at)
         self.eyes.missed(now, self.census.missing > 0 and self._streaming(now))
@@ -168,7 +174,7 @@ class Observer:
                 # Leaving out those who shared a step with our prefill would flatter us.
                 alone = self.costs.first_token(chat.prompt_sizes[0])
                 delayed = alone + self._our_delay(now, had_chat)
-                chat.ttft_total = chat.ttft_total.plus(delayed, alone, surprises)
+                chat.report_ttft(delayed, alone, surprises)
 
     def _our_delay(self, now: float, had_chat: bool, announced: bool = False) -> float:
         """What we add to an arrival's wait: the steps ahead of it, and part of its own."""

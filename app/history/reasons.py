@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from app.governor.policy import EXPLANATIONS, Reason
+from app.governor.policy import BECAUSE_OF_CHAT, EXPLANATIONS, Reason
 
 
 class Kind(StrEnum):
@@ -13,7 +13,7 @@ class Kind(StrEnum):
     TROUBLE = "trouble"
 
 
-_BACK_OFFS = (Reason.CHAT_ACTIVE, Reason.CHAT_SLOW, Reason.CHAT_OVER_BOUND, Reason.OVERLOADED)
+_BACK_OFFS = (*BECAUSE_OF_CHAT, Reason.ENGINE_SLOW, Reason.OVERLOADED)
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(Reason, Kind.WORKING),
     **dict.fromkeys(_BACK_OFFS, Kind.BACK_OFF),

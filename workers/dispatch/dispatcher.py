@@ -229,6 +229,7 @@ class Dispatcher:
             self._governor,
             self._backlog.contract.declaration(name),
             refuses_priority=self._client.refuses_priority,
+            short_of_requests=bool(self._backlog.missing) or self._flights.outbox.full,
             trouble=HUNG if self._flights.hung else common,
             batch_reasons=reasons | dict.fromkeys(self._books.unreadable, _UNREADABLE),
         )

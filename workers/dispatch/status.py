@@ -6,7 +6,7 @@ from app.backends.status import BackendStatus
 from app.batches.ledger import ALL_CLAIMED
 from app.contract.document import Declaration
 from app.governor import Pacing
-from app.governor.policy import EXPLANATIONS, SIGHT_WARNINGS, Sight
+from app.governor.policy import EXPLANATIONS, SIGHT_WARNINGS, Reason, Sight
 from workers.dispatch.backlog import Backlog
 from workers.dispatch.trouble import Trouble
 from workers.dispatch.watch import Watch
@@ -28,11 +28,14 @@ def describe(
     declared: Declaration,
     *,
     refuses_priority: bool = False,
+    short_of_requests: bool = False,
     trouble: Trouble | None = None,
     batch_reasons: dict[str, tuple[str, str]] | None = None,
 ) -> BackendStatus:
     trouble = watch.outage or trouble
     governed = governor.status()
+    supplying = short_of_requests and governed.reason is Reason.NO_WORK
+    reason = Reason.SUPPLYING if supplying else governed.reason
     warnings = [governor.warning] if governor.warning and not watch.outage else []
     if governed.sight in SIGHT_WARNINGS and not watch.outage:
         warnings.append(SIGHT_WARNINGS[governed.sight])
@@ -45,8 +48,8 @@ def describe(
         warnings.append(_PRIORITY_IGNORED)
     return BackendStatus(
         reachable=watch.outage is None,
-        reason=trouble.code if trouble else governed.reason.value,
-        message=trouble.message if trouble else EXPLANATIONS[governed.reason],
+        reason=trouble.code if trouble else reason.value,
+        message=trouble.message if trouble else EXPLANATIONS[reason],
         warnings=warnings,
         batch_reasons={} if trouble else batch_reasons or {},
         figures={name: value for name, value in asdict(governed).items() if name != "reason"},

@@ -29,7 +29,16 @@ import { finished, hasEnded, isActive, progressBar, statusPill } from "../parts/
 
 const SAMPLES = 10;
 // Waits that are the usual course of things.
-const ORDINARY = ["no_work", "growing", "engine_full", "kv_reserve", "adapter_reserve", "pacing"];
+const ORDINARY = [
+  "no_work",
+  "supplying",
+  "growing",
+  "engine_full",
+  "kv_reserve",
+  "adapter_reserve",
+  "pacing",
+  "chat_possible",
+];
 
 export function batch(view, id) {
   let samples = { rows: [] };
@@ -197,7 +206,7 @@ function progress(batch) {
       [
         "Answered",
         count(completed),
-        truncated ? `${count(truncated)} hit the token limit` : `${count(resumed)} paused for chat`,
+        truncated ? `${count(truncated)} hit the token limit` : `${count(resumed)} paused and continued`,
       ],
       ["Failed", count(failed), failed ? "grouped below" : "none"],
       time,
