@@ -30,6 +30,8 @@ class Task(StrEnum):
     NOTIFY = "notify"
     """Delivers the webhooks that are due."""
     CLEAN_UP = "clean_up"
+    FIND_MODELS = "find_models"
+    """Asks the backends for the models of running batches that none of them lists any more."""
 
 
 def _sql_broker_url(settings: Settings) -> str:

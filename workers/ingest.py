@@ -10,11 +10,10 @@ import orjson
 from sqlalchemy import insert, select
 
 from app.backends.leases import LeaseLost
-from app.backends.registry import list_backends, served_models
 from app.batches import bulk, reading, steps
 from app.batches.lifecycle import Status
 from app.batches.models import BYTES_PER_TOKEN, Batch, Lane, Request, State, input_folder
-from app.batches.reading import Problem, ProblemList, ServedModels, StraySettings
+from app.batches.reading import Problem, ProblemList, StraySettings
 from app.batches.results import PAGE_ROWS, read_inputs
 from app.batches.service import end
 from app.batches.tidying import delete_some_requests
@@ -22,8 +21,8 @@ from app.db import now
 from app.files.models import File
 from app.services import Services
 from slackwater._reading.problems import Refusal
-from workers.reconcile import wake_dispatchers
-from workers.vllm.listing import refresh_models
+from workers.catalogue import Catalogue
+from workers.reconcile import wake_dispatchers, wake_validations
 
 log = logging.getLogger(__name__)
 
@@ -32,42 +31,23 @@ _COLUMNS = ("batch_number", "position", "lane", "input_offset", "input_length")
 
 def ingest(services: Services, batch_id: str, stopping: Callable[[], bool]) -> None:
     if step := steps.begin(services, batch_id, [Status.VALIDATING], stopping):
-        step.run(_ingest)
+        step.run(_validate)
+        # Those that were turned away for want of room need not wait for the reconciler.
+        wake_validations(services, step.batch.tenant)
 
 
-class _UnknownModel(Exception):
-    """By the stored lists, which may be out of date."""
-
-
-def _ingest(step: steps.Step) -> None:
-    try:
-        _validate(step, doubts=None)
-    except _UnknownModel:
-        with step.services.db.read() as session:
-            asked = [b for b in list_backends(session) if step.batch.backend in (None, b.name)]
-        _validate(step, refresh_models(step.services.db, asked))
-
-
-def _validate(step: steps.Step, doubts: list[str] | None) -> None:
-    """`doubts` is None until the backends have been asked again."""
-    services = step.services
-    with services.db.read() as session:
-        served = served_models(session, only=step.batch.backend)
-    # Even with no model known, a bad line is worth reporting at once.
-    aliases, allowed = services.settings.model_aliases, step.batch.allowed_models
-    models = ServedModels(served, aliases, allowed, served, doubts or ()) if served else None
-    index = _Index(step, is_repeat=doubts is not None) if served else None
+def _validate(step: steps.Step) -> None:
+    services, catalogue = step.services, Catalogue(step.services, step.batch)
+    index = _Index(step) if catalogue.models.names else None
     problems, source = ProblemList(), _Source(step)
-    with closing(source.read(models)) as items:
+    # Even with no model known, a bad line is worth reporting at once.
+    with closing(source.read(catalogue if index else None)) as items:
         for item in items:
             step.check()
-            if not isinstance(item, Problem):
-                if index and not problems:
-                    index.add(item)
-            elif item.code == "model_not_found" and doubts is None:
-                raise _UnknownModel
-            else:
+            if isinstance(item, Problem):
                 problems.add(item)
+            elif index and not problems:
+                index.add(item)
 
     if problems:
         with step.write() as (session, batch):
@@ -91,7 +71,7 @@ class _Source:
         self.extra_bytes = 0
         """By how much the file grew when it was unpacked, once it has been read."""
 
-    def read(self, models: ServedModels | None) -> Generator[reading.Request | Problem, None, None]:
+    def read(self, models: Catalogue | None) -> Generator[reading.Request | Problem, None, None]:
         services, batch = self._step.services, self._step.batch
         with closing(_open_input(services, batch)) as stream:
             yield from reading.read_requests(
@@ -144,9 +124,9 @@ class _Leftovers:
 class _Index:
     """Writes the copy and the rows as the file is read. Nothing counts until `start_batch`."""
 
-    def __init__(self, step: steps.Step, is_repeat: bool) -> None:
+    def __init__(self, step: steps.Step) -> None:
         self._step, self._number = step, step.batch.number
-        if is_repeat or step.batch.step_token > 1:
+        if step.batch.step_token > 1:
             self._discard_earlier_attempt()
         # A key of its own, so that a worker that has lost the lease cannot overwrite it.
         self._key = f"{input_folder(step.batch.id)}/{step.batch.step_token}"

@@ -12,10 +12,10 @@ from sqlalchemy.orm import Session
 
 from app.backends import leases
 from app.backends.models import Backend
-from app.backends.registry import list_backends, served_models
+from app.backends.registry import list_backends
 from app.backends.slots import live_slots
-from app.batches import ledger, suspects, tidying
-from app.batches.lifecycle import ACTIVE, CLOSING, Status
+from app.batches import ledger, suspects, tidying, validations
+from app.batches.lifecycle import ACTIVE, CLOSING
 from app.batches.models import Batch
 from app.batches.service import expire
 from app.broker import Task
@@ -84,7 +84,7 @@ class Reconciler:
         moment = self._clock()
         if moment >= self._next_clean_up:
             self._next_clean_up = moment + _CLEAN_UP_SECONDS
-            due.append((Task.CLEAN_UP,))
+            due += [(Task.CLEAN_UP,), (Task.FIND_MODELS,)] if busy else [(Task.CLEAN_UP,)]
         self._woken = {one: self._woken.get(one, (moment, 0.0)) for one in due}
         wake_ups = [one for one, (repeat_at, _) in self._woken.items() if repeat_at <= moment]
         for one in wake_ups:
@@ -96,6 +96,13 @@ class Reconciler:
 def wake_dispatchers(services: Services) -> None:
     for wake_up in _due_dispatchers(services):
         services.broker.wake(*wake_up)
+
+
+def wake_validations(services: Services, tenant: str) -> None:
+    with services.db.read() as session:
+        due = validations.due(session, tenant)
+    for batch_id in due[:1]:
+        services.broker.wake(Task.INGEST, batch_id)
 
 
 def needs_dispatcher(services: Services, name: str) -> bool:
@@ -128,19 +135,11 @@ def _due_dispatchers(services: Services) -> list[WakeUp]:
 
 
 def _due_steps(services: Services) -> list[WakeUp]:
-    due: list[WakeUp] = []
+    unattended = or_(Batch.step_expires_at.is_(None), Batch.step_expires_at <= NOW)
     with services.db.read() as session:
-        unattended = session.execute(
-            select(Batch.id, Batch.status, Batch.awaits_models, Batch.backend)
-            .where(Batch.status.in_((Status.VALIDATING, *CLOSING)))
-            .where(or_(Batch.step_expires_at.is_(None), Batch.step_expires_at <= NOW))
-        )
-        for batch_id, status, awaits_models, backend in unattended.all():
-            if status != Status.VALIDATING:
-                due.append((Task.FINALIZE, batch_id))
-            elif not awaits_models or served_models(session, only=backend):
-                due.append((Task.INGEST, batch_id))
-    return due
+        closing = session.scalars(select(Batch.id).where(Batch.status.in_(CLOSING), unattended))
+        due: list[WakeUp] = [(Task.FINALIZE, batch_id) for batch_id in closing]
+        return due + [(Task.INGEST, batch_id) for batch_id in validations.due(session)]
 
 
 def _due_chores(session: Session) -> list[WakeUp]:

@@ -13,6 +13,7 @@ from celery.exceptions import CPendingDeprecationWarning, SecurityWarning
 from app.broker import Task, create_celery
 from app.services import Services
 from app.settings import Settings
+from workers.catalogue import look_for_lost_models
 from workers.clean_up import clean_up
 from workers.dispatch.dispatcher import dispatch
 from workers.finalize import finalize
@@ -79,5 +80,9 @@ def _with_tasks(settings: Settings, stop: ctypes.c_bool) -> Celery:
     @celery.task(name=Task.CLEAN_UP.value)
     def remove_expired() -> None:
         clean_up(services(), stopping)
+
+    @celery.task(name=Task.FIND_MODELS.value)
+    def find_models() -> None:
+        look_for_lost_models(services())
 
     return celery

@@ -10,9 +10,11 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from app.backends.leases import LEASE_SECONDS, LeaseLost
+from app.batches import validations
 from app.batches.lifecycle import Status
 from app.batches.models import Batch
 from app.batches.tidying import discard_late_writes
+from app.contract.live import take_turn
 from app.db import now
 from app.services import Services
 
@@ -92,11 +94,17 @@ class Step:
 def begin(
     services: Services, batch_id: str, statuses: Collection[Status], stopping: Callable[[], bool]
 ) -> Step | None:
-    """None if the batch is past this step, or another worker is at it."""
+    """None if the batch is past this step, another worker is at it, or it has to wait its turn."""
+    validates = Status.VALIDATING in statuses
     with services.db.write() as session:
+        if validates:
+            # Or several workers could each find room for one more of the same tenant's files.
+            take_turn(session)
         batch = session.scalar(select(Batch).where(Batch.id == batch_id).with_for_update())
         moment = now(session)
         if batch is None or batch.status not in statuses or (batch.step_expires_at or 0) > moment:
+            return None
+        if validates and not validations.has_room(session, batch.tenant):
             return None
         batch.step_token += 1
         batch.step_expires_at = moment + LEASE_SECONDS

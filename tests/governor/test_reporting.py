@@ -13,7 +13,6 @@ from bench.workloads import SMALL_BATCH, chat_workload
 from tests.governor.watching import watch
 
 
-
 class Starved(Governed):
     """On a machine so overloaded that replies are read late, and closed requests run on."""
 

@@ -2,18 +2,26 @@
 
 import gzip
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from sqlalchemy import update
 
 from app.backends import registry
 from app.backends.leases import LeaseLost
 from app.backends.status import BackendStatus
 from app.batches import steps
 from app.batches.lifecycle import Status
+from app.batches.models import Batch
+from app.broker import Task
 from app.check.offline import check_file
+from slackwater._reading.problems import Refusal
 from tests.support.engine import SimEngine
 from tests.support.stack import chat_lines, jsonl, wait_until
+from workers.catalogue import Catalogue, look_for_lost_models
+from workers.commands.parts import _SHORT_SLOTS
 from workers.ingest import ingest
+from workers.reconcile import Reconciler
 
 
 def add_listed_earlier(services, name, engine, models):
@@ -31,6 +39,68 @@ def test_a_model_that_was_loaded_a_moment_ago_is_not_refused(rig, services):
         rig.work()
     batch = rig.batch(batch_id)
     assert (batch["status"], batch["request_counts"]["total"]) == ("in_progress", 12_000)
+
+
+def test_an_adapter_that_loads_on_first_use_is_found_and_found_again(rig, services):
+    def is_listed():
+        with services.db.read() as session:
+            return "lazy" in registry.served_models(session)
+
+    with SimEngine(on_first_use="lazy") as engine:
+        add_listed_earlier(services, "a", engine, {"test-model": {}})
+        batch_id = rig.create(chat_lines(1, model="lazy"))
+        rig.work()
+        assert (rig.batch(batch_id)["status"], is_listed()) == ("in_progress", True)
+
+        engine.alias = None
+        add_listed_earlier(services, "a", engine, {"test-model": {}})
+        assert not is_listed()
+        look_for_lost_models(services)
+        assert is_listed()
+        assert not engine.requests
+
+
+def test_a_key_cannot_have_an_adapter_loaded_that_it_may_not_use(rig, services):
+    with SimEngine(on_first_use="lazy") as engine:
+        add_listed_earlier(services, "a", engine, {"test-model": {}})
+        catalogue = Catalogue(services, Batch(allowed_models=["test-model"]))
+        with pytest.raises(Refusal, match="No backend serves"):
+            catalogue.resolve("lazy")
+        assert engine.alias is None
+
+
+def test_a_file_of_many_unknown_models_does_not_flood_the_backends(rig, services, monkeypatch):
+    asked = []
+    monkeypatch.setattr("workers.catalogue.look_for_models", lambda *a: asked.append(a) or [])
+    lines = chat_lines(50)
+    for number, line in enumerate(lines):
+        line["body"]["model"] = f"model-{number // 2}"
+    assert rig.batch(rig.start(lines))["slackwater"]["validation_errors"] == 50
+    assert [names for _, _, names in asked] == [[f"model-{number}"] for number in range(4)]
+
+
+@pytest.mark.both_stacks
+def test_one_tenants_files_cannot_fill_every_slot(rig, services):
+    def begin(batch_id):
+        return steps.begin(services, batch_id, [Status.VALIDATING], lambda: False)
+
+    def due():
+        return [one[1] for one in Reconciler(services).reconcile() if one[0] is Task.INGEST]
+
+    rig.add_backend()
+    *many, other = [rig.create(chat_lines(1)) for _ in range(9)]
+    with services.db.write() as session:
+        session.execute(update(Batch).where(Batch.id == other).values(tenant="other"))
+    assert due() == [*many[:3], other]
+
+    with ThreadPoolExecutor(len(many)) as threads:
+        begun = [step.batch.id for step in threads.map(begin, many) if step]
+    assert len(begun) == 3 < _SHORT_SLOTS
+    assert due() == [other]
+    assert begin(other)
+
+    rig.act(begun[0], "cancel")
+    assert due() == [next(one for one in many if one not in begun)]
 
 
 def test_a_refused_model_names_the_backend_that_could_not_be_asked(rig, services):

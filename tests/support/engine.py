@@ -78,6 +78,8 @@ class SimEngine:
     """The same, for the requests of which it is true."""
     alias: str | None = None
     """A second model that it lists and serves."""
+    on_first_use: str | None = None
+    """A model that becomes its `alias` once a request names it, as with a LoRA resolver."""
     dead: bool = False
     """Its engine has died, and its API server has yet to exit: /health and inference fail."""
     status: int | None = None
@@ -175,6 +177,8 @@ class SimEngine:
         if self.dead and path == "/health":
             return web.Response(status=503)
         raw, body = await request.read(), {}
+        if self.on_first_use and f'"{self.on_first_use}"'.encode() in raw:
+            self.alias = self.on_first_use
         if self.alias and path == "/v1/models":
             [card] = json.loads((await handler(request)).body)["data"]
             return web.json_response({"data": [card, card | {"id": self.alias, "root": "other"}]})

@@ -7,6 +7,7 @@ from functools import partial
 
 import click
 
+from app.batches.validations import TENANT_SLOTS
 from app.broker import DISPATCH_QUEUE, SHORT_QUEUE, Broker
 from app.commands.options import check_storage
 from app.services import Services
@@ -19,8 +20,8 @@ from workers.tasks import run_worker
 
 log = logging.getLogger(__name__)
 
-# So that two large files, which take minutes to read, do not hold up a small one.
-_SHORT_SLOTS = 3
+# One is always left for other tenants' files, for results and for webhooks.
+_SHORT_SLOTS = TENANT_SLOTS + 1
 # For backends that are added while the service runs.
 _SPARE_DISPATCHERS = 2
 

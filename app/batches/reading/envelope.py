@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import orjson
 
@@ -32,6 +32,11 @@ class Request:
     body_json: bytes
     """`body` as compact UTF-8 on one line."""
     stray_settings: tuple[str, ...] = ()
+
+
+class Models(Protocol):
+    def resolve(self, name: str | None) -> str:
+        """The name that a backend knows it by. Raises a `Refusal` if there is none."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +80,7 @@ class ServedModels:
 class Envelopes:
     """Opens the rows of one file. Without an endpoint, the first row that shows one sets it."""
 
-    def __init__(self, endpoint: str | None, models: ServedModels | None, max_depth: int) -> None:
+    def __init__(self, endpoint: str | None, models: Models | None, max_depth: int) -> None:
         self._endpoint = endpoint
         self._models = models
         self._max_depth = max_depth

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from pathlib import Path
 
-from app.batches.reading.envelope import Envelopes, Request, ServedModels, custom_id_of
+from app.batches.reading.envelope import Envelopes, Models, Request, custom_id_of
 from app.batches.reading.repeats import RepeatFinder
 from slackwater._reading import Readable, read_values
 from slackwater._reading.limits import Limits
@@ -18,7 +18,7 @@ def read_requests(
     stream: Readable,
     *,
     endpoint: str | None = None,
-    models: ServedModels | None = None,
+    models: Models | None = None,
     limits: Limits = _DEFAULT_LIMITS,
     scratch: Path | None = None,
     on_progress: Callable[[int], None] = lambda _: None,
