@@ -10,13 +10,14 @@ from pathlib import Path
 
 import click
 
-from bench.throughput import footprint, speed
+from bench.throughput import crowding, footprint, speed
 from bench.throughput.plan import Figure, Plan
 
 _MEASUREMENTS: dict[str, Callable[[Plan], Iterator[Figure]]] = {
     measure.__name__: measure
     for measure in (
         *(speed.rate, speed.start, speed.polling, speed.recovery, speed.fleet),
+        *(crowding.small, crowding.refusals),
         *(footprint.idle, footprint.large, footprint.scale, footprint.reader),
     )
 }

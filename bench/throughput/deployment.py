@@ -4,12 +4,12 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import click
-from openai import OpenAI
+from openai import ConflictError, OpenAI
 from sqlalchemy import MetaData, func, inspect, select
 
 from app.db import Database
@@ -52,6 +52,11 @@ class Deployment:
             input_file_id=file_id, endpoint=source.endpoint, completion_window="24h"
         ).id
 
+    def cancel(self, batch_id: str) -> None:
+        """Unless it has just ended."""
+        with suppress(ConflictError):
+            self.client.batches.cancel(batch_id)
+
     def wait_out(self, batch_id: str, *statuses: str) -> None:
         seen, deadline = None, 0.0
         while (batch := self.client.batches.retrieve(batch_id)).status in statuses:
@@ -91,6 +96,9 @@ class Deployment:
 
     def each_process(self, measure: Callable[[int], float]) -> dict[int, float]:
         return {pid: measure(pid) for pid in usage.family(self._pid)}
+
+    def cpu_seconds(self) -> float:
+        return sum(self.each_process(usage.cpu_seconds).values())
 
     def rows(self) -> dict[str, int]:
         with closing(Database(self._database)) as db, db.engine.connect() as connection:

@@ -15,7 +15,7 @@ from aiohttp.typedefs import Handler
 from bench.engine import Profile
 from bench.engine.server import LiveEngine, create_app, serving
 from bench.processes import free_port, running, slackwater
-from bench.throughput.inputs import MODEL
+from bench.throughput.inputs import MARKUP, MODEL
 
 
 @contextmanager
@@ -32,6 +32,8 @@ class Watched:
     urls: list[str] = field(default_factory=list)
     arrivals: list[float] = field(default_factory=list)
     """When each line of a batch reached any of them, by `time.monotonic()`. Probes do not count."""
+    refusal: int | None = None
+    """The status that a prompt with markup gets, as from a proxy."""
 
 
 @contextmanager
@@ -44,6 +46,8 @@ def watched_engines(profile: Profile, count: int = 1) -> Iterator[Watched]:
     async def note(request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.headers.get("X-Request-Id", "").startswith("slackwater-batch"):
             watched.arrivals.append(time.monotonic())
+        if watched.refusal and MARKUP.encode() in await request.read():
+            return web.Response(status=watched.refusal, text="Blocked")
         return await handler(request)
 
     async def serve() -> None:

@@ -55,7 +55,7 @@ def idle(plan: Plan) -> Iterator[Figure]:
         time.sleep(_SETTLING_SECONDS)
         rows, before = service.rows(), service.each_process(usage.cpu_seconds)
         time.sleep(seconds := plan.scaled(60))
-        used = sum(service.each_process(usage.cpu_seconds).values()) - sum(before.values())
+        used = service.cpu_seconds() - sum(before.values())
         added = {table: count - rows[table] for table, count in service.rows().items()}
     yield Figure(
         f"CPU of its {len(before)} processes", 100 * used / seconds, "% of a core", at_most=3

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from app.jsonlines import dump_line
 
 MODEL = "test-model"
+MARKUP = "<meta>"
 Body = dict[str, Any]
 
 # So many vectors of this size are a reply of a little over 1 MB.
@@ -39,6 +40,11 @@ def chats(lines: int, max_tokens: int) -> Input:
         return _chat(f"Note {number:09}: {'the tide turned at dusk; ' * 8}sum it up.", max_tokens)
 
     return Input(lines, body)
+
+
+def refused(lines: int) -> Input:
+    """Lines that a web firewall would take for an attack."""
+    return Input(lines, lambda number: _chat(f"What does {MARKUP} do? ({number})", 4))
 
 
 def pictures(megabytes: int) -> Input:

@@ -37,9 +37,9 @@ def rate(plan: Plan) -> Iterator[Figure]:
         # The script gets its best setting, and the better of two moments.
         before, best = max((script(at_once), at_once) for at_once in _SEMAPHORES)
         with plan.service([engine]) as service:
-            idle = sum(service.each_process(usage.cpu_seconds).values())
+            idle = service.cpu_seconds()
             run = service.run(path, source)
-            used = sum(service.each_process(usage.cpu_seconds).values()) - idle
+            used = service.cpu_seconds() - idle
         theirs = max(before, script(best))
     ours = source.lines / run.total
     yield Figure(f"The script, {best} at once", theirs, "requests/s")

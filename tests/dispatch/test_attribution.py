@@ -31,6 +31,12 @@ def test_a_line_that_alone_keeps_failing_ends_with_its_reply_whatever_the_status
     assert [tries[f"line {n}"] for n in range(len(lines))] == [*TRIES.values(), 1, 1]
 
 
+def test_one_rejection_is_not_final_for_a_line_that_broke_before(rig):
+    replies = [error(404, "The pod is restarting"), error(500, "Broken")]
+    rig.engine.intercept = lambda seen: replies.pop() if is_line(seen) and replies else None
+    assert statuses(rig.run(chats(1))) == [200]
+
+
 def test_a_batch_of_nothing_but_bad_lines_ends(rig):
     rig.engine.intercept = lambda seen: error(403, "no markup") if is_line(seen) else None
     assert statuses(rig.run(chats(100))) == [403] * 100

@@ -1,4 +1,4 @@
-"""python -m tests.faults --stack embedded --seed 1 --faults 200"""
+"""python -m tests.faults --stack embedded --seed 1 --faults 300 --answers 50000"""
 
 import shutil
 import signal
@@ -17,6 +17,7 @@ from tests.faults.stacks import STACKS
 @click.option("--stack", type=click.Choice(list(STACKS)), default="embedded", show_default=True)
 @click.option("--seed", type=int, default=1, show_default=True)
 @click.option("--faults", "count", type=click.IntRange(0), help="[default: each kind once]")
+@click.option("--answers", type=click.IntRange(0), default=1000, show_default=True)
 @click.option("--seconds", type=float, default=3600, help="Begin no fault after this long.")
 @click.option(
     "--only",
@@ -25,7 +26,7 @@ from tests.faults.stacks import STACKS
     help="Inflict only this kind. Repeatable.",
 )
 @click.option("--keep", is_flag=True, help="Keep the logs of a run that passes, too.")
-def main(stack, seed, count, seconds, only, keep):
+def main(stack, seed, count, answers, seconds, only, keep):
     """Run batches under faults, and exit with 1 if any promise was broken."""
     faults = [fault for fault in faults_of(stack) if not only or fault.name in only]
     if not faults:
@@ -35,7 +36,7 @@ def main(stack, seed, count, seconds, only, keep):
     folder = Path(tempfile.mkdtemp(prefix=f"faults-{stack}-{seed}-"))
     click.echo(f"The logs are in {folder}")
     run = Run(stack, seed, folder)
-    report = run.perform(faults, len(faults) if count is None else count, seconds)
+    report = run.perform(faults, len(faults) if count is None else count, answers, seconds)
     click.echo(
         f"{stack}, seed {seed}: {report.landed.total()} faults, {report.batches.total()} batches "
         f"{dict(report.batches)}, {report.answers} answers ({report.resumed} resumed), "

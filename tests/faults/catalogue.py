@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 import redis
 
 from app.backends.leases import LEASE_SECONDS
-from tests.faults import aiming, processes
+from tests.faults import aiming, processes, proxy
 from tests.faults.aiming import until
 from workers.dispatch.timing import Timing
 
@@ -174,7 +174,7 @@ def replace_backend(run, random):
     engine = random.choice(until(run.engines.busy, "an open request"))
     engine.in_trouble = engine.replaced = True
     engine.stop()
-    successor = run.engines.add()
+    successor = run.engines.add(engine.model)
     yield f"{engine.name} by {successor.name}"
     run.service.operate("backends", "add", f"{successor.name}={successor.url}")
     run.service.operate("backends", "remove", engine.name, unless="No backend is named")
@@ -191,6 +191,28 @@ def cut_stream(run, random):
         for engine in engines:
             engine.intercept = None
     yield
+
+
+def proxy_outage(run, random):
+    status = random.choice(proxy.STATUSES)
+    yield from _answer_all_with(run, random, proxy.outage(status), status)
+
+
+def proxy_false_success(run, random):
+    name, reply = random.choice(list(proxy.FALSE_SUCCESSES.items()))
+    yield from _answer_all_with(run, random, reply, name)
+
+
+def _answer_all_with(run, random, reply, what):
+    with aiming.busy_engine(run, random) as engine:
+        before = len(engine.requests)
+        engine.answer_all_with(reply)
+        try:
+            until(lambda: len(engine.requests) > before or engine.replaced, "a request to meet it")
+            yield f"{engine.name} gives {what}"
+            time.sleep(random.uniform(2, 12))
+        finally:
+            engine.answer_all_with(None)
 
 
 def fill_volume(run, random):
@@ -261,6 +283,8 @@ FAULTS = [
     Fault("hang_backend", hang_backend, "backends"),
     Fault("replace_backend", replace_backend, "backends"),
     Fault("cut_stream", cut_stream, "backends"),
+    Fault("proxy_outage", proxy_outage, "backends"),
+    Fault("proxy_false_success", proxy_false_success, "backends"),
     Fault("cancel_validating", partial(cancel_step, "validating"), "steps"),
     Fault("cancel_in_progress", cancel_in_progress),
     Fault("cancel_finalizing", partial(cancel_step, "finalizing"), "steps"),

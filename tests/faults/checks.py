@@ -1,17 +1,19 @@
 """What must hold after any run. Each check yields a sentence for each breach that it finds."""
 
 import json
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 from urllib.error import HTTPError
 
+from tests.faults import proxy
 from tests.faults.engines import Sighting
 from tests.faults.jobs import LONG_WINDOW, PRIORITIES, Job
 from tests.support.calls import comparable
 from tests.support.engine import SimEngine
 
 _ATTEMPTS = 5
+_REJECTIONS = 2
 _UNFINISHED = {"cancelled": "batch_cancelled", "expired": "batch_expired"}
 
 
@@ -23,10 +25,15 @@ class Evidence:
     """For each batch that somebody tried to cancel, whether the service agreed."""
     listed: list[str]
     """The ids of all batches, as the service lists them."""
+    report: dict
+    """The total of the impact report."""
 
 
 def breaches(evidence):
     found = [*each_batch_exists_once(evidence), *priority_is_within_the_class(evidence)]
+    found += report_equals_files(evidence)
+    sent = {(seen.backend, seen.request_id, seen.custom_id) for seen in evidence.sightings}
+    broken = Counter(seen.custom_id for seen in evidence.sightings if seen.broken)
     with SimEngine() as reference:
         for job in evidence.jobs:
             if not job.collected:
@@ -39,8 +46,8 @@ def breaches(evidence):
                     each_line_is_there_once(job),
                     counts_equal_lines(job),
                     early_results_stand(job),
-                    answers_are_the_engines(job, evidence.sightings, reference),
-                    failures_have_a_cause(job, evidence.sightings, reference),
+                    answers_are_the_engines(job, sent, reference),
+                    failures_have_a_cause(job, broken, reference),
                 )
                 for breach in check
             ]
@@ -51,6 +58,18 @@ def each_batch_exists_once(evidence):
     made = {job.batch["id"] for job in evidence.jobs if job.batch}
     for batch_id in made.symmetric_difference(evidence.listed):
         yield f"{batch_id} is {'not listed' if batch_id in made else 'listed, but nobody made it'}"
+
+
+def report_equals_files(evidence):
+    usages = [_usage(line) for job in evidence.jobs for line in job.output]
+    in_files = {
+        "answers": len(usages),
+        "input_tokens": sum(usage.get("prompt_tokens", 0) for usage in usages),
+        "output_tokens": sum(usage.get("completion_tokens", 0) for usage in usages),
+    }
+    for name, count in in_files.items():
+        if evidence.report[name] != count:
+            yield f"The report has {evidence.report[name]} {name}, and the files have {count}"
 
 
 def priority_is_within_the_class(evidence):
@@ -90,8 +109,7 @@ def counts_equal_lines(job):
     counts = job.batch["request_counts"]
     if counts != {"total": good + bad, "completed": good, "failed": bad}:
         yield f"it counts {counts}, and has {good} answers and {bad} errors"
-    usages = [(line["response"] or {}).get("body", {}).get("usage", {}) for line in job.output]
-    tokens = sum(usage.get("total_tokens", 0) for usage in usages)
+    tokens = sum(_usage(line).get("total_tokens", 0) for line in job.output)
     if job.batch["usage"]["total_tokens"] != tokens:
         yield f"it counts {job.batch['usage']['total_tokens']} tokens, and its lines {tokens}"
     for before, after in pairwise(job.polls):
@@ -106,8 +124,7 @@ def early_results_stand(job):
             yield f"{line['custom_id']} was read early, and then changed or came again"
 
 
-def answers_are_the_engines(job, sightings, reference):
-    sent = {(seen.backend, seen.request_id, seen.custom_id) for seen in sightings}
+def answers_are_the_engines(job, sent, reference):
     for line in job.output:
         custom_id, response = line["custom_id"], line["response"] or {}
         if custom_id not in job.bodies:
@@ -120,16 +137,17 @@ def answers_are_the_engines(job, sightings, reference):
             yield f"{custom_id} names a request that its backend never got"
 
 
-def failures_have_a_cause(job, sightings, reference):
-    """A line fails if the engine refuses it, its batch is ended, or its attempts are used up."""
-    broken = defaultdict(int)
-    for seen in sightings:
-        broken[seen.custom_id] += seen.broken
+def failures_have_a_cause(job, broken, reference):
+    """A line fails if it alone is refused, its batch is ended, or its attempts are used up."""
     for line in job.errors:
         custom_id, response, error = line["custom_id"], line["response"], line["error"]
         if custom_id not in job.bodies:
             continue
-        if response:
+        if response and response["body"].get("error", {}).get("message") == proxy.OUTAGE:
+            justified = broken[custom_id] >= (
+                _REJECTIONS if response["status_code"] < 429 else _ATTEMPTS
+            )
+        elif response:
             status, real = _real_reply(reference, job, custom_id)
             reported = response["status_code"], response["body"].get("error", {}).get("message")
             justified = status != 200 and reported == (status, real["error"]["message"])
@@ -141,10 +159,18 @@ def failures_have_a_cause(job, sightings, reference):
             yield f"{custom_id} failed without cause: {response or error}"
 
 
+def _usage(line):
+    return (line["response"] or {}).get("body", {}).get("usage", {})
+
+
 def _real_reply(reference, job, custom_id):
-    """What an undisturbed engine says to the line as its user wrote it."""
+    """What an undisturbed backend says to the line as its user wrote it."""
+    body = job.bodies[custom_id]
+    if body.get("user") == proxy.MARKUP:
+        return proxy.BLOCKED[0], {"error": {"message": proxy.BLOCKED[1]}}
+    reference.model = body["model"]
     try:
-        return 200, comparable(reference.answer(job.endpoint, job.bodies[custom_id]))
+        return 200, comparable(reference.answer(job.endpoint, body))
     except HTTPError as refusal:
         with refusal:
             return refusal.code, json.load(refusal)

@@ -6,15 +6,18 @@ from dataclasses import dataclass, replace
 from http.client import HTTPException
 from itertools import count
 
-from bench.engine.profiles import CPU
+from bench.engine.profiles import CPU, H100
 from bench.engine.server.tokenizer import decode
-from tests.faults.jobs import CHAT, MODEL, TAG
+from tests.faults import proxy
+from tests.faults.jobs import CHAT, MODEL, QUICK_MODEL, TAG
 from tests.support.engine import SimEngine
 from tests.support.stack import free_port
 
 # Long steps and few slots: requests are open when a fault strikes, and cost next to no CPU.
 _SLEEPY = replace(CPU, step_seconds=0.08, prefill_token_seconds=0.0002, max_sequences=12)
-_BACKENDS = 3
+# One more engine has a model of its own, and gives the many answers that a run has to check.
+_QUICK = replace(H100, step_seconds=0.03, max_sequences=96)
+_MODELS = (MODEL, MODEL, MODEL, QUICK_MODEL)
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,20 @@ class Engine(SimEngine):
     name = ""
     in_trouble = False
     replaced = False
+    _proxy_reply = None
+
+    def answer_all_with(self, reply):
+        """As a proxy would, which passes the other routes. None ends that."""
+        self._turned_away, self._proxy_reply = set(), reply
+
+    def _fault(self, seen):
+        if not (reply := self._proxy_reply):
+            blocked = proxy.firewall(seen)
+            return super()._fault(seen) if blocked is None else blocked
+        # Only the try that meets the end of an outage can be taken for the line's own failure.
+        seen.disconnected = _custom_id(seen) not in self._turned_away
+        self._turned_away.add(_custom_id(seen))
+        return reply()
 
     def stall(self):
         """Like a stopped process, it answers nothing at all until the returned event is set."""
@@ -50,7 +67,11 @@ class Engine(SimEngine):
 
     def chat(self):
         """A person's request, for which batch work is paused."""
-        body = {"model": MODEL, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8}
+        body = {
+            "model": self.model,
+            "messages": [{"role": "user", "content": "Hi"}],
+            "max_tokens": 8,
+        }
         with suppress(OSError, HTTPException):
             self.answer(CHAT, body)
 
@@ -61,16 +82,16 @@ class Engines:
         self._names = (f"gpu{number}" for number in count(1))
 
     def __enter__(self):
-        for _ in range(_BACKENDS):
-            self.add()
+        for model in _MODELS:
+            self.add(model)
         return self
 
     def __exit__(self, *_):
         for engine in self.all:
             engine.stop()
 
-    def add(self):
-        engine = Engine(_SLEEPY, port=free_port())
+    def add(self, model):
+        engine = Engine(_SLEEPY if model == MODEL else _QUICK, model, free_port())
         engine.name = next(self._names)
         self.all.append(engine.start())
         return engine

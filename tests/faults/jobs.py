@@ -3,7 +3,9 @@
 import re
 from dataclasses import dataclass, field
 
-MODEL = "test-model"
+from tests.faults.proxy import MARKUP
+
+MODEL, QUICK_MODEL = "test-model", "quick-model"
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 PRIORITIES = {"review": 8, "batch": 10, "background": 20}
 LONG_WINDOW = "24h"
@@ -13,8 +15,11 @@ LONG_WINDOW = "24h"
 TAG = re.compile(r"\[(\d+\.\d+)\]")
 
 _BULK_LINES = 1000
-# The ways in which a line is sent: resumable, streamed but started again, whole, and refused.
-_KINDS = [{}] * 12 + [{"stop": ["drift."]}, {"seed": 7}, {"n": 2}, {"temperature": -1}]
+_QUICK_LINES = 600
+# The ways in which a line is sent: resumable, streamed but started again, and whole.
+_KINDS = [{}] * 40 + [{"stop": ["drift."]}, {"seed": 7}, {"n": 2}] * 3
+# The engine refuses one, and the proxy the other.
+_KINDS += [{"temperature": -1}, {"user": MARKUP}]
 
 
 @dataclass
@@ -53,6 +58,14 @@ def ordinary_job(number, random):
     job = _job(number, random, endpoint, random.randint(2, 16))
     if random.random() < 0.1:
         job.window = f"{random.randint(3, 15)}s"
+    return job
+
+
+def quick_job(number, random):
+    endpoint = random.choice([CHAT] * 4 + [COMPLETIONS, EMBEDDINGS])
+    job = _job(number, random, endpoint, _QUICK_LINES)
+    for body in job.bodies.values():
+        body["model"] = QUICK_MODEL
     return job
 
 

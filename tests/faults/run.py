@@ -41,8 +41,11 @@ class Run:
         # PostgreSQL runs as another user.
         folder.chmod(0o755)
 
-    def perform(self, faults, count, seconds=float("inf")):
-        """Inflict `count` of `faults`, or as many as can begin within `seconds`."""
+    def perform(self, faults, count, answers, seconds=float("inf")):
+        """Inflict `count` of `faults`, or as many as can begin within `seconds`.
+
+        Users see to it that about `answers` are given meanwhile, spread over the run.
+        """
         with ExitStack() as stack:
             stack.callback(leftovers.end_processes, self._folder, self.complain)
             self.engines = stack.enter_context(Engines())
@@ -50,6 +53,9 @@ class Run:
             self.service = stack.enter_context(service.running())
             self.users = stack.enter_context(Users(service.urls, self._seed, self.complain))
             storm = Storm(self, self._seed, self._began_at + seconds)
+            self.users.answers_due = lambda: (
+                answers * min(1.1, 0.1 + 1.25 * storm.landed / max(count, 1))
+            )
             storm.inflict(faults, count)
             self.users.stop_submitting()
             self._report.landed = storm.wait_until_healed()
@@ -67,8 +73,9 @@ class Run:
             leftovers.wait_until_tidy(self.service)
         except Stuck as stuck:
             self.complain(f"The service did not settle: the run {stuck}")
+        report = users.call("GET", "/slackwater/v1/report").json()["total"]
         evidence = checks.Evidence(
-            users.jobs, self.engines.sightings(), users.cancels, users.listed("batches")
+            users.jobs, self.engines.sightings(), users.cancels, users.listed("batches"), report
         )
         self.service.stop()
         for breach in checks.breaches(evidence):

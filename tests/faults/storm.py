@@ -48,6 +48,10 @@ class Storm:
         while any(blow.aiming for blow in self._blows):
             time.sleep(0.1)
 
+    @property
+    def landed(self):
+        return len(self._landed)
+
     def wait_until_healed(self):
         """Returns how often each kind has landed."""
         while not all(blow.over for blow in self._blows):

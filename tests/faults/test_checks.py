@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.faults import proxy
 from tests.faults.checks import Evidence, breaches
 from tests.faults.engines import Sighting
 from tests.faults.jobs import CHAT, MODEL, Job
@@ -54,7 +55,10 @@ def sound():
         Sighting("gpu1", "for 1.1", "1.1", 30, False),
         *[Sighting("gpu1", "for 1.3", "1.3", 10, True)] * 5,
     ]
-    return Evidence([job], sightings, {"batch_1": True}, ["batch_1"])
+    report = {"answers": 2}
+    for ours, theirs in (("input_tokens", "prompt_tokens"), ("output_tokens", "completion_tokens")):
+        report[ours] = sum(body(job, n)["usage"][theirs] for n in (0, 1))
+    return Evidence([job], sightings, {"batch_1": True}, ["batch_1"], report)
 
 
 def body(job, number):
@@ -69,6 +73,10 @@ def swap_answers(_, job):
 def drop_a_character(_, job):
     message = body(job, 1)["choices"][0]["message"]
     message["content"] = message["content"][:-1]
+
+
+def spend_a_line_in_an_outage(_, job):
+    job.errors[2] = line("1.4", 404, {"error": {"message": proxy.OUTAGE}})
 
 
 def send_at(number, priority):
@@ -100,6 +108,10 @@ DAMAGE = {
     "1.2 failed without cause": lambda _, job: job.bodies["1.2"].pop("temperature"),
     "1.3 failed without cause": lambda evidence, _: evidence.sightings.pop(),
     "1.4 failed without cause": lambda _, job: job.errors[2]["error"].update(code="batch_expired"),
+    "'The proxy is out of order.'}}}": spend_a_line_in_an_outage,
+    "and the engine's is (403": lambda _, job: job.bodies["1.0"].update(user=proxy.MARKUP),
+    "The report has 1 answers": lambda evidence, _: evidence.report.update(answers=1),
+    "has 3 output_tokens": lambda evidence, _: evidence.report.update(output_tokens=3),
     "was not cancelled": lambda evidence, _: evidence.cancels.clear(),
     "it is completed, and was cancelled": lambda _, job: job.batch.update(status="completed"),
     "batch_2 is listed, but nobody made it": lambda evidence, _: evidence.listed.append("batch_2"),

@@ -16,7 +16,7 @@ def test_the_promises_hold_under_each_kind_of_fault(stack):
     folder = Path(tempfile.mkdtemp(prefix=f"faults-{stack}-"))
     faults = faults_of(stack)
 
-    report = Run(stack, seed=1, folder=folder).perform(faults, len(faults))
+    report = Run(stack, seed=1, folder=folder).perform(faults, len(faults), answers=1000)
 
     assert report.breaches == [], f"the logs are in {folder}"
     assert report.landed == {fault.name: 1 for fault in faults}

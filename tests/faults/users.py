@@ -9,10 +9,11 @@ from random import Random
 import httpx2
 
 from tests.faults.aiming import PATIENCE, Stuck
-from tests.faults.jobs import bulk_job, ordinary_job
+from tests.faults.jobs import bulk_job, ordinary_job, quick_job
 from tests.support.stack import ENDED, jsonl
 
 _AT_ONCE = 6
+_QUICK_AT_ONCE = 4
 _POLL_SECONDS = 0.7
 
 
@@ -24,6 +25,8 @@ class Users:
     def __init__(self, urls, seed, complain):
         self.jobs = []
         self.cancels = {}
+        self.answers_due = lambda: 0
+        """Large batches for the quick engine are submitted while there are fewer than this."""
         self._urls, self._seed, self._complain = urls, seed, complain
         self._http = httpx2.Client(timeout=45, trust_env=False)
         self._numbers, self._calls = count(1), count()
@@ -33,6 +36,8 @@ class Users:
     def __enter__(self):
         for _ in range(_AT_ONCE):
             self._begin(self._keep_submitting)
+        for _ in range(_QUICK_AT_ONCE):
+            self._begin(self._keep_up_answers)
         return self
 
     def __exit__(self, *_):
@@ -117,6 +122,14 @@ class Users:
     def _keep_submitting(self):
         while not self._enough.is_set():
             self._see_through(self._new_job(ordinary_job))
+
+    def _keep_up_answers(self):
+        while not self._enough.wait(_POLL_SECONDS):
+            coming = (
+                job.output if job.collected else job.bodies for job in self.jobs if not job.is_bulk
+            )
+            if sum(map(len, coming)) < self.answers_due():
+                self._see_through(self._new_job(quick_job))
 
     def _see_through(self, job):
         self._submit(job)

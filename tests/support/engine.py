@@ -94,6 +94,7 @@ class SimEngine:
 
     requests: list[Seen] = field(default_factory=list)
     live: LiveEngine | None = None
+    _open: dict[int, Seen] = field(default_factory=dict)
     _scrapes = 0
 
     def __setattr__(self, name, value):
@@ -113,7 +114,7 @@ class SimEngine:
 
     @property
     def open(self):
-        return [seen for seen in self.requests if seen.ended_at is None]
+        return list(self._open.values())
 
     def answer(self, path, body):
         """The undisturbed reply to a request. It passes every fault, and is not logged."""
@@ -194,6 +195,7 @@ class SimEngine:
         headers = {name.lower(): value for name, value in request.headers.items()}
         seen = Seen(path, raw, body, headers, time.monotonic())
         self.requests.append(seen)
+        self._open[id(seen)] = seen
         try:
             while self.hang or (self.stalls and self.stalls(seen)):
                 await asyncio.sleep(0.02)
@@ -205,6 +207,7 @@ class SimEngine:
         finally:
             seen.disconnected |= request.transport is None or request.transport.is_closing()
             seen.ended_at = time.monotonic()
+            del self._open[id(seen)]
 
     def _fault(self, seen):
         if self.dead:

@@ -12,13 +12,14 @@ from app.history.recorder import Output
 from workers.dispatch.retries import Retry, after_own_failure, free_delay
 from workers.dispatch.tickets import Ticket
 from workers.dispatch.timing import Timing
-from workers.vllm.failures import Failure
+from workers.vllm.failures import Failure, Kind
 
 # A longer wait is spent in the ledger, where it takes no memory and any backend can end it.
 _LONGEST_HELD_DELAY = 5.0
 # A retry without any delay would not be expected back, and so would lose its place in the order.
 _SHORTEST_DELAY = 0.001
 _FULL_BYTES = 4 * 1024**2
+_REMEMBERED_REJECTIONS = 10_000
 
 
 @dataclass(slots=True)
@@ -40,6 +41,7 @@ class Outbox:
         """Running totals for the whole turn."""
         self._timing = timing
         self._random = Random()
+        self._rejected: set[tuple[str, int]] = set()
 
     @property
     def full(self) -> bool:
@@ -74,7 +76,8 @@ class Outbox:
         """Charge it an attempt. `waited` is how long ago it failed."""
         request_id = ticket.call.request_id if ticket.call else ""
         attempts, unit = ticket.claim.attempts, self._timing.backoff
-        match after_own_failure(failure, request_id, attempts, unit, self._random):
+        repeated = failure.kind is Kind.REJECTED and self._note_rejection(ticket)
+        match after_own_failure(failure, request_id, attempts, repeated, unit, self._random):
             case Retry(attempts, delay):
                 self.give_back(ticket, attempts, max(delay - waited, _SHORTEST_DELAY))
             case outcome:
@@ -93,6 +96,14 @@ class Outbox:
             self.give_back(ticket, delay=delay)
         else:
             ticket.wait_until(time.monotonic() + delay if delay else 0.0)
+
+    def _note_rejection(self, ticket: Ticket) -> bool:
+        """Whether it is the line's second. One that is forgotten only costs another try."""
+        if len(self._rejected) > _REMEMBERED_REJECTIONS:
+            self._rejected.clear()
+        line = ticket.claim.batch_id, ticket.claim.position
+        self._rejected ^= {line}
+        return line not in self._rejected
 
     def _let_go(self, ticket: Ticket) -> None:
         ticket.queue.remove(ticket)

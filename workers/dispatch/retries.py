@@ -8,7 +8,7 @@ from app.batches.outcomes import Answer, Outcome, Unanswered
 from workers.vllm.failures import Failure, Kind
 
 # The last is enough to outlast a limit that is counted by the minute, and still ends within two.
-MAX_ATTEMPTS = {Kind.REJECTED: 2, Kind.FAULT: 5, Kind.DECLINED: 8}
+MAX_ATTEMPTS = {Kind.REJECTED: 5, Kind.FAULT: 5, Kind.DECLINED: 8}
 _LONGEST_BACKOFF_SECONDS = 30.0
 # A proxy's `Retry-After` is obeyed this far, so that one wild value cannot sink a batch.
 _LONGEST_RETRY_AFTER_SECONDS = 300.0
@@ -23,10 +23,13 @@ class Retry:
 
 
 def after_own_failure(
-    failure: Failure, request_id: str, attempts: int, unit: float, random: Random
+    failure: Failure, request_id: str, attempts: int, repeated: bool, unit: float, random: Random
 ) -> Outcome | Retry:
-    """`attempts` are those before this one. `unit` is the first backoff."""
-    if attempts + 1 < MAX_ATTEMPTS[failure.kind]:
+    """`attempts` are those before this one. `unit` is the first backoff.
+
+    One rejection may have met the end of an outage. A `repeated` one is final.
+    """
+    if not repeated and attempts + 1 < MAX_ATTEMPTS[failure.kind]:
         return Retry(attempts + 1, max(_backoff(unit, attempts, random), asked_delay(failure)))
     if failure.status is None or failure.status < HTTPStatus.BAD_REQUEST:
         message = f"No answer in {attempts + 1} attempts. The last one: {failure.message}"
