@@ -1,11 +1,11 @@
-"""What an operator can set. `app.commands.options` turns these into flags and variables."""
+"""What an operator can set. `workers.cli.options` turns these into flags and variables."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 
-from app.batches.reading import Limits
+from slackwater._reading.limits import Limits
 
 _LIMITS = Limits()
 

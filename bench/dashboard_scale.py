@@ -17,13 +17,13 @@ from typing import Any
 import click
 from sqlalchemy import insert
 
-from app.backends.registry import register
-from app.batches.models import Batch
-from app.db import Database, now
+from app.fleet.registry import register
 from app.history.models import FIGURES, Sample
 from app.history.store import EVER, KEPT
-from app.ids import new_id
-from app.schema import migrate
+from app.infra.db import Database, now
+from app.infra.ids import new_id
+from app.infra.schema import migrate
+from app.ledger.models import Batch
 from app.settings import Settings
 from bench.processes import free_port, running, slackwater
 from slackwater._cli.output import print_table

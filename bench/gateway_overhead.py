@@ -22,17 +22,17 @@ import click
 import orjson
 from redis import Redis
 
-from app.backends.registry import register
-from app.embedded import find_redis
+from app.access.caller import LOCAL_CALLER
+from app.fleet.registry import register
 from app.gateway.events import OpenChats, channel
-from app.governor.signals import ChatEnded
-from app.keys.caller import LOCAL_CALLER
+from app.gateway.signals import ChatEnded
+from app.infra.schema import migrate
+from app.infra.services import Services
 from app.keys.schemas import KeyRequest
 from app.keys.service import create_key
-from app.schema import migrate
-from app.services import Services
 from app.settings import Settings
 from bench.processes import free_port, running, slackwater
+from workers.runtime.embedded import find_redis
 
 _WARM_UP = 50
 # Chats seldom come back to back. In a pause the processes go to sleep, and waking them counts.

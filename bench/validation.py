@@ -11,10 +11,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from app.backends.costs import learned_costs
 from app.contract.document import EVERY_BACKEND, Contract, Declaration, Workload
 from app.contract.parsing import to_yaml
 from app.contract.reports import Figures
-from app.governor.costs import learned_costs
 from bench.arms import arms_of
 from bench.engine import CPU, H100, Profile
 from bench.live import Plan, compare

@@ -1,4 +1,4 @@
-"""Alembic's entry point. `app.schema.migrate` gives it a connection inside a transaction."""
+"""Alembic's entry point. `app.infra.schema.migrate` gives it a connection inside a transaction."""
 
 from alembic import context
 

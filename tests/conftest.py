@@ -6,10 +6,10 @@ import urllib.request
 import pytest
 from fastapi.testclient import TestClient
 
-from app.api import create_app
-from app.db import Database
-from app.schema import migrate
-from app.services import Services
+from app.infra.db import Database
+from app.infra.schema import migrate
+from app.infra.services import Services
+from app.main import create_app
 from app.settings import Settings
 from tests.support.stack import settings_for
 

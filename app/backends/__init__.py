@@ -1,1 +1,1 @@
-"""The servers that batches run on, and the lease that gives each one dispatcher."""
+"""What is known about the servers that batches run on."""

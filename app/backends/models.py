@@ -3,7 +3,7 @@ from typing import Any
 from sqlalchemy import Integer, false
 from sqlalchemy.orm import Mapped, mapped_column
 
-from app.db import Base, Serial
+from app.infra.db import Base, Serial
 
 
 class Target:
@@ -97,3 +97,7 @@ class Worker(Base):
     slots: Mapped[int] = mapped_column(Integer)
     """How many backends it can feed at once."""
     expires_at: Mapped[float]
+
+
+# How long a dead dispatcher holds up its backend. A live one renews many times within it.
+LEASE_SECONDS = 15.0

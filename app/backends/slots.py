@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from sqlalchemy import delete, func, insert, select, update
 from sqlalchemy.orm import Session
 
-from app.backends.leases import LEASE_SECONDS
-from app.backends.models import Backend, Worker
-from app.db import NOW, Database
+from app.backends.models import LEASE_SECONDS, Backend, Worker
+from app.infra.db import NOW, Database
 
 
 def announce(db: Database, worker: str, slots: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sqlalchemy.orm import Session
 
 from app.backends.models import Backend
-from app.backends.registry import list_backends
+from app.backends.repository import list_backends
 from app.backends.slots import live_slots, shortage
 from app.backends.status import BackendStatus
 

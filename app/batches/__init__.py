@@ -1,1 +1,1 @@
-"""Batches: their lifecycle, their requests and their results."""
+"""Creating a batch, changing its course, and showing it to its owner."""

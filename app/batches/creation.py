@@ -11,23 +11,24 @@ from pydantic import BaseModel
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from app.audit.log import record
-from app.batches.lifecycle import ENDED
-from app.batches.models import BYTES_PER_TOKEN, Batch
-from app.batches.reading import ENDPOINTS, Request, canonical_endpoint, read_requests
+from app.access.audit import record
+from app.access.caller import Caller
+from app.batches.admission import admit
+from app.batches.quotas import unpacking_room
+from app.batches.repository import find_by_name, get_batch
 from app.batches.schemas import CreateBatch, RetryBatch
-from app.batches.service import find_by_name, get_batch
 from app.batches.window import window_seconds
-from app.broker import Task
-from app.contract.admission import admit
 from app.contract.document import Contract
-from app.db import now
-from app.errors import Conflict, InvalidRequest
-from app.files.service import get_file
-from app.ids import new_id
-from app.keys.caller import Caller
-from app.keys.quotas import unpacking_room
-from app.services import Services
+from app.contract.live import live_contract
+from app.files.repository import get_file
+from app.http.errors import Conflict, InvalidRequest
+from app.infra.broker import Task
+from app.infra.db import now
+from app.infra.ids import new_id
+from app.infra.services import Services
+from app.inputs.reading import ENDPOINTS, Request, canonical_endpoint, read_requests
+from app.ledger.lifecycle import ENDED
+from app.ledger.models import BYTES_PER_TOKEN, Batch
 
 # Validation reports only so many problems, so a later line changes nothing that the user sees.
 _FIRST_LINES = 100
@@ -45,7 +46,7 @@ def create(services: Services, caller: Caller, wanted: CreateBatch, key: str | N
         raise InvalidRequest(message, param="input_file_id")
     endpoint = _checked(wanted.endpoint) if wanted.endpoint else _first_endpoint(services, file.key)
     expiry = wanted.output_expires_after
-    contract = services.contract.current()
+    contract = live_contract(services).current()
 
     with services.db.write() as session:
         get_file(session, caller.tenant, file.id, lock=True)
@@ -73,7 +74,7 @@ def retry(
     services: Services, caller: Caller, batch_id: str, wanted: RetryBatch, key: str | None
 ) -> Batch:
     fingerprint = _fingerprint(wanted, batch_id)
-    contract = services.contract.current()
+    contract = live_contract(services).current()
     with services.db.write() as session:
         source = get_batch(session, caller.tenant, batch_id, lock=True)
         if earlier := _repeat_of(session, caller, key, fingerprint):

@@ -8,20 +8,20 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 from sqlalchemy.orm import Session
 
-from app.audit.log import record
-from app.batches import creation, service
-from app.batches.lifecycle import ENDED
-from app.batches.models import Batch
-from app.batches.results import Order, read_results
+from app.access.audit import record
+from app.access.auth import Authenticated
+from app.access.caller import Caller
+from app.batches import creation, repository, service
 from app.batches.schemas import BatchObject, CreateBatch, ExtendBatch, ResultPage, RetryBatch
 from app.batches.view import describe
-from app.broker import Task
-from app.dependencies import ServicesDep
-from app.errors import ApiError
-from app.keys.auth import Authenticated
-from app.keys.caller import Caller
-from app.services import Services
-from app.shapes import Cursor, IdempotencyKey, Name, Page
+from app.http.dependencies import ServicesDep
+from app.http.errors import ApiError
+from app.http.shapes import Cursor, IdempotencyKey, Name, Page
+from app.infra.broker import Task
+from app.infra.services import Services
+from app.ledger.lifecycle import ENDED
+from app.ledger.models import Batch
+from app.ledger.results import Order, read_results
 
 router = APIRouter(tags=["Batches"])
 
@@ -44,14 +44,14 @@ def list_batches(
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
 ) -> Page[BatchObject]:
     with services.db.read() as session:
-        batches = service.list_batches(session, caller.tenant, after=after, limit=limit + 1)
+        batches = repository.list_batches(session, caller.tenant, after=after, limit=limit + 1)
         return Page[BatchObject].of(describe(services, session, batches), limit)
 
 
 @router.get("/v1/batches/{batch_id}")
 def retrieve_batch(batch_id: Name, services: ServicesDep, caller: Authenticated) -> BatchObject:
     with services.db.read() as session:
-        batch = service.get_batch(session, caller.tenant, batch_id)
+        batch = repository.get_batch(session, caller.tenant, batch_id)
         return describe(services, session, [batch])[0]
 
 
@@ -68,7 +68,7 @@ def cancel_batch(batch_id: Name, services: ServicesDep, caller: Authenticated) -
 def find_batch(name: Name, services: ServicesDep, caller: Authenticated) -> Page[BatchObject]:
     """The batch of this name, in a list of one or none."""
     with services.db.read() as session:
-        batch = service.find_by_name(session, caller.tenant, name)
+        batch = repository.find_by_name(session, caller.tenant, name)
         return Page[BatchObject].of(describe(services, session, [batch] if batch else []), 1)
 
 
@@ -121,7 +121,7 @@ def batch_results(
 ) -> Response:
     """Results, failures included, also while the batch runs."""
     with services.db.read() as session:
-        batch = service.get_batch(session, caller.tenant, batch_id)
+        batch = repository.get_batch(session, caller.tenant, batch_id)
     if batch.results_deleted:
         message = "The results were deleted along with one of the batch's result files."
         raise ApiError(410, message, code="results_deleted")
@@ -146,7 +146,7 @@ def _changing(
     services: Services, caller: Caller, batch_id: str, action: str
 ) -> Iterator[tuple[Session, Batch]]:
     with services.db.write() as session:
-        yield session, service.get_batch(session, caller.tenant, batch_id, lock=True)
+        yield session, repository.get_batch(session, caller.tenant, batch_id, lock=True)
         record(session, caller, f"batch.{action}", batch_id)
 
 

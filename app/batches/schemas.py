@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
 
-from app.batches.lifecycle import Status
 from app.files.schemas import ExpiresAfter
-from app.shapes import Name
+from app.http.shapes import Name
+from app.ledger.lifecycle import Status
 
 
 def _as_text(value: Any) -> str:

@@ -1,33 +1,14 @@
 """Finding a batch, and changing its course. Each change may be repeated without harm."""
 
-from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from app.batches import suspects
-from app.batches.lifecycle import ACTIVE, Status
-from app.batches.models import Batch
 from app.batches.window import window_seconds
-from app.db import now
-from app.errors import Conflict, InvalidRequest, NotFound
+from app.http.errors import Conflict, InvalidRequest
+from app.infra.db import now
+from app.ledger import suspects
+from app.ledger.lifecycle import ACTIVE, Status
+from app.ledger.models import Batch
 from app.webhooks.outbox import announce
-
-
-def get_batch(session: Session, tenant: str, id: str, *, lock: bool = False) -> Batch:
-    query = select(Batch).where(Batch.id == id, Batch.tenant == tenant)
-    batch = session.scalar(query.with_for_update() if lock else query)
-    if batch is None:
-        raise NotFound("batch", id)
-    return batch
-
-
-def find_by_name(session: Session, tenant: str, name: str) -> Batch | None:
-    return session.scalar(select(Batch).where(Batch.tenant == tenant, Batch.name == name))
-
-
-def list_batches(session: Session, tenant: str, *, after: str, limit: int) -> list[Batch]:
-    """Newest first."""
-    query = select(Batch).where(Batch.tenant == tenant).order_by(Batch.id.desc()).limit(limit)
-    return list(session.scalars(query.where(Batch.id < after) if after else query))
 
 
 def cancel(session: Session, batch: Batch) -> None:

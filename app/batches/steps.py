@@ -9,14 +9,15 @@ from itertools import cycle
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from app.backends.leases import LEASE_SECONDS, LeaseLost
+from app.backends.models import LEASE_SECONDS
 from app.batches import validations
-from app.batches.lifecycle import Status
-from app.batches.models import Batch
-from app.batches.tidying import discard_late_writes
 from app.contract.live import take_turn
-from app.db import now
-from app.services import Services
+from app.infra.db import now
+from app.infra.services import Services
+from app.ledger.late_writes import discard_late_writes
+from app.ledger.leases import LeaseLost
+from app.ledger.lifecycle import Status
+from app.ledger.models import Batch
 
 log = logging.getLogger(__name__)
 

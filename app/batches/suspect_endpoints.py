@@ -6,19 +6,17 @@ from typing import Literal
 
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
-from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from app.audit.log import record
-from app.backends.models import Backend
-from app.batches import suspects
-from app.batches.models import Batch, Suspect
-from app.dependencies import ServicesDep
-from app.errors import NotFound
-from app.keys.auth import Operator
-from app.keys.caller import Caller
-from app.services import Services
-from app.shapes import Name
+from app.access.audit import record
+from app.access.auth import Operator
+from app.access.caller import Caller
+from app.batches import repository
+from app.http.dependencies import ServicesDep
+from app.http.shapes import Name
+from app.infra.services import Services
+from app.ledger import suspects
+from app.ledger.models import Batch
 
 router = APIRouter(prefix="/slackwater/v1/suspects", tags=["Suspects"])
 
@@ -47,9 +45,8 @@ class SuspectList(BaseModel):
 @router.get("")
 def list_suspects(services: ServicesDep, _: Operator) -> SuspectList:
     """Every tenant's batches that have suspects, oldest first."""
-    query = select(Batch).where(Batch.number.in_(select(Suspect.batch_number)))
     with services.db.read() as session:
-        batches = session.scalars(query.order_by(Batch.number)).all()
+        batches = repository.with_suspects(session)
         return SuspectList(data=[_describe(services, session, batch) for batch in batches])
 
 
@@ -74,18 +71,13 @@ def _changing(
     services: Services, caller: Caller, batch_id: str, action: str
 ) -> Iterator[tuple[Session, Batch]]:
     with services.db.write() as session:
-        batch = session.scalar(select(Batch).where(Batch.id == batch_id).with_for_update())
-        if batch is None:
-            raise NotFound("batch", batch_id)
+        batch = repository.of_any_tenant(session, batch_id, lock=True)
         yield session, batch
         record(session, caller, f"suspects.{action}", batch_id)
 
 
 def _describe(services: Services, session: Session, batch: Batch) -> BatchSuspects:
-    owners = select(Suspect.backend_id).where(Suspect.batch_number == batch.number)
-    names = {
-        one.id: one.name for one in session.scalars(select(Backend).where(Backend.id.in_(owners)))
-    }
+    names = repository.backends_of_suspects(session, batch)
     return BatchSuspects(
         batch_id=batch.id,
         tenant=batch.tenant,

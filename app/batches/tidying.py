@@ -5,12 +5,12 @@ import time
 from sqlalchemy import delete, exists, func, select
 from sqlalchemy.orm import Session, aliased
 
-from app.batches.lifecycle import ENDED, Status
-from app.batches.models import Batch, Lane, Request, input_folder, results_folder
-from app.batches.results import PAGE_ROWS
-from app.db import NOW
 from app.files.models import File
-from app.services import Services
+from app.infra.db import NOW
+from app.infra.services import Services
+from app.ledger.lifecycle import ENDED, Status
+from app.ledger.models import Batch, Lane, Request, input_folder, results_folder
+from app.ledger.results import PAGE_ROWS
 
 _PAGES_AT_ONCE = 50
 
@@ -45,17 +45,6 @@ def tidy(services: Services, number: int) -> None:
         batch = session.get_one(Batch, number, with_for_update=True)
         # Another of its files may have been deleted meanwhile.
         batch.untidy = _unneeded(session, batch) != unneeded
-
-
-def discard_late_writes(services: Services, batch_id: str) -> None:
-    """For a worker that has lost a batch: what it stored last may have come after `tidy`."""
-    ended = select(Batch).where(Batch.id == batch_id, Batch.status.in_(ENDED))
-    with services.db.read() as session:
-        batch = session.scalar(ended)
-    if batch and batch.input_key is None:
-        services.storage.delete_folder(input_folder(batch_id))
-    if batch and batch.results_deleted:
-        services.storage.delete_folder(results_folder(batch_id))
 
 
 def _delete_requests(services: Services, number: int) -> bool:

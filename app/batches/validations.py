@@ -6,10 +6,10 @@ from sqlalchemy import func, or_, select
 from sqlalchemy.orm import Session
 
 from app.backends.models import Worker
-from app.backends.registry import served_models
-from app.batches.lifecycle import Status
-from app.batches.models import Batch
-from app.db import NOW
+from app.backends.repository import served_models
+from app.infra.db import NOW
+from app.ledger.lifecycle import Status
+from app.ledger.models import Batch
 
 TENANT_SLOTS = 3
 """For each worker, so that two large files do not hold up their owner's small one."""

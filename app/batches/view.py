@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from sqlalchemy.orm import Session
 
 from app.backends.models import Backend
-from app.backends.registry import list_backends
+from app.backends.repository import list_backends
 from app.backends.waiting import slot_warnings, why_waiting
-from app.batches import pace, schemas
-from app.batches.lifecycle import ENDED, Status
-from app.batches.models import Batch
-from app.db import now
-from app.services import Services
+from app.batches import schemas
+from app.contract.live import live_contract
+from app.infra.db import now
+from app.infra.services import Services
+from app.ledger import pace
+from app.ledger.lifecycle import ENDED, Status
+from app.ledger.models import Batch
 
 # Below this the rate is only the fading memory of earlier results, and predicts nothing.
 _SLOWEST_RATE = 1e-4
@@ -97,7 +99,7 @@ def _additions(
         validation_errors=batch.problem_count,
         retry_of=batch.retry_of,
         admission=batch.admission,
-        contract_versions=services.contract.versions_during(batch.created_at, ended_at),
+        contract_versions=live_contract(services).versions_during(batch.created_at, ended_at),
     )
 
 

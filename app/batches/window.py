@@ -1,6 +1,6 @@
 """Completion windows, such as `24h`, `7d` or `1h30m`."""
 
-from app.durations import parse_duration
+from app.http.durations import parse_duration
 
 
 def window_seconds(window: str) -> int:

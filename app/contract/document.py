@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from app.access.caller import NAME_PATTERN
 from app.backends.addresses import REPLICA_MARK
-from app.governor.policy import Policy
+from app.contract.policy import Policy
 
-NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 EVERY_BACKEND = "*"
 
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]

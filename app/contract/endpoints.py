@@ -2,8 +2,10 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
 
+from app.access.auth import Operator
 from app.contract import versions, views
 from app.contract.document import json_schema
+from app.contract.live import live_contract
 from app.contract.reports import Report
 from app.contract.schemas import (
     Applied,
@@ -16,8 +18,7 @@ from app.contract.schemas import (
     RollbackRequest,
     VersionDetail,
 )
-from app.dependencies import ServicesDep
-from app.keys.auth import Operator
+from app.http.dependencies import ServicesDep
 
 router = APIRouter(prefix="/slackwater/v1/contract", tags=["Contract"])
 
@@ -59,7 +60,7 @@ def diff_contract(services: ServicesDep, _: Operator, candidate: Candidate) -> C
 def apply_contract(services: ServicesDep, caller: Operator, request: ApplyRequest) -> Applied:
     """Store a new version, which takes effect within two seconds."""
     applied = versions.apply(services.db, caller, request)
-    services.contract.refresh()
+    live_contract(services).refresh()
     return applied
 
 
@@ -69,7 +70,7 @@ def roll_back_contract(
 ) -> Applied:
     """Store an earlier version as the newest."""
     applied = versions.roll_back(services.db, caller, request)
-    services.contract.refresh()
+    live_contract(services).refresh()
     return applied
 
 

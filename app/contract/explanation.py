@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from app.access.caller import Caller
 from app.contract.declarations import launch_command
 from app.contract.document import EVERY_BACKEND, Contract, Declaration, QueueClass
-from app.keys.caller import Caller
+from app.contract.permissions import class_at_gateway, job_classes
 
 
 def explain(contract: Contract, keys: Sequence[Caller] | None) -> dict[str, list[str]]:
@@ -111,7 +112,7 @@ def _access(contract: Contract, keys: Sequence[Caller] | None) -> Iterator[str]:
             users = [
                 f"{key.name} ({key.tenant})"
                 for key in keys
-                if name in (key.class_at_gateway(contract), *key.job_classes(contract))
+                if name in (class_at_gateway(contract, key), *job_classes(contract, key))
             ]
         elif own.tenants is None:
             users = ["every tenant"]

@@ -4,13 +4,15 @@ import math
 import threading
 import time
 from bisect import bisect_right
+from weakref import WeakKeyDictionary
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from app.contract.document import Contract
 from app.contract.models import ContractVersion
-from app.db import Database
+from app.infra.db import Database
+from app.infra.services import Services
 
 # Well inside the two seconds in which an apply has to take effect.
 _FRESH_SECONDS = 0.5
@@ -64,3 +66,11 @@ class LiveContract:
         first = bisect_right(self._applied_at, start)
         last = bisect_right(self._applied_at, math.inf if end is None else end)
         return list(range(first, last + 1))
+
+
+_CACHES: WeakKeyDictionary[Services, LiveContract] = WeakKeyDictionary()
+
+
+def live_contract(services: Services) -> LiveContract:
+    """The one that all users of these services share."""
+    return _CACHES.get(services) or _CACHES.setdefault(services, LiveContract(services.db))

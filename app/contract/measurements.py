@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from app.audit.log import record
+from app.access.audit import record
+from app.access.caller import Caller
+from app.backends.pacing import Status
 from app.contract.live import contract_of
 from app.contract.models import ContractVersion, Measurement
-from app.db import now
-from app.governor.policy import Status
-from app.keys.caller import Caller
+from app.infra.db import now
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@ from typing import Any
 from sqlalchemy import BigInteger, ForeignKey
 from sqlalchemy.orm import Mapped, mapped_column
 
-from app.db import Base, Serial
+from app.infra.db import Base, Serial
 
 
 class ContractReport(Base):

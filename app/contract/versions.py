@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from app.audit.log import record
+from app.access.audit import record
+from app.access.caller import Caller
 from app.backends.models import Backend
-from app.contract.backlog import batches_by_class
 from app.contract.document import Contract
 from app.contract.live import contract_of, live_version, take_turn
 from app.contract.measurements import rollback_target
@@ -24,9 +24,9 @@ from app.contract.schemas import (
     RollbackRequest,
     Standing,
 )
-from app.db import Database, now
-from app.errors import Conflict, InvalidRequest, NotFound
-from app.keys.caller import Caller
+from app.http.errors import Conflict, InvalidRequest, NotFound
+from app.infra.db import Database, now
+from app.ledger.backlog import batches_by_class
 
 _LACKING = {
     "none": "The contract requires a passing report, and this one has no report.",
@@ -137,6 +137,11 @@ def standing(session: Session, contract: Contract) -> tuple[Standing, ContractRe
     if report.digest != digest(contract):
         return "stale", report
     return "passed" if report.content["passed"] else "failed", report
+
+
+def latest_by(session: Session, author: str) -> ContractVersion | None:
+    theirs = select(ContractVersion).where(ContractVersion.author == author)
+    return session.scalar(theirs.order_by(ContractVersion.version.desc()).limit(1))
 
 
 def find_version(session: Session, version: int) -> ContractVersion:

@@ -3,6 +3,7 @@
 from sqlalchemy import select, union
 from sqlalchemy.orm import Session
 
+from app.access.ring import callers_by_hash
 from app.backends.models import Backend, Group
 from app.contract.document import EVERY_BACKEND
 from app.contract.explanation import explain
@@ -13,8 +14,7 @@ from app.contract.parsing import to_yaml
 from app.contract.reports import Report
 from app.contract.schemas import History, LearnedCosts, Version, VersionDetail
 from app.contract.versions import find_version, standing
-from app.keys.ring import callers_by_hash
-from app.services import Services
+from app.infra.services import Services
 
 
 def show(services: Services, version: int | None) -> VersionDetail:

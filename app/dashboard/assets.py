@@ -9,7 +9,7 @@ from pathlib import Path
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
-from app.errors import NotFound
+from app.http.errors import NotFound
 
 router = APIRouter(include_in_schema=False)
 

@@ -1,39 +1,32 @@
 """What the pages need beyond the API. These routes are private, and change with the pages."""
 
 from importlib.metadata import version
-from typing import Annotated, Literal
+from typing import Annotated
 
 from fastapi import APIRouter, Depends, Form, Query, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel
-from sqlalchemy import ColumnElement, or_, select, true
 
-from app.batches.lifecycle import ACTIVE, CLOSING, ENDED, Status
-from app.batches.models import Batch
+from app.access.auth import Authenticated, Operator, authenticate
+from app.access.caller import LOCAL_CALLER
+from app.batches.repository import Show, list_batches
 from app.batches.schemas import BatchObject
 from app.batches.view import describe
-from app.contract.live import contract_of
+from app.contract.live import contract_of, live_contract
 from app.contract.parsing import differences
+from app.contract.permissions import job_classes
 from app.contract.versions import find_version
 from app.dashboard.timeline import Timeline, timeline
-from app.dependencies import ServicesDep
-from app.errors import ApiError
 from app.files.endpoints import download_file
 from app.history.endpoints import Since
-from app.keys.auth import Authenticated, Operator, authenticate
-from app.keys.caller import LOCAL_CALLER
-from app.monitoring.queues import Depth, queue_depths
-from app.shapes import Cursor, Name, Page
+from app.http.dependencies import ServicesDep
+from app.http.errors import ApiError
+from app.http.shapes import Cursor, Name, Page
+from app.observability.queues import Depth, queue_depths
 
 router = APIRouter(prefix="/dashboard", include_in_schema=False)
 
 _PAGE_ROWS = 25
-_FILTERS: dict[str, ColumnElement[bool]] = {
-    "all": true(),
-    "open": Batch.status.in_((*ACTIVE, *CLOSING)),
-    "ended": Batch.status.in_(ENDED),
-    "errors": (Batch.status == Status.FAILED) | (Batch.failed > 0),
-}
 _VERSION = version("slackwater")
 VersionNumber = Annotated[int, Query(ge=0, lt=2**31)]
 
@@ -59,13 +52,13 @@ def viewer(
         caller = authenticate(services, key)
     except ApiError:
         return None
-    contract = services.contract.current()
+    contract = live_contract(services).current()
     return Viewer(
         name=caller.name,
         tenant=caller.tenant,
         operator=caller.operator,
         has_key=caller is not LOCAL_CALLER,
-        classes=caller.job_classes(contract),
+        classes=job_classes(contract, caller),
         default_class=contract.default_class,
         max_file_bytes=services.settings.max_file_bytes,
         version=_VERSION,
@@ -81,25 +74,21 @@ def backend_timeline(services: ServicesDep, _: Operator, backend: Name, since: S
 @router.get("/queues")
 def queues(services: ServicesDep, _: Operator) -> list[Depth]:
     with services.db.read() as session:
-        return queue_depths(session, services.contract.current())
+        return queue_depths(session, live_contract(services).current())
 
 
 @router.get("/batches")
 def search_batches(
     services: ServicesDep,
     caller: Authenticated,
-    show: Literal["all", "open", "ended", "errors"] = "all",
+    show: Show = "all",
     search: Cursor = "",
     after: Cursor = "",
 ) -> Page[BatchObject]:
-    query = select(Batch).where(Batch.tenant == caller.tenant, _FILTERS[show])
-    if search:
-        found = (column.icontains(search, autoescape=True) for column in (Batch.name, Batch.id))
-        query = query.where(or_(*found))
-    if after:
-        query = query.where(Batch.id < after)
     with services.db.read() as session:
-        batches = session.scalars(query.order_by(Batch.id.desc()).limit(_PAGE_ROWS + 1)).all()
+        batches = list_batches(
+            session, caller.tenant, after=after, limit=_PAGE_ROWS + 1, show=show, search=search
+        )
         return Page[BatchObject].of(describe(services, session, batches), _PAGE_ROWS)
 
 

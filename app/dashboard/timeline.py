@@ -10,13 +10,13 @@ from sqlalchemy import BigInteger, func, literal_column, select
 from sqlalchemy.orm import Session
 
 from app.contract.models import ContractVersion
-from app.db import now
 from app.history.models import Bucket, Sample
 from app.history.percentiles import counts_by_backend
 from app.history.reading import Span, Sums, sums_by
 from app.history.reasons import Kind, in_words, kind_of
 from app.history.report import Part, impact_of
 from app.history.schemas import Impact
+from app.infra.db import now
 
 _MOST_POINTS = 240
 _SHORTEST_AXIS = 40

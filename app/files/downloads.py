@@ -5,9 +5,9 @@ from urllib.parse import quote
 
 from fastapi.responses import StreamingResponse
 
-from app.errors import ApiError
 from app.files.models import File
-from app.storage import Storage
+from app.http.errors import ApiError
+from app.infra.storage import Storage
 
 _ONE_RANGE = re.compile(r"bytes=([0-9]{0,19})-([0-9]{0,19})")
 

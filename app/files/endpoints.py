@@ -8,25 +8,24 @@ from fastapi import APIRouter, Header, Query, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import StreamingResponse
 from pydantic import ValidationError
-from sqlalchemy import Select, select
 from sqlalchemy.exc import OperationalError
 from starlette.concurrency import run_in_threadpool
 
-from app.audit.log import record
-from app.broker import Task
-from app.db import now
-from app.dependencies import ServicesDep
-from app.errors import Conflict
-from app.files import removal, service
+from app.access.audit import record
+from app.access.auth import Authenticated
+from app.access.caller import Caller
+from app.files import removal, repository, service
 from app.files.downloads import download
 from app.files.models import File
+from app.files.quotas import check_storage, storage_room
 from app.files.schemas import FileDeleted, FileForm, FileObject, Purpose
-from app.keys.auth import Authenticated
-from app.keys.caller import Caller
-from app.keys.quotas import check_storage, storage_room
-from app.multipart import Form, receive_form
-from app.services import Services
-from app.shapes import Cursor, IdempotencyKey, Name, Page
+from app.http.dependencies import ServicesDep
+from app.http.errors import Conflict
+from app.http.multipart import Form, receive_form
+from app.http.shapes import Cursor, IdempotencyKey, Name, Page
+from app.infra.broker import Task
+from app.infra.db import now
+from app.infra.services import Services
 
 log = logging.getLogger(__name__)
 router = APIRouter(prefix="/v1/files", tags=["Files"])
@@ -74,13 +73,9 @@ def _size_limit(services: Services, caller: Caller, idempotency_key: str | None)
     limit = services.settings.max_file_bytes
     with services.db.read() as session:
         # A repeat takes no more room, though the first may have filled the quota.
-        repeat = idempotency_key and session.scalar(_with_key(caller, idempotency_key))
+        repeat = idempotency_key and repository.find_by_key(session, caller.tenant, idempotency_key)
         room = None if repeat else storage_room(session, caller)
     return limit if room is None else min(limit, room)
-
-
-def _with_key(caller: Caller, key: str) -> Select[File]:
-    return select(File).where(File.tenant == caller.tenant, File.idempotency_key == key)
 
 
 def _publish(
@@ -89,7 +84,7 @@ def _publish(
     fields = _parse(form)
     draft.finish()
     with services.db.write() as session:
-        earlier = session.scalar(_with_key(caller, key)) if key else None
+        earlier = repository.find_by_key(session, caller.tenant, key) if key else None
         if earlier and earlier.expires_at > now(session):
             if (earlier.sha256, earlier.purpose) != (draft.sha256, fields.purpose):
                 message = f"This Idempotency-Key was used for {earlier.id}, which is different."
@@ -129,7 +124,7 @@ def list_files(
     purpose: Name | None = None,
 ) -> Page[FileObject]:
     with services.db.read() as session:
-        files = service.list_files(
+        files = repository.list_files(
             session, caller.tenant, after=after, limit=limit + 1, order=order, purpose=purpose
         )
     return Page[FileObject].of([FileObject.of(file) for file in files], limit)
@@ -138,7 +133,7 @@ def list_files(
 @router.get("/{file_id}")
 def retrieve_file(file_id: Name, services: ServicesDep, caller: Authenticated) -> FileObject:
     with services.db.read() as session:
-        return FileObject.of(service.get_file(session, caller.tenant, file_id))
+        return FileObject.of(repository.get_file(session, caller.tenant, file_id))
 
 
 @router.get("/{file_id}/content", response_class=StreamingResponse)
@@ -150,7 +145,7 @@ def download_file(
     if_range: Annotated[str | None, Header()] = None,
 ) -> StreamingResponse:
     with services.db.read() as session:
-        file = service.get_file(session, caller.tenant, file_id)
+        file = repository.get_file(session, caller.tenant, file_id)
     try:
         with services.db.write() as session:
             record(session, caller, "file.download", file.id)
@@ -166,7 +161,7 @@ def delete_file(file_id: Name, services: ServicesDep, caller: Authenticated) -> 
 
     def hide() -> None:
         with services.db.write() as session:
-            removal.hide(service.get_file(session, caller.tenant, file_id, lock=True))
+            removal.hide(repository.get_file(session, caller.tenant, file_id, lock=True))
             record(session, caller, "file.delete", file_id)
 
     try:

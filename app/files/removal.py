@@ -7,12 +7,13 @@ batches that are affected, and `app.batches.tidying` deletes what they no longer
 from sqlalchemy import ColumnElement, exists, select, update
 from sqlalchemy.orm import Session
 
-from app.batches.lifecycle import Status
-from app.batches.models import Batch
-from app.db import NOW
 from app.files.models import File
-from app.files.service import erase, get_file
-from app.services import Services
+from app.files.repository import get_file
+from app.files.service import erase
+from app.infra.db import NOW
+from app.infra.services import Services
+from app.ledger.lifecycle import Status
+from app.ledger.models import Batch
 
 # A batch that was accepted gets to read its input, even if the file is deleted at once.
 _IS_AWAITED = exists().where(

@@ -1,16 +1,15 @@
 """Storing and finding files."""
 
 import hashlib
-from typing import Literal, Self
+from typing import Self
 
-from sqlalchemy import Select, delete, select
+from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
-from app.db import NOW, now
-from app.errors import NotFound
 from app.files.models import File
-from app.ids import new_id
-from app.services import Services
+from app.infra.db import now
+from app.infra.ids import new_id
+from app.infra.services import Services
 
 _DAY = 86400
 # What a killed process was writing is cleaned up after this long.
@@ -88,32 +87,3 @@ def erase(services: Services, file: File) -> None:
     services.storage.delete_folder(file.folder)
     with services.db.write() as session:
         session.execute(delete(File).where(File.id == file.id))
-
-
-def get_file(session: Session, tenant: str, id: str, *, lock: bool = False) -> File:
-    query = _visible(tenant).where(File.id == id)
-    file = session.scalar(query.with_for_update() if lock else query)
-    if file is None:
-        raise NotFound("file", id)
-    return file
-
-
-def list_files(
-    session: Session,
-    tenant: str,
-    *,
-    after: str | None,
-    limit: int,
-    order: Literal["asc", "desc"],
-    purpose: str | None,
-) -> list[File]:
-    query = _visible(tenant).order_by(File.id if order == "asc" else File.id.desc())
-    if after:
-        query = query.where(File.id > after if order == "asc" else File.id < after)
-    if purpose:
-        query = query.where(File.purpose == purpose)
-    return list(session.scalars(query.limit(limit)))
-
-
-def _visible(tenant: str) -> Select[File]:
-    return select(File).where(File.tenant == tenant, File.ready, File.expires_at > NOW)

@@ -2,11 +2,12 @@
 
 from aiohttp import web
 
+from app.access.caller import LOCAL_CALLER, Caller
+from app.access.local import foreign_cause
+from app.access.ring import KeyRing
 from app.contract.document import Contract
-from app.errors import ApiError, Unauthenticated
-from app.keys.caller import LOCAL_CALLER, Caller
-from app.keys.local import foreign_cause
-from app.keys.ring import KeyRing
+from app.contract.permissions import class_at_gateway
+from app.http.errors import ApiError, Unauthenticated
 
 
 def identify(keys: KeyRing, request: web.Request) -> Caller:
@@ -23,7 +24,7 @@ def identify(keys: KeyRing, request: web.Request) -> Caller:
 
 
 def class_of(caller: Caller, contract: Contract) -> str:
-    name = caller.class_at_gateway(contract)
+    name = class_at_gateway(contract, caller)
     if name is None:
         known = ", ".join(contract.classes_for("gateway")) or "none"
         message = f"This key has no class at the gateway. The contract has: {known}."

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from app.contract.document import Contract, QueueClass
-from app.errors import ApiError
 from app.gateway.directory import Upstream
+from app.http.errors import ApiError
 
 Outcome = Literal["accepted", "queued", "downgraded", "rerouted"]
 

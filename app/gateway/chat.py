@@ -9,7 +9,7 @@ from aiohttp import web
 from app.gateway.events import Publisher
 from app.gateway.meter import Meter
 from app.gateway.shaping import end_to_end
-from app.governor.signals import ChatAnswered, ChatArrived, ChatEnded
+from app.gateway.signals import ChatAnswered, ChatArrived, ChatEnded
 
 
 class Chat:

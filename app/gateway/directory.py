@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 from sqlalchemy.exc import SQLAlchemyError
 
+from app.access.ring import KeyRing
 from app.backends.models import Backend
-from app.backends.registry import api_key, list_backends
+from app.backends.repository import api_key, list_backends
 from app.backends.tls import tls_context
 from app.contract.live import LiveContract
-from app.db import Database
-from app.keys.ring import KeyRing
+from app.infra.db import Database
 
 log = logging.getLogger(__name__)
 

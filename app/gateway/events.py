@@ -23,7 +23,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
-from app.governor.signals import ChatAnswered, ChatArrived, ChatEnded, ChatEvent
+from app.gateway.signals import ChatAnswered, ChatArrived, ChatEnded, ChatEvent
 
 log = logging.getLogger(__name__)
 

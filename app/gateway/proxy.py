@@ -9,16 +9,16 @@ from typing import Any
 import aiohttp
 from aiohttp import web
 
+from app.access.caller import LOCAL_CALLER, Caller
 from app.contract.document import Contract
 from app.contract.guard import check_prompt, guard_body, limit_output
-from app.errors import ApiError
 from app.gateway import access
 from app.gateway.admission import Admission, Ticket
 from app.gateway.chat import Chat
 from app.gateway.directory import Directory, Upstream
 from app.gateway.events import Publisher
 from app.gateway.shaping import Incoming, backend_headers, end_to_end
-from app.keys.caller import LOCAL_CALLER, Caller
+from app.http.errors import ApiError
 
 log = logging.getLogger(__name__)
 

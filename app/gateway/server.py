@@ -12,13 +12,13 @@ import uvloop
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from app.access.local import is_loopback
 from app.contract.guard import Refusal
-from app.db import Database
-from app.errors import ApiError
 from app.gateway.directory import Directory
 from app.gateway.events import Publisher
 from app.gateway.proxy import Proxy
-from app.keys.local import is_loopback
+from app.http.errors import ApiError
+from app.infra.db import Database
 from app.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from typing import Any
 
 from multidict import CIMultiDict
 
-from app.errors import ApiError, InvalidRequest
+from app.http.errors import ApiError, InvalidRequest
 
 _PRIORITY_HEADER = "X-Vllm-Priority"
 _MESSAGES = "/v1/messages"

@@ -2,10 +2,10 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from app.dependencies import ServicesDep
+from app.access.auth import Operator
 from app.history.report import impact_report
 from app.history.schemas import ImpactReport
-from app.keys.auth import Operator
+from app.http.dependencies import ServicesDep
 
 router = APIRouter(tags=["Report"])
 

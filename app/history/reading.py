@@ -8,9 +8,9 @@ from typing import Any, Self
 from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import InstrumentedAttribute, Session
 
-from app.durations import DAY, parse_duration
 from app.history.models import FIGURES, Bucket, Sample
 from app.history.store import KEPT
+from app.http.durations import DAY, parse_duration
 
 _MOST_DAYS = max(KEPT.values()) // DAY
 

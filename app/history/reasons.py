@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from app.governor.policy import BECAUSE_OF_CHAT, EXPLANATIONS, Reason
+from app.backends.pacing import BECAUSE_OF_CHAT, EXPLANATIONS, Reason
 
 
 class Kind(StrEnum):

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from sqlalchemy.orm import Session
 
-from app.db import now
 from app.history.models import Bucket, Sample
 from app.history.percentiles import Count, counts_by_backend, cumulative, percentile
 from app.history.reading import Span, Sums, sums_by
 from app.history.reasons import in_words, kind_of
 from app.history.schemas import ChatImpact, Impact, ImpactReport, ReasonTime
+from app.infra.db import now
 
 # The gateway is trusted once it has told of some chats, so a few seconds are always estimates.
 _MEASURED_SHARE = 0.99

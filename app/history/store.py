@@ -10,9 +10,9 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
 from app.backends.models import Backend
-from app.db import Base, Database, now
-from app.durations import DAY
 from app.history.models import FIGURES, Bucket, Sample
+from app.http.durations import DAY
+from app.infra.db import Base, Database, now
 
 _HOUR = 3600
 KEPT = {1: _HOUR + 300, 60: 2 * DAY, 900: 14 * DAY, 6 * _HOUR: 400 * DAY}

@@ -1,1 +1,1 @@
-"""Who is calling, and what they may do: API keys, tenants and quotas."""
+"""Making and revoking API keys, which name the contract's classes."""

@@ -1,10 +1,10 @@
 from fastapi import APIRouter
 
-from app.dependencies import ServicesDep
+from app.access.auth import Operator
+from app.http.dependencies import ServicesDep
+from app.http.shapes import Name
 from app.keys import service
-from app.keys.auth import Operator
 from app.keys.schemas import Key, KeyList, KeyRequest, NewKey
-from app.shapes import Name
 
 router = APIRouter(prefix="/slackwater/v1/keys", tags=["Keys"])
 

@@ -2,8 +2,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from app.access.caller import DEFAULT_TENANT
 from app.contract.document import Count, Name
-from app.keys.caller import DEFAULT_TENANT
 
 ModelName = Annotated[str, Field(pattern=r"^[^\x00-\x1f]{1,255}$")]
 

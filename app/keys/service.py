@@ -5,17 +5,17 @@ import secrets
 from sqlalchemy import ColumnElement, or_, select
 from sqlalchemy.orm import Session
 
-from app.audit.log import record
+from app.access.audit import record
+from app.access.caller import Caller
+from app.access.models import ApiKey
+from app.access.ring import IS_VALID, hash_secret
 from app.contract.document import Contract
 from app.contract.live import contract_of, live_version, take_turn
-from app.db import now
-from app.errors import Conflict, InvalidRequest, NotFound
-from app.ids import new_id
-from app.keys.caller import Caller
-from app.keys.models import ApiKey
-from app.keys.ring import IS_VALID, hash_secret
+from app.http.errors import Conflict, InvalidRequest, NotFound
+from app.infra.db import now
+from app.infra.ids import new_id
+from app.infra.services import Services
 from app.keys.schemas import Key, KeyRequest, NewKey
-from app.services import Services
 
 
 def create_key(services: Services, caller: Caller, request: KeyRequest) -> NewKey:

@@ -3,11 +3,11 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from starlette.concurrency import run_in_threadpool
 
-from app.audit.log import record
-from app.dependencies import ServicesDep
-from app.errors import InvalidRequest
-from app.keys.auth import Authenticated
-from app.shapes import Name, Page
+from app.access.audit import record
+from app.access.auth import Authenticated
+from app.http.dependencies import ServicesDep
+from app.http.errors import InvalidRequest
+from app.http.shapes import Name, Page
 from app.webhooks import service
 from app.webhooks.schemas import (
     EventTypeList,

@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Iterable
 from typing import Literal, get_args
 
-from app.ids import new_id
+from app.infra.ids import new_id
 
 EventType = Literal["batch.completed", "batch.failed", "batch.expired", "batch.cancelled"]
 EVENT_TYPES: tuple[EventType, ...] = get_args(EventType)

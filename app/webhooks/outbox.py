@@ -6,8 +6,8 @@ from collections.abc import Collection
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
-from app.db import NOW, now
-from app.ids import new_id
+from app.infra.db import NOW, now
+from app.infra.ids import new_id
 from app.webhooks.events import event_body
 from app.webhooks.models import Delivery, WebhookEndpoint
 from app.webhooks.sending import TIMEOUT_SECONDS, Message

@@ -2,7 +2,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, StringConstraints
 
-from app.shapes import Name
+from app.http.shapes import Name
 from app.webhooks.events import EVENT_TYPES, EventType
 from app.webhooks.models import WebhookEndpoint
 

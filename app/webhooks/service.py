@@ -3,9 +3,9 @@
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from app.db import now
-from app.errors import InvalidRequest, NotFound
-from app.ids import new_id
+from app.http.errors import InvalidRequest, NotFound
+from app.infra.db import now
+from app.infra.ids import new_id
 from app.webhooks.addresses import Networks, fault_of
 from app.webhooks.events import EventType, event_body, new_secret
 from app.webhooks.models import WebhookEndpoint

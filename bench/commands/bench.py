@@ -9,7 +9,6 @@ from typing import Any
 
 import click
 
-from app.commands.contract import read_contract
 from app.contract.document import Contract
 from bench import live, report
 from bench.arms import KINDS, WITH_PLUGIN, Arm, arms_of
@@ -19,6 +18,7 @@ from bench.throughput.command import service
 from bench.traces import TraceError, read_trace
 from bench.virtual.comparison import compare
 from bench.workloads import BATCHES, CHATS, RAMP_PHASES, chat_workload
+from workers.cli.contract import read_contract
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _POSITIVE = click.FloatRange(0, min_open=True)

@@ -7,13 +7,13 @@ from dataclasses import replace
 from math import inf
 from operator import attrgetter
 
-from app.governor.signals import EngineSample, Latency, PluginSample
 from bench.engine.profiles import Profile
 from bench.engine.scheduler import Engine, Step
 from bench.engine.sequence import Sequence, State
 from slackwater_vllm.policy import Candidate, Load, Pacer
 from slackwater_vllm.policy.packing import KV_RESERVE
 from slackwater_vllm.report import BUCKET_SECONDS
+from workers.governor.signals import EngineSample, Latency, PluginSample
 
 # vLLM sleeps for so long whenever it has had nothing to schedule, as when it waits out a step.
 _SLEEP_SECONDS = 0.001

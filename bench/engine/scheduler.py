@@ -20,10 +20,10 @@ from itertools import count
 from random import Random
 from typing import NamedTuple
 
-from app.governor.signals import EngineSample
 from bench.engine.cache import KVCache
 from bench.engine.profiles import Profile
 from bench.engine.sequence import Sequence, State, StepCount
+from workers.governor.signals import EngineSample
 
 
 class Step(NamedTuple):

@@ -12,9 +12,9 @@ import click
 from openai import ConflictError, OpenAI
 from sqlalchemy import MetaData, func, inspect, select
 
-from app.db import Database
+from app.infra.db import Database
+from app.infra.storage import Storage
 from app.settings import Settings
-from app.storage import Storage
 from bench.processes import free_port, running, slackwater
 from bench.throughput import usage
 from bench.throughput.inputs import Input

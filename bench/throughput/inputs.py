@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from app.jsonlines import dump_line
+from app.infra.jsonlines import dump_line
 
 MODEL = "test-model"
 MARKUP = "<meta>"

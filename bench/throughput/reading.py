@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from app.batches.reading import Problem, read_requests
+from app.inputs.reading import Problem, read_requests
 from bench.throughput.usage import peak_megabytes
 
 

@@ -10,7 +10,7 @@ from statistics import median, quantiles
 
 import click
 
-from app.backends.leases import LEASE_SECONDS
+from app.backends.models import LEASE_SECONDS
 from bench.engine import CPU, INSTANT
 from bench.throughput import clients, usage
 from bench.throughput.engines import instant_engine, watched_engines

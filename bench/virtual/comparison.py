@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from app.governor.policy import Policy
+from app.contract.policy import Policy
 from bench.arms import WITH_PLUGIN, Arm
 from bench.engine import Profile
 from bench.results import Run

@@ -6,13 +6,14 @@ from bisect import insort
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from app.governor import Pacing
-from app.governor.policy import Policy
-from app.governor.signals import ChatEvent, EngineSample
-from app.governor.work import Ending, Pause, Slice, Work
+from app.contract.policy import Policy
+from app.gateway.signals import ChatEvent
 from bench.arms import BATCH_PRIORITY
 from bench.engine import PluginEngine, Sequence, Step
 from bench.workloads import BatchShape
+from workers.governor import Pacing
+from workers.governor.signals import EngineSample
+from workers.governor.work import Ending, Pause, Slice, Work
 
 if TYPE_CHECKING:
     from bench.virtual.world import World

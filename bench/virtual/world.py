@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from app.governor.signals import ChatAnswered, ChatArrived, ChatEnded
+from app.gateway.signals import ChatAnswered, ChatArrived, ChatEnded
 from bench.engine import Profile, Sequence, Step, engine_for
 from bench.results import ChatTiming, Run
 from bench.virtual.clock import Clock

@@ -43,7 +43,7 @@ def check(file: Path, endpoint: str | None, offline: bool, url: str | None, as_j
 
 def _check_here(stream: IO[bytes], endpoint: str | None) -> Any:
     expose_server_packages()
-    from app.check.offline import check_file
+    from app.inputs.check.offline import check_file
 
     return check_file(stream, endpoint).model_dump(mode="json")
 

@@ -17,10 +17,8 @@ class Entry(NamedTuple):
 JOBS = "slackwater._cli.jobs"
 SECTIONS = {
     "Get started": {
-        "serve": Entry(
-            "workers.commands.serve", "Run the whole service in front of a vLLM server."
-        ),
-        "run": Entry("workers.commands.run", "Run one file from start to finish."),
+        "serve": Entry("workers.cli.serve", "Run the whole service in front of a vLLM server."),
+        "run": Entry("workers.cli.run", "Run one file from start to finish."),
         "demo": Entry("bench.commands.demo", "Watch a batch give way to chat."),
     },
     "Work with batches": {
@@ -36,21 +34,21 @@ SECTIONS = {
         "retry": Entry(JOBS, "Run a batch's failed and unfinished requests again."),
     },
     "Operate": {
-        "backends": Entry("app.commands.backends", "Show the backends."),
-        "hold": Entry("app.commands.hold", "Stop batch work at once."),
-        "release": Entry("app.commands.hold", "Let held work go on."),
-        "suspects": Entry("app.commands.suspects", "Deal with requests that may crash an engine."),
-        "report": Entry("app.commands.report", "Show what batch work gained and cost."),
-        "contract": Entry("bench.commands.contract", "Show or change the scheduling contract."),
-        "keys": Entry("app.commands.keys", "Manage API keys."),
-        "audit": Entry("app.commands.audit", "Show who did what."),
-        "doctor": Entry("workers.doctor.command", "Examine a vLLM server."),
+        "backends": Entry("workers.cli.backends", "Show the backends."),
+        "hold": Entry("workers.cli.hold", "Stop batch work at once."),
+        "release": Entry("workers.cli.hold", "Let held work go on."),
+        "suspects": Entry("workers.cli.suspects", "Deal with requests that may crash an engine."),
+        "report": Entry("workers.cli.report", "Show what batch work gained and cost."),
+        "contract": Entry("workers.cli.contract", "Show or change the scheduling contract."),
+        "keys": Entry("workers.cli.keys", "Manage API keys."),
+        "audit": Entry("workers.cli.audit", "Show who did what."),
+        "doctor": Entry("workers.cli.doctor", "Examine a vLLM server."),
     },
     "Run one part": {
-        "api": Entry("app.commands.api", "Run the job API."),
-        "worker": Entry("workers.commands.worker", "Run the workers."),
-        "gateway": Entry("app.commands.gateway", "Run the proxy for interactive traffic."),
-        "migrate": Entry("app.commands.migrate", "Bring the database up to date."),
+        "api": Entry("workers.cli.api", "Run the job API."),
+        "worker": Entry("workers.cli.worker", "Run the workers."),
+        "gateway": Entry("workers.cli.gateway", "Run the proxy for interactive traffic."),
+        "migrate": Entry("workers.cli.migrate", "Bring the database up to date."),
     },
     "Measure": {
         "bench": Entry("bench.commands.bench", "Measure harvest against chat latency."),

@@ -5,14 +5,17 @@ import json
 import pytest
 from fastapi.testclient import TestClient
 
-from app.api import create_app
-from app.backends.registry import list_backends, register, save_models
-from app.keys.auth import ListenRefused, check_listen
-from app.keys.local import foreign_cause
-from app.keys.rate import CallRates
-from app.keys.ring import KeyRing
+from app.access.auth import ListenRefused, check_listen
+from app.access.local import foreign_cause
+from app.access.rate import CallRates
+from app.access.ring import KeyRing
+from app.backends.repository import list_backends, save_models
+from app.contract.live import live_contract
+from app.contract.permissions import class_at_gateway
+from app.fleet.registry import register
+from app.main import create_app
 from tests.support.policy import CONTRACT, KEYS, As, ok, refused
-from workers.ingest import ingest
+from workers.tasks.ingest import ingest
 
 FROM_THE_ENVIRONMENT = "a-long-enough-operator-secret"
 
@@ -58,7 +61,10 @@ def test_the_gateways_copy_follows_revocation(boss, services):
     ring, bot = KeyRing(services.db, None), boss.new_key("bot", gateway_class="agent")
     ring.refresh()
     caller = ring.identify(bot.headers["Authorization"])
-    assert (ring.is_open, caller.class_at_gateway(services.contract.current())) == (False, "agent")
+    assert (ring.is_open, class_at_gateway(live_contract(services).current(), caller)) == (
+        False,
+        "agent",
+    )
     ok(boss.post(f"{KEYS}/bot/revoke"))
     ring.refresh()
     assert ring.identify(bot.headers["Authorization"]) is None

@@ -7,14 +7,14 @@ import pytest
 from sqlalchemy import update
 
 from app.backends.models import Backend
-from app.backends.registry import register
-from app.batches.models import Batch
-from app.batches.reading import read_requests
-from app.check.counting import Budget, TokenCounter
-from app.check.offline import check_file, survey
-from app.check.prompts import Prompt, prompts_of
-from app.check.sizing import Sizing
 from app.contract.document import Contract
+from app.fleet.registry import register
+from app.inputs.check.counting import Budget, TokenCounter
+from app.inputs.check.offline import check_file, survey
+from app.inputs.check.prompts import Prompt, prompts_of
+from app.inputs.check.sizing import Sizing
+from app.inputs.reading import read_requests
+from app.ledger.models import Batch
 from tests.support.batch_files import CHAT, jsonl, row
 from tests.support.engine import SimEngine
 from tests.support.ledger import seed_batch

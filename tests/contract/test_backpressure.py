@@ -3,9 +3,10 @@
 import pytest
 from sqlalchemy import select, update
 
-from app.backends import registry
-from app.batches.models import Batch
-from app.contract.admission import admit_waiting
+from app.batches.admission import admit_waiting
+from app.contract.live import live_contract
+from app.fleet import registry
+from app.ledger.models import Batch
 from tests.support.policy import As, ok, refused
 
 
@@ -27,7 +28,7 @@ def api(http):
 
 def waiting_after_a_pass(services):
     with services.db.write() as session:
-        admit_waiting(session, services.contract.current())
+        admit_waiting(session, live_contract(services).current())
         return list(session.scalars(select(Batch.id).where(~Batch.admitted).order_by(Batch.id)))
 
 

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import pytest
 from click.testing import CliRunner
 
-from app.backends import registry
-from app.db import Database
+from app.fleet import registry
+from app.infra.db import Database
 from slackwater._cli import main
 from tests.support.engine import SimEngine
 from tests.support.policy import As, chat_line, ok

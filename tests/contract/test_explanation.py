@@ -1,10 +1,10 @@
 from pathlib import Path
 
+from app.access.caller import Caller
 from app.contract.declarations import launch_command, mismatches, unchecked
 from app.contract.document import Declaration, TgiSettings
 from app.contract.explanation import explain
 from app.contract.parsing import parse_contract
-from app.keys.caller import Caller
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "contracts"
 

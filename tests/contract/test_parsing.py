@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from app.contract.document import Contract
 from app.contract.parsing import InvalidContract, differences, digest, parse_contract, to_yaml
-from app.governor.policy import Policy
+from app.contract.policy import Policy
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples" / "contracts").glob("*.yaml"))
 BATCH = "classes:\n  batch:\n    priority: 10\n"

@@ -6,14 +6,14 @@ from pathlib import Path
 import click
 import pytest
 
-from app.commands.contract import apply_at_start
+from app.access.caller import LOCAL_CALLER
+from app.backends.pacing import Reason, Sight, Status
 from app.contract import versions, views
 from app.contract.live import LiveContract
 from app.contract.measurements import record_measurement
 from app.contract.schemas import ApplyRequest
-from app.governor.policy import Reason, Sight, Status
-from app.keys.caller import LOCAL_CALLER
 from tests.support.policy import CONTRACT, As, ok, refused
+from workers.cli.contract import apply_at_start
 
 LOOSE = "# Looser.\nbound: {slowdown: 2}\n"
 STRICT = "evidence: {required: true}\n"

@@ -10,8 +10,8 @@ import httpx2
 import pytest
 from playwright.sync_api import expect
 
-from app.backends.registry import register, remove
-from app.db import Database
+from app.fleet.registry import register, remove
+from app.infra.db import Database
 from bench.dashboard_scale import WEEK, add_batches, add_history
 from bench.engine import CPU
 from tests.support.engine import SimEngine, error

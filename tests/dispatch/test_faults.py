@@ -6,10 +6,9 @@ from collections import Counter
 import pytest
 from aiohttp import web
 
-from app.backends import leases
-from app.backends.registry import register
-from app.batches import ledger
-from app.batches.models import State
+from app.fleet.registry import register
+from app.ledger import leases, ledger
+from app.ledger.models import State
 from bench.engine import H100
 from tests.support.dispatching import Rig, chats, is_line, said
 from tests.support.engine import SimEngine, error

@@ -6,12 +6,14 @@ from random import Random
 import pytest
 from sqlalchemy import event, func, insert, select, text
 
-from app.backends import leases, registry
-from app.batches import ledger, service
-from app.batches.lifecycle import Status
-from app.batches.models import Batch, Request, State
-from app.batches.outcomes import Answer
-from app.batches.results import read_results
+from app.batches import service
+from app.batches.repository import get_batch
+from app.fleet import registry
+from app.ledger import leases, ledger
+from app.ledger.lifecycle import Status
+from app.ledger.models import Batch, Request, State
+from app.ledger.outcomes import Answer
+from app.ledger.results import read_results
 from tests.support.ledger import seed_batch
 from tests.support.stack import wait_until
 
@@ -80,7 +82,7 @@ def test_a_claim_that_waited_for_a_cancel_takes_nothing(services):
 
     with ThreadPoolExecutor(1) as pool:
         with services.db.write() as session:
-            service.cancel(session, service.get_batch(session, "default", batch.id, lock=True))
+            service.cancel(session, get_batch(session, "default", batch.id, lock=True))
             claiming = pool.submit(ledger.claim, services, lease, offered, 1)
             wait_until(is_blocked)
         assert claiming.result() == []

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.batches.ledger import Claim, OpenBatch
 from app.contract.document import Contract, Limits, QueueClass
-from app.governor.work import Work
+from app.ledger.ledger import Claim, OpenBatch
 from workers.dispatch.backlog import Backlog
+from workers.governor.work import Work
 
 seeded = settings(derandomize=True, max_examples=20, deadline=None)
 

@@ -9,18 +9,18 @@ from urllib.request import urlopen
 import pytest
 from redis import Redis
 
-from app.batches.lifecycle import Status
-from app.batches.models import State
 from app.gateway.events import Publisher, channel
-from app.governor import Governor
-from app.governor.signals import ChatArrived, ChatEnded
+from app.gateway.signals import ChatArrived, ChatEnded
+from app.ledger.lifecycle import Status
+from app.ledger.models import State
 from bench.engine import H100
 from tests.support.calls import chat
 from tests.support.dispatching import Rig, chats, said
 from tests.support.engine import SimEngine
 from tests.support.stack import wait_until
-from workers.vllm.client import Client
-from workers.vllm.metrics import parse_metrics
+from workers.engines.vllm.client import Client
+from workers.engines.vllm.metrics import parse_metrics
+from workers.governor import Governor
 
 ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
 

@@ -6,17 +6,17 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from click.testing import CliRunner
 
-from app.backends import leases, registry
 from app.backends.status import BackendStatus
-from app.batches import ledger, suspects
-from app.batches.outcomes import Answer
-from app.batches.suspects import AT_ONCE, Incident
-from app.commands import suspects as commands
+from app.fleet import registry
+from app.ledger import leases, ledger, suspects
+from app.ledger.outcomes import Answer
+from app.ledger.suspects import AT_ONCE, Incident
 from bench.engine import H100
 from tests.support.dispatching import Rig, chats, is_line, said
 from tests.support.engine import SimEngine, error
 from tests.support.ledger import seed_batch
 from tests.support.stack import wait_until
+from workers.cli import suspects as commands
 
 ROUTE = "/slackwater/v1/suspects"
 UP = BackendStatus(True, "no_work", "")

@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 from click.testing import CliRunner
 
-from app.governor.signals import PluginSample
 from bench.engine import CPU
 from tests.support.engine import SimEngine
 from tests.support.stack import wait_until
-from workers.doctor.command import doctor
+from workers.cli.doctor import doctor
+from workers.governor.signals import PluginSample
 
 SMALL = replace(CPU, max_sequences=6, step_seconds=0.02, decode_sequence_seconds=0)
 

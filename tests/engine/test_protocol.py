@@ -14,7 +14,7 @@ from openai.types.responses import Response
 
 from bench.engine import CPU
 from tests.support.engine import SimEngine
-from workers.vllm.metrics import parse_metrics
+from workers.engines.vllm.metrics import parse_metrics
 
 ENGINES = ["simulated", pytest.param("real", marks=pytest.mark.real_vllm)]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 import redis
 
-from app.backends.leases import LEASE_SECONDS
+from app.backends.models import LEASE_SECONDS
 from tests.faults import aiming, processes, proxy
 from tests.faults.aiming import until
 from workers.dispatch.timing import Timing

@@ -12,15 +12,15 @@ from urllib.parse import urlsplit
 import psutil
 import psycopg
 
-from app import embedded
 from tests.faults import processes
 from tests.faults.aiming import until
 from tests.faults.processes import Command
 from tests.faults.volume import Volume
 from tests.support.servers import Postgres, Servers
 from tests.support.stack import clean_environment, free_port
-from workers.commands.parts import _SHORT_SLOTS
-from workers.duties import ALIVE_FILE
+from workers.runtime import embedded
+from workers.runtime.duties import ALIVE_FILE
+from workers.runtime.parts import _SHORT_SLOTS
 
 _SUSPECT_WAIT_SECONDS = 6
 _TRIES_TO_CATCH_A_TRANSACTION = 200

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from app.files.service import Draft
-from app.services import Services
+from app.infra.services import Services
 from app.settings import Settings
 from tests.faults import leftovers, processes
 from tests.faults.aiming import Stuck

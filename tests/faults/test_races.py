@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 from sqlalchemy import update
 
-from app.backends import leases
-from app.batches import creation, segments, tidying
-from app.batches.models import Batch
+from app.batches import creation, tidying
 from app.files import removal
 from app.files.service import Draft
+from app.ledger import leases, segments
+from app.ledger.models import Batch
 from tests.support.stack import chat_lines
-from workers.finalize import finalize
+from workers.tasks.finalize import finalize
 
 pytestmark = pytest.mark.both_stacks
 

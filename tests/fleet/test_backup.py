@@ -11,9 +11,9 @@ import pytest
 from fastapi.testclient import TestClient
 from sqlalchemy import update
 
-from app.api import create_app
 from app.backends.models import Backend
-from app.services import Services
+from app.infra.services import Services
+from app.main import create_app
 from tests.support.rig import Rig
 from tests.support.stack import chat_lines
 

@@ -3,14 +3,15 @@
 import pytest
 from sqlalchemy import update
 
-from app.backends import controls, leases, registry, slots
+from app.access.caller import LOCAL_CALLER
+from app.backends import slots
 from app.backends.models import Worker
 from app.backends.status import BackendStatus
-from app.batches import ledger
-from app.broker import Task
-from app.keys.caller import LOCAL_CALLER
+from app.fleet import controls, registry
+from app.infra.broker import Task
+from app.ledger import leases, ledger
 from tests.support.stack import chat_lines
-from workers.reconcile import Reconciler
+from workers.tasks.reconcile import Reconciler
 
 pytestmark = pytest.mark.both_stacks
 

@@ -15,15 +15,16 @@ from click.testing import CliRunner
 from sqlalchemy import select, text, update
 from sqlalchemy.exc import DBAPIError
 
-from app import schema
-from app.backends import leases, registry
 from app.backends.models import Backend
-from app.batches import ledger
-from app.commands.api import api
-from app.commands.migrate import migrate
-from app.db import Base, Database
+from app.backends.repository import list_backends
+from app.fleet import registry
+from app.infra import schema
+from app.infra.db import Base, Database
+from app.ledger import leases, ledger
 from tests.support.stack import chat_lines, clean_environment, wait_until
-from workers.commands.worker import worker
+from workers.cli.api import api
+from workers.cli.migrate import migrate
+from workers.cli.worker import worker
 
 pytestmark = pytest.mark.both_stacks
 
@@ -73,9 +74,7 @@ def test_an_older_database_is_refused_until_it_is_migrated_with_its_rows(blank, 
         assert "Run `slackwater migrate`" in call(api, tmp_path, blank).output
         assert call(migrate, tmp_path, blank).exit_code == 0
         with db.read() as session:
-            assert [(b.name, b.takes_work) for b in registry.list_backends(session)] == [
-                ("a", True)
-            ]
+            assert [(b.name, b.takes_work) for b in list_backends(session)] == [("a", True)]
 
 
 @pytest.mark.parametrize("part", [migrate, api, worker])

@@ -5,14 +5,16 @@ import socket
 import pytest
 from sqlalchemy import update
 
-from app.backends import controls, discovery, leases, registry
+from app.access.caller import LOCAL_CALLER
 from app.backends.addresses import parse_address, replica_url
-from app.backends.intake import ramp_limit
 from app.backends.models import Backend
-from app.backends.schemas import BackendList
+from app.backends.repository import list_backends, save_idle
 from app.backends.status import BackendStatus
-from app.errors import Conflict
-from app.keys.caller import LOCAL_CALLER
+from app.fleet import controls, discovery, registry
+from app.fleet.schemas import BackendList
+from app.http.errors import Conflict
+from app.ledger import leases
+from app.ledger.intake import ramp_limit
 from tests.support.stack import chat_lines
 
 GROUP = "pool=dns+http://vllm.invalid:8000/v1"
@@ -34,7 +36,7 @@ def states(services):
 
 def rows(services):
     with services.db.read() as session:
-        return registry.list_backends(session)
+        return list_backends(session)
 
 
 def age(services, column, seconds):
@@ -113,7 +115,7 @@ def test_a_new_replica_claims_little_until_it_has_answered_for_a_while(rig, serv
     age(services, Backend.ramp_from, 3600)
     [replica] = rows(services)
     status = BackendStatus(True, "no_work", "idle")
-    registry.save_idle(services.db, replica, status, models={"test-model": {}})
+    save_idle(services.db, replica, status, models={"test-model": {}})
     assert states(services) == {"1": "ramping"}
 
     # From here on the test is the clock.

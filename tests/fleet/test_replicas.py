@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 from click.testing import CliRunner
 
-from app.commands.backends import backends
-from app.commands.hold import hold, release
 from tests.support.engine import SimEngine
 from tests.support.stack import Stack, chat_lines, wait_until
+from workers.cli.backends import backends
+from workers.cli.hold import hold, release
 
 pytestmark = [pytest.mark.scaled_out, pytest.mark.timeout(240)]
 

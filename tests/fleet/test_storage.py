@@ -5,7 +5,7 @@ import random
 import pytest
 from click.testing import CliRunner
 
-from app.commands.migrate import migrate
+from workers.cli.migrate import migrate
 
 pytestmark = pytest.mark.both_stacks
 

@@ -10,12 +10,12 @@ import pytest
 from click.testing import CliRunner
 
 from app.backends.models import Backend
-from app.backends.registry import list_backends
+from app.backends.repository import list_backends
 from app.backends.tls import tls_context
-from app.commands.backends import backends
 from tests.support.tls import certificate
-from workers.vllm.client import Client
-from workers.vllm.failures import Failure
+from workers.cli.backends import backends
+from workers.engines.vllm.client import Client
+from workers.engines.vllm.failures import Failure
 
 
 class Models(BaseHTTPRequestHandler):

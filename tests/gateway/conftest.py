@@ -11,19 +11,19 @@ import pytest
 import yaml
 from redis.asyncio import Redis
 
-from app.backends.registry import register
+from app.access.caller import LOCAL_CALLER
 from app.contract.live import live_version
 from app.contract.schemas import ApplyRequest
 from app.contract.versions import apply
-from app.embedded import find_redis
+from app.fleet.registry import register
 from app.gateway.events import channel, subscribe
 from app.gateway.server import serving
-from app.keys.caller import LOCAL_CALLER
 from app.keys.schemas import KeyRequest
 from app.keys.service import create_key
 from bench.engine import H100
 from tests.support.engine import SimEngine
 from tests.support.stack import wait_until
+from workers.runtime.embedded import find_redis
 
 
 class PrivateRedis:

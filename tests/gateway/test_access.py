@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
+from app.access.caller import LOCAL_CALLER
 from app.gateway.server import GatewayError
-from app.keys.caller import LOCAL_CALLER
 from app.keys.service import revoke_key
 
 

@@ -9,7 +9,7 @@ from openai import AsyncOpenAI
 from sqlalchemy import text, update
 
 from app.backends.models import Backend
-from app.governor.signals import ChatAnswered, ChatArrived, ChatEnded
+from app.gateway.signals import ChatAnswered, ChatArrived, ChatEnded
 from tests.fleet.test_tls import add, pem, port  # noqa: F401
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from app.gateway.events import OpenChats, subscribe
 from app.gateway.meter import Meter
-from app.governor.signals import ChatArrived, ChatEnded
+from app.gateway.signals import ChatArrived, ChatEnded
 
 ROLE = b'data: {"choices":[{"delta":{"role":"assistant","content":""}}]}\n\n'
 TOKEN = b'data: {"choices":[{"delta":{"content":"a \\"choices\\":[] b"}}]}\n\n'

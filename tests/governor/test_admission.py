@@ -6,11 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.governor import Governor
-from app.governor.pausing import RESTARTS
-from app.governor.policy import Policy, Reason
-from app.governor.signals import ChatArrived, ChatEnded, EngineSample
-from app.governor.work import Ending, Pause, Slice, Start, Work
+from app.backends.pacing import Reason
+from app.contract.policy import Policy
+from app.gateway.signals import ChatArrived, ChatEnded
+from workers.governor import Governor
+from workers.governor.pausing import RESTARTS
+from workers.governor.signals import EngineSample
+from workers.governor.work import Ending, Pause, Slice, Start, Work
 
 KNOWN = {"format": 1, "costs": {"terms": [0.007, 20e-6, 100e-6, 0.0, 0.0]}}
 IDLE = EngineSample(0, 0, block_size=16, kv_tokens=400_000, prefix_caching=True)

@@ -5,7 +5,8 @@ from statistics import mean, pstdev
 
 import pytest
 
-from app.governor.policy import Policy, Reason, Sight
+from app.backends.pacing import Reason, Sight
+from app.contract.policy import Policy
 from bench.engine import H100
 from bench.results import worst_slowdown
 from bench.virtual import Fixed, Governed, NoBatch, World, full_rate, simulate

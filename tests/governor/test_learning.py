@@ -3,14 +3,15 @@ import random
 
 import pytest
 
-from app.governor.allowance import beside_chat, between_chats
-from app.governor.chat import Chat
-from app.governor.costs import CostLearner, Costs, StepLoad, learned_costs
-from app.governor.policy import Policy
+from app.backends.costs import Costs, StepLoad, learned_costs
+from app.contract.policy import Policy
 from bench.engine import CPU, H100
 from bench.virtual import Governed, World, simulate
 from bench.workloads import LARGE_BATCH, SMALL_BATCH, chat_workload
 from tests.governor.watching import watch
+from workers.governor.allowance import beside_chat, between_chats
+from workers.governor.chat import Chat
+from workers.governor.costs import CostLearner
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,12 @@ from random import Random
 
 import pytest
 
-from app.governor.policy import BECAUSE_OF_CHAT, Reason
-from app.governor.signals import Latency
+from app.backends.pacing import BECAUSE_OF_CHAT, Reason
 from bench.engine import H100
 from bench.virtual import Governed, World
 from bench.workloads import SMALL_BATCH, chat_workload
 from tests.governor.watching import watch
+from workers.governor.signals import Latency
 
 
 class Starved(Governed):

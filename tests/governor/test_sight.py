@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 
-from app.governor import Governor
-from app.governor.policy import Policy, Reason, Sight
-from app.governor.signals import EngineSample
-from app.governor.work import Ending, Start, Work
+from app.backends.pacing import Reason, Sight
+from app.contract.policy import Policy
 from bench.engine import H100
 from bench.virtual import Governed, World
 from bench.workloads import LARGE_BATCH, SMALL_BATCH, chat_workload
 from tests.governor.watching import SMALL_GPU, watch
+from workers.governor import Governor
+from workers.governor.signals import EngineSample
+from workers.governor.work import Ending, Start, Work
 
 
 def test_stale_metrics_stop_new_work_and_fresh_ones_bring_no_burst():

@@ -5,11 +5,11 @@ from statistics import median
 
 import pytest
 
-from app.governor.work import Pause
 from bench.engine import CPU, H100
 from bench.results import worst_slowdown
 from bench.virtual import Governed, NoBatch, simulate
 from bench.workloads import LARGE_BATCH, SMALL_BATCH, chat_workload
+from workers.governor.work import Pause
 
 
 def test_turns_win_more_than_shared_steps_and_hold_the_bound():

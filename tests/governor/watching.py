@@ -1,7 +1,7 @@
 from dataclasses import dataclass, replace
 from statistics import mean
 
-from app.governor.policy import Status
+from app.backends.pacing import Status
 from bench.engine import H100
 
 SMALL_GPU = replace(H100, max_sequences=64, decode_sequence_seconds=80e-6)

@@ -8,10 +8,10 @@ from alembic import command
 from alembic.config import Config
 from sqlalchemy import text
 
-from app import schema
-from app.db import Database
 from app.history.percentiles import Count, cumulative, percentile
 from app.history.report import impact_report
+from app.infra import schema
+from app.infra.db import Database
 from bench.engine import H100
 from tests.support.calls import chat as chat_body
 from tests.support.dispatching import Rig, chats

@@ -3,14 +3,16 @@ from dataclasses import replace
 
 import pytest
 
-from app.backends import leases, registry
-from app.governor import Governor
-from app.governor.policy import Policy, Sight
-from app.governor.signals import Latency
+from app.backends.pacing import Sight
+from app.contract.policy import Policy
+from app.fleet import registry
 from app.history import store
 from app.history.percentiles import EDGES
-from app.history.recorder import Output, Recorder
 from app.history.report import impact_report
+from app.ledger import leases
+from workers.dispatch.recorder import Output, Recorder
+from workers.governor import Governor
+from workers.governor.signals import Latency
 
 
 class Scripted:

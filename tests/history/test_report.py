@@ -3,12 +3,12 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from app.commands.report import print_impact_report, report
 from app.history.schemas import ImpactReport
 from tests.support.engine import SimEngine
 from tests.support.history import chat, record
 from tests.support.policy import ok, refused
 from tests.support.stack import Stack, chat_lines, wait_until
+from workers.cli.report import print_impact_report, report
 
 REPORT = "/slackwater/v1/report"
 

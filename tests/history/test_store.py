@@ -3,12 +3,12 @@ import random
 import pytest
 from sqlalchemy import func, select
 
-from app.backends import registry
-from app.db import now
+from app.fleet import registry
 from app.history import store
 from app.history.models import Bucket, Sample
+from app.infra.db import now
 from tests.support.history import record
-from workers.clean_up import clean_up
+from workers.tasks.clean_up import clean_up
 
 pytestmark = pytest.mark.both_stacks
 

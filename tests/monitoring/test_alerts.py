@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from app.backends.registry import register
+from app.fleet.registry import register
 from tests.support.servers import find_program
 
 pytestmark = pytest.mark.scaled_out

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from app.ids import new_id
-from app.monitoring import logs
+from app.infra import logs
+from app.infra.ids import new_id
 
 PROMPT = "my private words"
 log = logging.getLogger("app.test")

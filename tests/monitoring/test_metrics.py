@@ -8,11 +8,13 @@ import pytest
 from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
-from app.api import create_app
-from app.backends import registry, slots
+from app.backends import slots
+from app.backends.repository import save_idle
 from app.backends.status import BackendStatus
+from app.fleet import registry
 from app.history import store
-from app.services import Services
+from app.infra.services import Services
+from app.main import create_app
 from tests.support.history import chat, record
 from tests.support.policy import As, ok
 
@@ -30,7 +32,7 @@ def scrape(client):
 
 def add_backend(db, name, reachable=True):
     backend = registry.register(db, f"{name}=http://{name}.invalid")
-    registry.save_idle(db, backend, BackendStatus(reachable, "no_work", "idle"))
+    save_idle(db, backend, BackendStatus(reachable, "no_work", "idle"))
 
 
 @pytest.mark.both_stacks

@@ -6,20 +6,21 @@ from dataclasses import replace
 
 import pytest
 
+from app.backends.pacing import Reason
 from app.contract.document import RequestRules
 from app.contract.guard import Refusal, guard_body
-from app.governor import Pacing
-from app.governor.pacing import PLUGIN_STOPPED, PLUGIN_UNCONFIGURED
-from app.governor.policy import Policy, Reason
-from app.governor.signals import EngineSample, PluginSample
-from app.governor.work import Ending, Work
+from app.contract.policy import Policy
 from bench.engine import H100, INSTANT, PluginEngine
 from slackwater_vllm.report import Mode
 from slackwater_vllm.settings import Settings
 from tests.support.calls import chat
 from tests.support.dispatching import Rig, chats, said
 from tests.support.engine import SimEngine, error
-from workers.vllm.plugin_metrics import parse_plugin
+from workers.engines.vllm.plugin_metrics import parse_plugin
+from workers.governor import Pacing
+from workers.governor.pacing import PLUGIN_STOPPED, PLUGIN_UNCONFIGURED
+from workers.governor.signals import EngineSample, PluginSample
+from workers.governor.work import Ending, Work
 
 QUICK, SMALL = replace(INSTANT, plugin=True), replace(H100, plugin=True, max_sequences=4)
 CHAT = "/v1/chat/completions"

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.batches.reading import Limits, Problem, ProblemList, read_requests
+from app.inputs.reading import Limits, Problem, ProblemList, read_requests
 from slackwater._reading.unpacking import zstd
 from tests.support.batch_files import jsonl, read, row, tarred, zipped
 

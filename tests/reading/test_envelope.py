@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from app.batches.reading import ServedModels, canonical_endpoint, engine_path
+from app.inputs.reading import ServedModels, canonical_endpoint, engine_path
 from slackwater._reading.problems import Refusal
 from tests.support.batch_files import CHAT, jsonl, read, row
 

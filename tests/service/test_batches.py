@@ -7,9 +7,11 @@ import pytest
 from openai.types import Batch as OpenAIBatch
 from sqlalchemy import func, select, update
 
-from app.backends import leases, registry
+from app.backends.repository import save_idle
 from app.backends.status import BackendStatus
-from app.batches.models import Batch, Request
+from app.fleet import registry
+from app.ledger import leases
+from app.ledger.models import Batch, Request
 from tests.support.stack import chat_lines, jsonl
 
 pytestmark = pytest.mark.both_stacks
@@ -81,7 +83,7 @@ def test_bad_lines_fail_the_batch_even_while_no_model_is_known(rig):
 
 def test_a_batch_waits_for_a_list_of_models_and_fails_if_its_own_is_missing(rig, services):
     backend = registry.register(services.db, "a=http://a.invalid")
-    registry.save_idle(services.db, backend, BackendStatus(False, "backend_down", "it is down"))
+    save_idle(services.db, backend, BackendStatus(False, "backend_down", "it is down"))
     batch_id = rig.create(chat_lines(1, model="nope"))
     rig.work()
     assert "a: it is down" in rig.batch(batch_id)["slackwater"]["waiting"]["message"]

@@ -8,14 +8,14 @@ from click.testing import CliRunner
 from sqlalchemy import text
 
 from app.backends.addresses import parse_address
-from app.backends.registry import api_key, list_backends
-from app.commands.api import api, listen
-from app.commands.backends import backends
-from app.commands.migrate import migrate
-from app.commands.options import job_options, service_options
-from app.db import Database
-from app.schema import migrate as upgrade
-from app.schema import require_current
+from app.backends.repository import api_key, list_backends
+from app.infra.db import Database
+from app.infra.schema import migrate as upgrade
+from app.infra.schema import require_current
+from workers.cli.api import api, listen
+from workers.cli.backends import backends
+from workers.cli.migrate import migrate
+from workers.cli.options import job_options, service_options
 
 
 def call(command, *words, **env):

@@ -3,17 +3,18 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from sqlalchemy import event, select, text, update
 
-from app.backends import leases, registry
-from app.backends.leases import LeaseLost
-from app.batches import ledger
-from app.batches.lifecycle import MOVES, IllegalMove, Status
-from app.batches.models import Batch, Request, State
-from app.batches.outcomes import Answer, token_counts
-from app.batches.results import read_results
+from app.backends.repository import list_backends
 from app.batches.view import describe
+from app.fleet import registry
 from app.history.report import impact_report
+from app.ledger import leases, ledger
+from app.ledger.leases import LeaseLost
+from app.ledger.lifecycle import MOVES, IllegalMove, Status
+from app.ledger.models import Batch, Request, State
+from app.ledger.outcomes import Answer, token_counts
+from app.ledger.results import read_results
 from tests.support.ledger import seed_batch
-from workers.reconcile import Reconciler
+from workers.tasks.reconcile import Reconciler
 
 pytestmark = [pytest.mark.both_stacks, pytest.mark.usefixtures("lost_wake_ups")]
 
@@ -191,7 +192,7 @@ def test_the_work_of_a_turn_does_not_grow_with_the_batch(services, scaled_out):
             read_results(services, batch, order, 0, 2)
         with services.db.write() as session:
             describe(services, session, [session.get_one(Batch, batch.number)])
-            leases.revoke(session, registry.list_backends(session)[1])
+            leases.revoke(session, list_backends(session)[1])
         Reconciler(services).reconcile()
         return rows_read() - read_before if scaled_out else len(executed)
 

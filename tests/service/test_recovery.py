@@ -8,16 +8,15 @@ from contextlib import closing
 import pytest
 from sqlalchemy import event, func, select, update
 
-from app import sql_transport
-from app.backends import leases
-from app.batches import results
-from app.batches.models import Batch, Request
-from app.broker import SHORT_QUEUE, Broker, Task, create_celery
+from app.infra import sql_transport
+from app.infra.broker import SHORT_QUEUE, Broker, Task, create_celery
+from app.infra.storage import Storage, Writer
+from app.ledger import leases, results
+from app.ledger.models import Batch, Request
 from app.settings import Settings
-from app.storage import Storage, Writer
 from tests.support.stack import chat_lines
-from workers import finalize, ingest
-from workers.reconcile import Reconciler
+from workers.tasks import finalize, ingest
+from workers.tasks.reconcile import Reconciler
 
 pytestmark = pytest.mark.both_stacks
 

@@ -13,8 +13,7 @@ import redis
 from openai.types import Batch
 from openai.types.chat import ChatCompletion
 
-from app import embedded
-from app.broker import Broker
+from app.infra.broker import Broker
 from tests.support.dispatching import is_line
 from tests.support.engine import SimEngine
 from tests.support.stack import (
@@ -26,7 +25,8 @@ from tests.support.stack import (
     jsonl,
     wait_until,
 )
-from workers.commands.stack import prepared
+from workers.cli.startup import prepared
+from workers.runtime import embedded
 
 pytestmark = pytest.mark.timeout(240)
 
@@ -72,7 +72,7 @@ def test_the_openai_client_runs_a_batch(stack, engine):
 
 
 def test_a_second_service_is_refused_the_data_folder(stack, monkeypatch):
-    monkeypatch.setattr("workers.commands.stack._LOCK_WAIT_SECONDS", 0)
+    monkeypatch.setattr("workers.cli.startup._LOCK_WAIT_SECONDS", 0)
     with pytest.raises(Exception, match="already running"), prepared(stack.settings, [], None):
         pass
 

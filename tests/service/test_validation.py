@@ -7,26 +7,27 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from sqlalchemy import update
 
-from app.backends import registry
-from app.backends.leases import LeaseLost
+from app.backends.repository import save_idle, served_models
 from app.backends.status import BackendStatus
 from app.batches import steps
-from app.batches.lifecycle import Status
-from app.batches.models import Batch
-from app.broker import Task
-from app.check.offline import check_file
+from app.fleet import registry
+from app.infra.broker import Task
+from app.inputs.check.offline import check_file
+from app.ledger.leases import LeaseLost
+from app.ledger.lifecycle import Status
+from app.ledger.models import Batch
 from slackwater._reading.problems import Refusal
 from tests.support.engine import SimEngine
 from tests.support.stack import chat_lines, jsonl, wait_until
-from workers.catalogue import Catalogue, look_for_lost_models
-from workers.commands.parts import _SHORT_SLOTS
-from workers.ingest import ingest
-from workers.reconcile import Reconciler
+from workers.runtime.parts import _SHORT_SLOTS
+from workers.tasks.catalogue import Catalogue, look_for_lost_models
+from workers.tasks.ingest import ingest
+from workers.tasks.reconcile import Reconciler
 
 
 def add_listed_earlier(services, name, engine, models):
     backend = registry.register(services.db, f"{name}={engine.url}")
-    registry.save_idle(services.db, backend, BackendStatus(True, "no_work", ""), models=models)
+    save_idle(services.db, backend, BackendStatus(True, "no_work", ""), models=models)
 
 
 def test_a_model_that_was_loaded_a_moment_ago_is_not_refused(rig, services):
@@ -44,7 +45,7 @@ def test_a_model_that_was_loaded_a_moment_ago_is_not_refused(rig, services):
 def test_an_adapter_that_loads_on_first_use_is_found_and_found_again(rig, services):
     def is_listed():
         with services.db.read() as session:
-            return "lazy" in registry.served_models(session)
+            return "lazy" in served_models(session)
 
     with SimEngine(on_first_use="lazy") as engine:
         add_listed_earlier(services, "a", engine, {"test-model": {}})
@@ -71,7 +72,7 @@ def test_a_key_cannot_have_an_adapter_loaded_that_it_may_not_use(rig, services):
 
 def test_a_file_of_many_unknown_models_does_not_flood_the_backends(rig, services, monkeypatch):
     asked = []
-    monkeypatch.setattr("workers.catalogue.look_for_models", lambda *a: asked.append(a) or [])
+    monkeypatch.setattr("workers.tasks.catalogue.look_for_models", lambda *a: asked.append(a) or [])
     lines = chat_lines(50)
     for number, line in enumerate(lines):
         line["body"]["model"] = f"model-{number // 2}"

@@ -5,7 +5,7 @@ import json
 import tarfile
 import zipfile
 
-from app.batches.reading import Problem, Request, read_requests
+from app.inputs.reading import Problem, Request, read_requests
 
 CHAT = "/v1/chat/completions"
 

@@ -3,8 +3,8 @@
 import asyncio
 from contextlib import nullcontext
 
-from workers.vllm.call import Call
-from workers.vllm.probe import probe
+from workers.engines.vllm.call import Call
+from workers.engines.vllm.probe import probe
 
 MODEL = "test-model"
 

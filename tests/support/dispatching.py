@@ -7,20 +7,22 @@ from dataclasses import replace
 
 from sqlalchemy import select, update
 
+from app.access.caller import LOCAL_CALLER
 from app.backends.models import Backend
-from app.backends.registry import register, save_idle
+from app.backends.repository import save_idle
 from app.backends.status import BackendStatus
-from app.batches.models import Batch, Request, segment_key
 from app.contract import versions
+from app.contract.live import live_contract
+from app.contract.policy import Policy
 from app.contract.schemas import ApplyRequest
-from app.governor import Governor
-from app.governor.policy import Policy
-from app.keys.caller import LOCAL_CALLER
+from app.fleet.registry import register
+from app.ledger.models import Batch, Request, segment_key
 from tests.support.calls import chat
 from tests.support.ledger import seed_batch
 from tests.support.stack import wait_until
 from workers.dispatch.dispatcher import dispatch
 from workers.dispatch.timing import Timing
+from workers.governor import Governor
 
 BRISK = Timing(
     renewal=0.1, commit=0.02, refresh=0.05, linger=0.1, backoff=0.02, inquest=0.02, recheck=0.1
@@ -95,8 +97,8 @@ class Rig:
         return wait_until(holds, describe=lambda: str(self.status))
 
     def apply(self, text):
-        self.services.contract.refresh()
-        request = ApplyRequest(text=text, base_version=self.services.contract.version)
+        live_contract(self.services).refresh()
+        request = ApplyRequest(text=text, base_version=live_contract(self.services).version)
         versions.apply(self.services.db, LOCAL_CALLER, request)
 
     def change(self, batch_id, **columns):

@@ -3,9 +3,9 @@
 from bisect import bisect_left
 from collections import Counter
 
-from app.db import now
 from app.history import store
 from app.history.percentiles import EDGES
+from app.infra.db import now
 
 
 def record(

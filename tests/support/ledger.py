@@ -1,10 +1,10 @@
 """Batches put straight into the ledger, for tests that need no API and no ingest."""
 
-from app.batches.lifecycle import Status
-from app.batches.models import Batch, Lane, Request, input_folder
-from app.db import now
-from app.ids import new_id
-from app.jsonlines import dump_line
+from app.infra.db import now
+from app.infra.ids import new_id
+from app.infra.jsonlines import dump_line
+from app.ledger.lifecycle import Status
+from app.ledger.models import Batch, Lane, Request, input_folder
 
 
 def seed_batch(services, bodies, *, endpoint="/v1/chat/completions", window=86400, **columns):

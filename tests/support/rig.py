@@ -2,16 +2,17 @@ import json
 
 import pytest
 
-from app.backends import leases, registry
+from app.backends.repository import save_idle
 from app.backends.status import BackendStatus
-from app.batches import ledger
-from app.batches.outcomes import Answer
-from app.broker import Broker, Task
+from app.fleet import registry
+from app.infra.broker import Broker, Task
+from app.ledger import leases, ledger
+from app.ledger.outcomes import Answer
 from tests.support.stack import jsonl
-from workers.clean_up import clean_up
-from workers.finalize import finalize
-from workers.ingest import ingest
-from workers.reconcile import Reconciler
+from workers.tasks.clean_up import clean_up
+from workers.tasks.finalize import finalize
+from workers.tasks.ingest import ingest
+from workers.tasks.reconcile import Reconciler
 
 
 class Rig:
@@ -25,7 +26,7 @@ class Rig:
         backend = registry.register(self.services.db, f"{name}=http://{name}.invalid")
         status = BackendStatus(True, "no_work", "idle")
         listed = {model: {} for model in models or ["test-model"]}
-        registry.save_idle(self.services.db, backend, status, models=listed)
+        save_idle(self.services.db, backend, status, models=listed)
 
     def upload(self, lines, headers=None, **form):
         content = lines if isinstance(lines, bytes) else jsonl(lines)

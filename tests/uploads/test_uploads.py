@@ -6,11 +6,11 @@ import openai
 import pytest
 from sqlalchemy import select, update
 
-from app.errors import Conflict
 from app.files.models import File
-from app.uploads import completion, service
-from app.uploads.models import Upload
-from app.uploads.service import IncomingPart, expire_uploads
+from app.files.uploads import completion, service
+from app.files.uploads.models import Upload
+from app.files.uploads.service import IncomingPart, expire_uploads
+from app.http.errors import Conflict
 from tests.support.rig import stored_objects
 
 pytestmark = pytest.mark.both_stacks

@@ -5,8 +5,8 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from workers.vllm.client import Client
-from workers.vllm.failures import Failure, Kind
+from workers.engines.vllm.client import Client
+from workers.engines.vllm.failures import Failure, Kind
 
 OK = b"HTTP/1.1 200 OK\r\n"
 SIZED = OK + b'Content-Length: 7\r\n\r\n{"a":1}'

@@ -5,9 +5,9 @@ import asyncio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workers.vllm.assembly import Leg
-from workers.vllm.cutting import Cut, find_cut, is_own_text
-from workers.vllm.shaping import COMPLETIONS
+from workers.engines.vllm.assembly import Leg
+from workers.engines.vllm.cutting import Cut, find_cut, is_own_text
+from workers.engines.vllm.shaping import COMPLETIONS
 
 PIECES = [b"a", b"b", b"ab", b" a", b" ", b"\xe2", b"\x82", b"\xac", b"a\xe2", b"\xac b", b"<end>"]
 SPECIAL = PIECES.index(b"<end>")

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.calls import MODEL, chat, comparable, prepared, run_for, traits_of
 from tests.support.real_vllm import real_vllm
-from workers.vllm.client import Client
-from workers.vllm.shaping import CHAT, COMPLETIONS
+from workers.engines.vllm.client import Client
+from workers.engines.vllm.shaping import CHAT, COMPLETIONS
 
 pytestmark = [pytest.mark.real_vllm, pytest.mark.timeout(600)]
 

@@ -1,8 +1,8 @@
 import pytest
 from openai.types import ErrorObject
 
-from app.batches.reading import ENDPOINTS, engine_path
-from workers.vllm.failures import Failure, Kind, check_answer, check_whole, from_reply
+from app.inputs.reading import ENDPOINTS, engine_path
+from workers.engines.vllm.failures import Failure, Kind, check_answer, check_whole, from_reply
 
 
 def nested(message, **fields):

@@ -4,9 +4,9 @@ from aiohttp import web
 
 from bench.engine.server import serving
 from tests.support.calls import chat
-from workers.vllm.client import Client
-from workers.vllm.metrics import SHORT_PAGE, WHOLE_PAGE, parse_metrics
-from workers.vllm.shaping import CHAT
+from workers.engines.vllm.client import Client
+from workers.engines.vllm.metrics import SHORT_PAGE, WHOLE_PAGE, parse_metrics
+from workers.engines.vllm.shaping import CHAT
 
 PAGE = """\
 process_start_time_seconds 1.7e+09

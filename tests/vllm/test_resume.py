@@ -16,10 +16,10 @@ from tests.support.calls import (
     traits_of,
 )
 from tests.support.engine import SimEngine
-from workers.vllm.client import Client
-from workers.vllm.failures import Failure, Kind
-from workers.vllm.probe import Defaults
-from workers.vllm.shaping import CHAT, COMPLETIONS
+from workers.engines.vllm.client import Client
+from workers.engines.vllm.failures import Failure, Kind
+from workers.engines.vllm.probe import Defaults
+from workers.engines.vllm.shaping import CHAT, COMPLETIONS
 
 # A small model goes on repeating this, in tokens that split nearly every character.
 NON_ASCII = "🦀鱻 naïve 🧭龘, " * 6

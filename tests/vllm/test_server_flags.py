@@ -5,11 +5,11 @@ import pytest
 from bench.engine import H100
 from tests.support.calls import chat, comparable, prepared, run_for, run_with_pauses, traits_of
 from tests.support.engine import SimEngine, error
-from workers.vllm import call as call_module
-from workers.vllm.client import Client
-from workers.vllm.cutting import Cut
-from workers.vllm.failures import Failure, Kind
-from workers.vllm.shaping import CHAT, COMPLETIONS
+from workers.engines.vllm import call as call_module
+from workers.engines.vllm.client import Client
+from workers.engines.vllm.cutting import Cut
+from workers.engines.vllm.failures import Failure, Kind
+from workers.engines.vllm.shaping import CHAT, COMPLETIONS
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.calls import chat
-from workers.vllm import shaping
-from workers.vllm.shaping import CHAT, COMPLETIONS, RESPONSES
+from workers.engines.vllm import shaping
+from workers.engines.vllm.shaping import CHAT, COMPLETIONS, RESPONSES
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 400_000}}
 TOOL = {"type": "function", "function": {"name": "f"}}

@@ -13,7 +13,7 @@ from app.webhooks.models import Delivery, WebhookEndpoint
 from tests.support.batch_files import CHAT, jsonl, row
 from tests.support.engine import SimEngine
 from tests.support.stack import Stack, wait_until
-from workers.notify import notify
+from workers.tasks.notify import notify
 
 
 @pytest.fixture

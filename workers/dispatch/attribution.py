@@ -12,14 +12,14 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from math import inf
 
-from app.batches.suspects import Incident
+from app.ledger.suspects import Incident
 from workers.dispatch.outbox import Outbox
 from workers.dispatch.retries import asked_delay
 from workers.dispatch.tickets import BatchQueue, Ticket
 from workers.dispatch.timing import Timing
 from workers.dispatch.trouble import Trouble, trouble_from
 from workers.dispatch.watch import Watch
-from workers.vllm.failures import Failure, Kind
+from workers.engines.vllm.failures import Failure, Kind
 
 # A batch sends no more for a model while so many of its failures are unexplained.
 _MOST_OPEN_CASES = 32

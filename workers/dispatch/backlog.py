@@ -14,9 +14,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, takewhile
 from typing import NamedTuple
 
-from app.batches import suspects
-from app.batches.ledger import Claim, OpenBatch
 from app.contract.document import Contract, QueueClass
+from app.ledger import suspects
+from app.ledger.ledger import Claim, OpenBatch
 from workers.dispatch.shares import Shares
 from workers.dispatch.tickets import BatchQueue, Ticket
 

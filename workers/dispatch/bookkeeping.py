@@ -10,9 +10,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from app.backends.leases import Lease, LeaseLost
-from app.batches import ledger
-from app.services import Services
+from app.contract.live import live_contract
+from app.infra.services import Services
+from app.ledger import ledger
+from app.ledger.leases import Lease, LeaseLost
 from workers.dispatch.backlog import Backlog
 from workers.dispatch.flights import Flights
 from workers.dispatch.outbox import Group
@@ -181,7 +182,7 @@ class Bookkeeping:
     async def _refresh(self) -> None:
         backend, models = self.lease.backend.name, list(self.watch.models or ())
         models_are_fresh = self.watch.checked
-        await asyncio.to_thread(self.services.contract.refresh)
+        await asyncio.to_thread(live_contract(self.services).refresh)
         batches = await asyncio.to_thread(ledger.open_batches, self.services.db, backend, models)
         now, starts = time.monotonic(), self.backlog.starts
         rate = (starts - self._starts_at_refresh) / (now - self._refreshed_at)
@@ -192,7 +193,7 @@ class Bookkeeping:
         self.idle_seconds = now - self._worked_at
         for ticket in self.backlog.update(now, batches):
             self.flights.withdraw(ticket)
-        if self.services.contract.cached is not self.backlog.contract:
+        if live_contract(self.services).cached is not self.backlog.contract:
             self._adopt_contract()
         for queue in self.backlog.queues.values():
             self._stop_hoarding(now, queue)
@@ -201,7 +202,7 @@ class Bookkeeping:
             await self._share(now)
 
     def _adopt_contract(self) -> None:
-        contract = self.backlog.contract = self.services.contract.cached
+        contract = self.backlog.contract = live_contract(self.services).cached
         self.flights.governor.policy = contract.governor_policy(self.lease.backend.name)
         for queue in self.backlog.queues.values():
             for ticket in (*queue.waiting, *queue.open):

@@ -15,27 +15,28 @@ from typing import Any
 
 import uvloop
 
-from app.backends import leases
-from app.backends.leases import Lease, LeaseLost
-from app.backends.registry import api_key
+from app.backends.pacing import Reason, Status
+from app.backends.repository import api_key
 from app.backends.status import BackendStatus
 from app.backends.tls import tls_context
+from app.contract.live import live_contract
 from app.contract.measurements import record_measurement
-from app.governor import Pacing
-from app.governor.policy import Reason, Status
-from app.history.recorder import Recorder
-from app.monitoring import logs
-from app.services import Services
+from app.infra import logs
+from app.infra.services import Services
+from app.ledger import leases
+from app.ledger.leases import Lease, LeaseLost
 from workers.dispatch.backlog import Backlog
 from workers.dispatch.bookkeeping import Bookkeeping
 from workers.dispatch.flights import Flights
 from workers.dispatch.outbox import Outbox
 from workers.dispatch.preparation import Preparation
+from workers.dispatch.recorder import Recorder
 from workers.dispatch.status import batch_reasons, describe
 from workers.dispatch.timing import Timing, wait_for
 from workers.dispatch.trouble import HUNG
 from workers.dispatch.watch import Watch
-from workers.vllm.client import Client
+from workers.engines.vllm.client import Client
+from workers.governor import Pacing
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ def dispatch(
     lease = leases.acquire(services.db, backend_name, timing.lease)
     if lease is None:
         return
-    services.contract.refresh()
+    live_contract(services).refresh()
 
     async def serve(key: str | None) -> None:
         async with Client(lease.backend.url, key, tls_context(lease.backend)) as client:
@@ -100,7 +101,7 @@ class Dispatcher:
         self._ending = False
         self._warned: set[str] = set()
 
-        backend, contract = lease.backend, services.contract.cached
+        backend, contract = lease.backend, live_contract(services).cached
         acquired_at = (backend.lease_expires_at or inf) - timing.lease
         age = acquired_at - (backend.status_at or -inf)
         self._governor = governor = Pacing(
@@ -209,7 +210,7 @@ class Dispatcher:
         with self._services.db.write() as session:
             record_measurement(
                 session,
-                self._services.contract.version,
+                live_contract(self._services).version,
                 self._lease.backend.name,
                 seconds=seconds,
                 batch_tokens=tokens,

@@ -8,10 +8,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
-from app.batches.outcomes import Answer, Unanswered, token_counts
-from app.batches.suspects import Incident
-from app.governor import Pacing
-from app.governor.work import Ending, Pause, Slice, Start, Work
+from app.ledger.outcomes import Answer, Unanswered, token_counts
+from app.ledger.suspects import Incident
 from workers.dispatch.attribution import Attribution
 from workers.dispatch.backlog import Backlog
 from workers.dispatch.outbox import Outbox
@@ -19,9 +17,11 @@ from workers.dispatch.tickets import Ticket
 from workers.dispatch.timing import Timing
 from workers.dispatch.trouble import NO_ADAPTER_SLOT, Trouble
 from workers.dispatch.watch import Watch
-from workers.vllm import control
-from workers.vllm.failures import Failure, Kind
-from workers.vllm.shaping import priority_for
+from workers.engines.vllm import control
+from workers.engines.vllm.failures import Failure, Kind
+from workers.engines.vllm.shaping import priority_for
+from workers.governor import Pacing
+from workers.governor.work import Ending, Pause, Slice, Start, Work
 
 log = logging.getLogger(__name__)
 

@@ -9,19 +9,19 @@ import time
 from collections.abc import Callable
 from math import inf
 
-from app import db
 from app.backends.models import Backend
-from app.backends.registry import api_key, list_backends, save_idle
+from app.backends.repository import api_key, list_backends, save_idle
 from app.backends.tls import tls_context
 from app.backends.waiting import stand_down
-from app.governor import Pacing
-from app.history.recorder import Recorder
-from app.monitoring import logs
-from app.services import Services
+from app.contract.live import live_contract
+from app.infra import db, logs
+from app.infra.services import Services
+from workers.dispatch.recorder import Recorder
 from workers.dispatch.status import PRIORITY_REFUSED, describe
 from workers.dispatch.timing import Timing
 from workers.dispatch.watch import Watch
-from workers.vllm.client import Client
+from workers.engines.vllm.client import Client
+from workers.governor import Pacing
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def _identity(backend: Backend) -> tuple[object, ...]:
 
 
 def _idle_backends(services: Services) -> list[Backend]:
-    services.contract.refresh()
+    live_contract(services).refresh()
     with services.db.read() as session:
         return [one for one in list_backends(session) if one.lease_expires_at is None]
 
@@ -77,7 +77,7 @@ async def _watch_one(services: Services, backend: Backend) -> None:
             Client(backend.url, key, tls_context(backend)) as client,
             asyncio.TaskGroup() as tasks,
         ):
-            policy = services.contract.cached.governor_policy(backend.name)
+            policy = live_contract(services).cached.governor_policy(backend.name)
             age = await asyncio.to_thread(_seconds_unwatched, services, backend)
             governor = Pacing(policy, backend.learned, age)
             news = asyncio.Event()
@@ -98,7 +98,7 @@ async def _keep_saving(
     while True:
         await news.wait()
         news.clear()
-        now, contract = time.monotonic(), services.contract.cached
+        now, contract = time.monotonic(), live_contract(services).cached
         governor.policy = contract.governor_policy(backend.name)
         governor.check(now)
         governor.decide(now, ())

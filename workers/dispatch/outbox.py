@@ -5,14 +5,14 @@ from collections import Counter
 from dataclasses import dataclass, field
 from random import Random
 
-from app.batches.ledger import Finished, Returned
-from app.batches.outcomes import Answer, Outcome
-from app.batches.suspects import Incident
-from app.history.recorder import Output
+from app.ledger.ledger import Finished, Returned
+from app.ledger.outcomes import Answer, Outcome
+from app.ledger.suspects import Incident
+from workers.dispatch.recorder import Output
 from workers.dispatch.retries import Retry, after_own_failure, free_delay
 from workers.dispatch.tickets import Ticket
 from workers.dispatch.timing import Timing
-from workers.vllm.failures import Failure, Kind
+from workers.engines.vllm.failures import Failure, Kind
 
 # A longer wait is spent in the ledger, where it takes no memory and any backend can end it.
 _LONGEST_HELD_DELAY = 5.0

@@ -8,22 +8,22 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from itertools import starmap
 
-from app.batches.outcomes import Answer
-from app.batches.reading import engine_path
 from app.contract.document import Contract
 from app.contract.guard import Refusal, check_prompt, guard_body, limit_output
-from app.governor.work import Work
+from app.inputs.reading import engine_path
+from app.ledger.outcomes import Answer
 from workers.dispatch.backlog import Backlog
 from workers.dispatch.flights import Flights
 from workers.dispatch.outbox import Outbox
 from workers.dispatch.tickets import Ticket
 from workers.dispatch.timing import Timing, wait_for
 from workers.dispatch.watch import Watch
-from workers.vllm.call import Call
-from workers.vllm.client import Client, new_request_id
-from workers.vllm.failures import Failure, Kind
-from workers.vllm.probe import Traits, probe
-from workers.vllm.shaping import CHAT, COMPLETIONS
+from workers.engines.vllm.call import Call
+from workers.engines.vllm.client import Client, new_request_id
+from workers.engines.vllm.failures import Failure, Kind
+from workers.engines.vllm.probe import Traits, probe
+from workers.engines.vllm.shaping import CHAT, COMPLETIONS
+from workers.governor.work import Work
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from random import Random
 
-from app.batches.outcomes import Answer, Outcome, Unanswered
-from workers.vllm.failures import Failure, Kind
+from app.ledger.outcomes import Answer, Outcome, Unanswered
+from workers.engines.vllm.failures import Failure, Kind
 
 # The last is enough to outlast a limit that is counted by the minute, and still ends within two.
 MAX_ATTEMPTS = {Kind.REJECTED: 5, Kind.FAULT: 5, Kind.DECLINED: 8}

@@ -2,14 +2,14 @@
 
 from dataclasses import asdict
 
+from app.backends.pacing import EXPLANATIONS, SIGHT_WARNINGS, Reason, Sight
 from app.backends.status import BackendStatus
-from app.batches.ledger import ALL_CLAIMED
 from app.contract.document import Declaration
-from app.governor import Pacing
-from app.governor.policy import EXPLANATIONS, SIGHT_WARNINGS, Reason, Sight
+from app.ledger.ledger import ALL_CLAIMED
 from workers.dispatch.backlog import Backlog
 from workers.dispatch.trouble import Trouble
 from workers.dispatch.watch import Watch
+from workers.governor import Pacing
 
 PRIORITY_REFUSED = (
     "the backend refuses `priority`, so requests are sent without it: "

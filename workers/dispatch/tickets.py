@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import repeat
 
-from app.batches.ledger import Claim, OpenBatch
-from workers.vllm.call import Call
+from app.ledger.ledger import Claim, OpenBatch
+from workers.engines.vllm.call import Call
 
 # What a request is taken to generate until its batch has shown better.
 _FIRST_GUESS_TOKENS = 256.0

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
 
-from app.backends.leases import LEASE_SECONDS
+from app.backends.models import LEASE_SECONDS
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from http import HTTPStatus
 
-from app.batches.suspects import BACKEND_HUNG
-from app.governor.policy import EXPLANATIONS, Reason
-from workers.vllm.failures import Failure
+from app.backends.pacing import EXPLANATIONS, Reason
+from app.ledger.suspects import BACKEND_HUNG
+from workers.engines.vllm.failures import Failure
 
 _QUOTED_CHARACTERS = 200
 

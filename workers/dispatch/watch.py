@@ -8,15 +8,15 @@ from contextlib import aclosing
 from math import inf
 
 from app.backends.models import Backend
-from app.backends.registry import api_key
+from app.backends.repository import api_key
 from app.gateway.events import subscribe
-from app.governor import Pacing
-from app.governor.signals import EngineSample
 from workers.dispatch.timing import Timing, wait_for
 from workers.dispatch.trouble import DOWN, Trouble, outage_from
-from workers.vllm.client import Client
-from workers.vllm.failures import Failure
-from workers.vllm.plugin import send_settings
+from workers.engines.vllm.client import Client
+from workers.engines.vllm.failures import Failure
+from workers.engines.vllm.plugin import send_settings
+from workers.governor import Pacing
+from workers.governor.signals import EngineSample
 
 log = logging.getLogger(__name__)
 

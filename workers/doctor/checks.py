@@ -3,9 +3,9 @@
 from itertools import pairwise
 from typing import Any
 
-from app.governor.signals import EngineSample, PluginSample
 from workers.doctor.findings import Level, Report
 from workers.doctor.target import Target
+from workers.governor.signals import EngineSample, PluginSample
 
 # Two replicas that are picked at random stay hidden once in 2,000 times.
 _SCRAPES = 12

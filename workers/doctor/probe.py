@@ -7,9 +7,9 @@ they hold every slot.
 import asyncio
 from typing import Any
 
-from app.governor.signals import EngineSample
 from workers.doctor.findings import Level, Report
 from workers.doctor.target import Reply, Target
+from workers.governor.signals import EngineSample
 
 LONGEST_SECONDS = 90
 

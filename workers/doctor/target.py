@@ -8,8 +8,8 @@ from typing import Any
 import aiohttp
 import orjson
 
-from app.governor.signals import EngineSample
-from workers.vllm.metrics import parse_metrics
+from workers.engines.vllm.metrics import parse_metrics
+from workers.governor.signals import EngineSample
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import accumulate
 
-from app.governor.signals import PluginSample
 from bench.engine.server.live import LiveEngine
 from slackwater_vllm.report import BUCKET_SECONDS, GAUGES, METRIC_PREFIX
+from workers.governor.signals import PluginSample
 
 
 def render(engine: LiveEngine) -> str:

@@ -1,0 +1,1 @@
+"""Who is calling, and the audit log of what they did."""

@@ -1,0 +1,104 @@
+"""The API's door: `Authenticated` and `Operator` for routes, and a keyless service's guards."""
+
+from typing import Annotated
+
+import click
+from fastapi import Depends, FastAPI, Request
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import JSONResponse
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from app.access.caller import LOCAL_CALLER, Caller
+from app.access.local import foreign_cause, is_loopback
+from app.access.rate import CallRates
+from app.access.ring import find_caller, has_keys
+from app.http.dependencies import ServicesDep
+from app.http.errors import ApiError, Unauthenticated
+from app.infra.services import Services
+
+_SHORTEST_EXPOSED_KEY = 16
+_BEARER = HTTPBearer(auto_error=False, description="Needed once the service has any key.")
+
+
+def authenticate(
+    services: ServicesDep,
+    credentials: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)],
+) -> Caller:
+    operator_key = services.settings.operator_key
+    with services.db.read() as session:
+        if not has_keys(session, operator_key):
+            return LOCAL_CALLER
+        if credentials and (found := find_caller(session, operator_key, credentials.credentials)):
+            return found
+    raise Unauthenticated
+
+
+async def _within_rate(
+    request: Request, caller: Annotated[Caller, Depends(authenticate)]
+) -> Caller:
+    if caller.key_id:
+        request.app.state.call_rates.count(caller.key_id)
+    return caller
+
+
+Authenticated = Annotated[Caller, Depends(_within_rate)]
+
+
+async def _require_operator(caller: Authenticated) -> Caller:
+    if not caller.operator:
+        raise ApiError(403, "This needs an operator's key.", code="operator_key_required")
+    return caller
+
+
+Operator = Annotated[Caller, Depends(_require_operator)]
+
+
+class ListenRefused(click.ClickException):
+    pass
+
+
+def check_listen(services: Services, host: str) -> None:
+    """Call it before binding to `host`."""
+    if is_loopback(host):
+        return
+    if _is_open(services):
+        raise ListenRefused(
+            f"With no API keys Slackwater listens on loopback only, not on {host!r}. Set "
+            "SLACKWATER_OPERATOR_KEY to a long random secret, or start on loopback and run "
+            "`slackwater keys create NAME --operator`."
+        )
+    if 0 < len(services.settings.operator_key or "") < _SHORTEST_EXPOSED_KEY:
+        raise ListenRefused(
+            f"SLACKWATER_OPERATOR_KEY needs {_SHORTEST_EXPOSED_KEY} characters or more "
+            f"before Slackwater listens on {host!r}."
+        )
+
+
+def protect(app: FastAPI, services: Services) -> None:
+    """Limit each key's calls. While there is none, refuse web pages and other machines."""
+    app.state.call_rates = CallRates(services.settings.max_calls_per_minute)
+    app.add_middleware(_LocalOnly, services=services)
+
+
+class _LocalOnly:
+    def __init__(self, app: ASGIApp, services: Services) -> None:
+        self._app = app
+        self._services = services
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = self._app
+        if scope["type"] == "http":
+            request = Request(scope)
+            peer = request.client.host if request.client else None
+            cause = foreign_cause(peer, request.headers.get("host"), request.headers.get("origin"))
+            if cause is not None:
+                is_open = await run_in_threadpool(_is_open, self._services)
+                if is_open:
+                    answer = JSONResponse(ApiError(403, cause, code="foreign_request").body(), 403)
+        await answer(scope, receive, send)
+
+
+def _is_open(services: Services) -> bool:
+    with services.db.read() as session:
+        return not has_keys(session, services.settings.operator_key)

@@ -1,0 +1,58 @@
+"""From a secret to its caller: in SQL for the API, and in memory for the gateway."""
+
+import hashlib
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from app.access.caller import Caller
+from app.access.models import ApiKey
+from app.infra.db import Database
+
+ENVIRONMENT_OPERATOR = Caller(name="SLACKWATER_OPERATOR_KEY", operator=True)
+IS_VALID = ApiKey.revoked_at.is_(None)
+
+
+def hash_secret(secret: str) -> str:
+    """Stored secrets are 256 random bits, so a slow or salted hash would add nothing."""
+    return hashlib.sha256(secret.encode(errors="surrogatepass")).hexdigest()
+
+
+def has_keys(session: Session, operator_key: str | None) -> bool:
+    return bool(operator_key or session.scalar(select(ApiKey.id).limit(1)))
+
+
+def find_caller(session: Session, operator_key: str | None, secret: str) -> Caller | None:
+    hashed = hash_secret(secret)
+    if operator_key and hashed == hash_secret(operator_key):
+        return ENVIRONMENT_OPERATOR
+    key = session.scalar(select(ApiKey).where(ApiKey.secret_hash == hashed, IS_VALID))
+    return key.caller() if key else None
+
+
+def callers_by_hash(session: Session, operator_key: str | None) -> dict[str, Caller]:
+    keys = session.scalars(select(ApiKey).where(IS_VALID).order_by(ApiKey.id))
+    first = {hash_secret(operator_key): ENVIRONMENT_OPERATOR} if operator_key else {}
+    return first | {key.secret_hash: key.caller() for key in keys}
+
+
+class KeyRing:
+    """A copy of the keys, so that chat neither waits for the database nor fails with it."""
+
+    def __init__(self, db: Database, operator_key: str | None) -> None:
+        self._db = db
+        self._operator_key = operator_key
+        self._callers = {hash_secret(operator_key): ENVIRONMENT_OPERATOR} if operator_key else {}
+        self.is_open = not operator_key
+        """No keys are known. Before the first refresh, some may exist all the same."""
+
+    def refresh(self) -> None:
+        with self._db.read() as session:
+            self._callers = callers_by_hash(session, self._operator_key)
+            self.is_open = not has_keys(session, self._operator_key)
+
+    def identify(self, authorization: str | None) -> Caller | None:
+        scheme, _, secret = (authorization or "").partition(" ")
+        if scheme.lower() != "bearer":
+            return None
+        return self._callers.get(hash_secret(secret.strip()))

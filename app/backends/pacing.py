@@ -1,0 +1,89 @@
+"""What a governor reports about its backend."""
+
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+
+class Reason(StrEnum):
+    """Why no more is being sent."""
+
+    NO_WORK = "no_work"
+    SUPPLYING = "supplying"
+    GROWING = "growing"
+    ENGINE_FULL = "engine_full"
+    KV_RESERVE = "kv_reserve"
+    ADAPTER_RESERVE = "adapter_reserve"
+    PACING = "pacing"
+    CHAT_POSSIBLE = "chat_possible"
+    CHAT_ACTIVE = "chat_active"
+    CHAT_SLOW = "chat_slow"
+    CHAT_OVER_BOUND = "chat_over_bound"
+    ENGINE_SLOW = "engine_slow"
+    OVERLOADED = "overloaded"
+    STALE_METRICS = "stale_metrics"
+
+
+EXPLANATIONS = {
+    Reason.NO_WORK: "every request that may start now has been sent",
+    Reason.SUPPLYING: "the engine has room, and requests are being read and saved at full speed",
+    Reason.GROWING: "taking more of the engine, step by step",
+    Reason.ENGINE_FULL: "the engine is full, but for the room kept for chat",
+    Reason.KV_RESERVE: "the rest of the KV cache is kept free for chat",
+    Reason.ADAPTER_RESERVE: "the last LoRA slot is kept free for chat",
+    Reason.PACING: "keeping the engine's steps short enough that a chat would not wait",
+    Reason.CHAT_POSSIBLE: "holding back until it is clear whether the engine has chat",
+    Reason.CHAT_ACTIVE: "giving way to chat",
+    Reason.CHAT_SLOW: "backing off, because chat has slowed",
+    Reason.CHAT_OVER_BOUND: "sending nothing, because chat alone breaks the latency bound",
+    Reason.ENGINE_SLOW: "backing off, because the backend answers our requests more slowly",
+    Reason.OVERLOADED: "backing off, because the backend answered 429 or 503",
+    Reason.STALE_METRICS: "holding back, because the backend's /metrics stopped answering",
+}
+
+
+BECAUSE_OF_CHAT = (Reason.CHAT_ACTIVE, Reason.CHAT_SLOW, Reason.CHAT_OVER_BOUND)
+
+
+class Sight(StrEnum):
+    """How much the governor can see."""
+
+    PLUGIN = "plugin"
+    GATEWAY = "gateway"
+    METRICS = "metrics"
+    REPLICAS = "replicas"
+    TIMINGS = "timings"
+
+
+SIGHT_WARNINGS = {
+    Sight.REPLICAS: (
+        "this URL hides several replicas, so its /metrics are of no use: Slackwater sees only its "
+        "own timings and sends less. Give each replica's address as a backend of its own"
+    ),
+    Sight.TIMINGS: (
+        "the backend has no vLLM /metrics: Slackwater sees only its own timings and 429 or 503 "
+        "replies, and sends less"
+    ),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    reason: Reason
+    sight: Sight
+    open_sequences: int
+    limit: int
+    chat_sequences: int
+    chat_ttft: float | None
+    """Recent mean; an estimate unless the plugin or the gateway measured it."""
+    chat_tpot: float | None
+    slowdown: float | None
+    """The estimated ratio of chat's time per token to what it would be alone."""
+    pauses: int
+    wasted_tokens: int
+
+    def without_chat(self) -> "Status":
+        """What can be said while chat is only suspected."""
+        reason = Reason.CHAT_POSSIBLE if self.reason in BECAUSE_OF_CHAT else self.reason
+        return replace(
+            self, reason=reason, chat_sequences=0, chat_ttft=None, chat_tpot=None, slowdown=None
+        )

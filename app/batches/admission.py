@@ -1,0 +1,129 @@
+"""Which class a new batch joins, and what happens when that class is full."""
+
+from dataclasses import dataclass
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from app.access.caller import Caller
+from app.backends.models import Backend
+from app.batches.quotas import check_batch_quotas
+from app.contract.document import Contract, QueueClass
+from app.contract.live import take_turn
+from app.contract.permissions import job_classes
+from app.http.errors import ApiError, InvalidRequest
+from app.ledger.backlog import IS_ACTIVE, count_batches, queued_tokens
+from app.ledger.models import Batch
+
+_PARAM = "metadata.queue_class"
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    queue_class: str
+    admitted: bool = True
+    """False while it waits for room in its class."""
+    backend: str | None = None
+    notice: dict[str, str] | None = None
+    """For the caller, where backpressure did something."""
+
+
+def admit(
+    session: Session, contract: Contract, caller: Caller, requested: str | None, tokens: int
+) -> Admission:
+    """Call it in the transaction that adds the batch, before adding it."""
+    take_turn(session)
+    asked = name = _permitted_class(contract, caller, requested)
+    check_batch_quotas(session, caller, tokens)
+
+    def notice(outcome: str, consequence: str) -> dict[str, str]:
+        message = f"The queue class {asked} is full, so this batch {consequence}."
+        return {"outcome": outcome, "requested_class": asked, "message": message}
+
+    # The contract has no loops. The operator wrote the downgrade, so any key may follow it.
+    while _is_full(session, name, own := contract.classes[name], tokens):
+        action, to = own.when_full.action, own.when_full.to or ""
+        if action == "downgrade":
+            name = to
+        elif action == "reroute" and session.scalar(select(Backend.id).where(Backend.name == to)):
+            told = notice("rerouted", f"runs on the backend {to}, in the class {name}")
+            return Admission(name, backend=to, notice=told)
+        elif action == "queue" and _waiting(session, name) < own.when_full.queue_limit:
+            told = notice("queued", f"waits for room in the class {name}")
+            return Admission(name, admitted=False, notice=told)
+        else:
+            raise _rejection(name, own, tokens)
+    told = notice("downgraded", f"runs in the class {name}")
+    return Admission(name, notice=None if name == asked else told)
+
+
+def admit_waiting(session: Session, contract: Contract) -> None:
+    """Let waiting batches into their classes, oldest first, as far as there is room."""
+    take_turn(session)
+    full = set()
+    waiting = select(Batch).where(IS_ACTIVE, ~Batch.admitted).order_by(Batch.number)
+    for batch in session.scalars(waiting).all():
+        name = batch.queue_class
+        if name in full:
+            continue
+        ceiling = contract.job_class(name).limits.queued_tokens
+        if _has_room(ceiling, _held(session, name), batch.estimated_tokens):
+            batch.admitted = True
+        else:
+            full.add(name)
+
+
+def _permitted_class(contract: Contract, caller: Caller, requested: str | None) -> str:
+    allowed = job_classes(contract, caller)
+    if requested is None and allowed:
+        # A key without the default class gets its least urgent one, so that any client works.
+        return contract.default_class if contract.default_class in allowed else allowed[-1]
+    if requested is not None and requested in allowed:
+        return requested
+    choices = f"The classes allowed are: {', '.join(allowed) or 'none'}."
+    if requested is not None and requested not in contract.classes_for("jobs"):
+        message = f"There is no queue class {requested[:100]!r} for batches. {choices}"
+        raise InvalidRequest(message, code="unknown_queue_class", param=_PARAM)
+    message = f"This key may not use the queue class {requested or contract.default_class!r}."
+    raise ApiError(403, f"{message} {choices}", code="queue_class_not_allowed", param=_PARAM)
+
+
+def _is_full(session: Session, name: str, own: QueueClass, tokens: int) -> bool:
+    ceiling = own.limits.queued_tokens
+    if ceiling is None:
+        return False
+    held = _held(session, name)
+    if own.when_full.action == "queue":
+        return _waiting(session, name) > 0 or not _has_room(ceiling, held, tokens)
+    return held + tokens > ceiling
+
+
+def _has_room(ceiling: int | None, held: int, tokens: int) -> bool:
+    """In a class that queues, a batch above the ceiling runs alone rather than never."""
+    return ceiling is None or held == 0 or held + tokens <= ceiling
+
+
+def _held(session: Session, name: str) -> int:
+    """A paused batch takes no room, or one tenant could close the class to all others."""
+    inside = Batch.admitted & ~Batch.paused & Batch.backend.is_(None)
+    return queued_tokens(session, Batch.queue_class == name, inside)
+
+
+def _waiting(session: Session, name: str) -> int:
+    return count_batches(session, Batch.queue_class == name, ~Batch.admitted)
+
+
+def _rejection(name: str, own: QueueClass, tokens: int) -> ApiError:
+    ceiling, seconds = own.limits.queued_tokens or 0, own.when_full.retry_after_seconds
+    if tokens > ceiling and own.when_full.action != "queue":
+        return InvalidRequest(
+            f"This batch has about {tokens:,} tokens, and the queue class {name} holds "
+            f"{ceiling:,} at most. Split the file, or use another class.",
+            code="batch_too_large",
+        )
+    return ApiError(
+        429,
+        f"The queue class {name} is full. Try again in {seconds} s, or use another class.",
+        code="queue_class_full",
+        headers={"Retry-After": str(seconds)},
+    )

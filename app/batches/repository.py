@@ -1,0 +1,101 @@
+"""The queries that find batches."""
+
+from typing import Literal
+
+from sqlalchemy import ColumnElement, exists, or_, select, true
+from sqlalchemy.orm import Session
+
+from app.backends.models import Backend
+from app.http.errors import NotFound
+from app.infra.db import NOW
+from app.ledger.lifecycle import ACTIVE, CLOSING, ENDED, Status
+from app.ledger.models import Batch, Lane, Suspect
+
+Show = Literal["all", "open", "ended", "errors"]
+
+_FILTERS: dict[str, ColumnElement[bool]] = {
+    "all": true(),
+    "open": Batch.status.in_((*ACTIVE, *CLOSING)),
+    "ended": Batch.status.in_(ENDED),
+    "errors": (Batch.status == Status.FAILED) | (Batch.failed > 0),
+}
+_OVERDUE = select(Batch).where(Batch.status.in_(ACTIVE), Batch.expires_at <= NOW)
+_UNDER_WAY = select(
+    exists().where(Batch.status.in_((*ACTIVE, *CLOSING)))
+    | exists().where(Backend.lease_expires_at.is_not(None))
+)
+
+
+def get_batch(session: Session, tenant: str, id: str, *, lock: bool = False) -> Batch:
+    query = select(Batch).where(Batch.id == id, Batch.tenant == tenant)
+    batch = session.scalar(query.with_for_update() if lock else query)
+    if batch is None:
+        raise NotFound("batch", id)
+    return batch
+
+
+def find_by_name(session: Session, tenant: str, name: str) -> Batch | None:
+    return session.scalar(select(Batch).where(Batch.tenant == tenant, Batch.name == name))
+
+
+def list_batches(
+    session: Session, tenant: str, *, after: str, limit: int, show: Show = "all", search: str = ""
+) -> list[Batch]:
+    """Newest first."""
+    query = select(Batch).where(Batch.tenant == tenant, _FILTERS[show])
+    if search:
+        found = (column.icontains(search, autoescape=True) for column in (Batch.name, Batch.id))
+        query = query.where(or_(*found))
+    if after:
+        query = query.where(Batch.id < after)
+    return list(session.scalars(query.order_by(Batch.id.desc()).limit(limit)))
+
+
+def of_any_tenant(session: Session, id: str, *, lock: bool = False) -> Batch:
+    query = select(Batch).where(Batch.id == id)
+    batch = session.scalar(query.with_for_update() if lock else query)
+    if batch is None:
+        raise NotFound("batch", id)
+    return batch
+
+
+def anything_under_way(session: Session) -> bool:
+    return bool(session.scalar(_UNDER_WAY))
+
+
+def any_overdue(session: Session) -> bool:
+    return session.scalar(_OVERDUE.limit(1)) is not None
+
+
+def lock_overdue(session: Session) -> list[Batch]:
+    """Those that another transaction has locked are left for the next time."""
+    return list(session.scalars(_OVERDUE.order_by(Batch.number).with_for_update(skip_locked=True)))
+
+
+def any_unadmitted(session: Session) -> bool:
+    waiting = select(Batch.number).where(Batch.status.in_(ACTIVE), ~Batch.admitted)
+    return session.scalar(waiting.limit(1)) is not None
+
+
+def due_to_finalize(session: Session) -> list[str]:
+    unattended = or_(Batch.step_expires_at.is_(None), Batch.step_expires_at <= NOW)
+    return list(session.scalars(select(Batch.id).where(Batch.status.in_(CLOSING), unattended)))
+
+
+def models_in_use(session: Session) -> set[str]:
+    running = Batch.status == Status.IN_PROGRESS, ~Batch.paused, Lane.unfinished > 0
+    return set(session.scalars(select(Lane.model).distinct().join(Batch).where(*running)))
+
+
+def with_suspects(session: Session) -> list[Batch]:
+    """Of every tenant, oldest first."""
+    query = select(Batch).where(Batch.number.in_(select(Suspect.batch_number)))
+    return list(session.scalars(query.order_by(Batch.number)))
+
+
+def backends_of_suspects(session: Session, batch: Batch) -> dict[int, str]:
+    """Their names, by their ids."""
+    owners = select(Suspect.backend_id).where(Suspect.batch_number == batch.number)
+    return dict(
+        session.execute(select(Backend.id, Backend.name).where(Backend.id.in_(owners))).all()
+    )

@@ -1,0 +1,33 @@
+"""What the contract asks of one backend's governor."""
+
+from dataclasses import dataclass
+
+from slackwater_vllm.settings import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """The interactive bound and the ceilings. Each bound that is set has to hold."""
+
+    slowdown: float | None = 1.25
+    """For TTFT and TPOT, as a ratio to chat alone."""
+    ttft_seconds: float | None = None
+    """At p95."""
+    tpot_seconds: float | None = None
+    """At p95."""
+    max_sequences: int | None = None
+    """The engine's `max_num_seqs`, where declared. Otherwise it is learned."""
+    slice_tokens: int | None = None
+    """The largest slice. Otherwise only the bound decides."""
+    long_prompt_tokens: int | None = None
+    """Prompts up to this length are never sliced."""
+    passing_seconds: float = 10.0
+    """How long later requests may pass one that does not fit yet. Zero forbids passing."""
+    batch_priority: int | None = Settings().batch_priority
+    """That of the most urgent job class. None where requests are sent with no priority."""
+
+    @property
+    def plugin_settings(self) -> Settings | None:
+        if self.batch_priority is None:
+            return None
+        return Settings(self.batch_priority, self.slowdown, self.ttft_seconds, self.tpot_seconds)

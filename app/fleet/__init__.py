@@ -1,0 +1,1 @@
+"""Adding, holding and removing backends, which also moves their work."""

@@ -1,0 +1,84 @@
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from app.backends.models import Backend, Fleet
+from app.backends.repository import list_backends, list_groups
+from app.backends.slots import live_slots, shortage
+from app.backends.waiting import stand_down
+from app.infra.db import now
+from app.ledger.intake import ramp_limit
+
+State = Literal["active", "ramping", "held", "draining", "drained"]
+
+
+class BackendObject(BaseModel):
+    name: str
+    url: str
+    group: str | None = Field(description="The `dns+` backend that it is a replica of.")
+    state: State
+    models: list[str]
+    reachable: bool | None = Field(description="Null until it has been asked.")
+    dispatching: bool
+    reason: str | None = Field(description="Why no more is being sent.")
+    message: str | None
+    warnings: list[str]
+    figures: dict[str, Any]
+    updated_at: int | None
+
+    @classmethod
+    def of(cls, backend: Backend, now: float) -> Self:
+        status = backend.status or {}
+        reason, message = status.get("reason"), status.get("message")
+        if not backend.known_down:
+            reason, message = stand_down(backend) or (reason, message)
+        return cls(
+            name=backend.name,
+            url=backend.url,
+            group=backend.group_name,
+            state=_state(backend, now),
+            models=list(backend.models or ()),
+            reachable=status.get("reachable"),
+            dispatching=backend.is_dispatching(now),
+            reason=reason,
+            message=message,
+            warnings=status.get("warnings", []),
+            figures=status.get("figures", {}),
+            updated_at=None if backend.status_at is None else int(backend.status_at),
+        )
+
+
+def _state(backend: Backend, now: float) -> State:
+    if backend.held:
+        return "held"
+    if backend.leaving:
+        return "draining" if backend.is_dispatching(now) else "drained"
+    return "active" if ramp_limit(backend, now) is None else "ramping"
+
+
+class BackendList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[BackendObject]
+    held: bool = Field(description="All were put on hold, so one that is added starts held.")
+    dispatcher_slots: int = Field(description="How many backends the live workers can feed.")
+    warnings: list[str]
+
+    @classmethod
+    def read(cls, session: Session) -> Self:
+        moment, backends, slots = now(session), list_backends(session), live_slots(session)
+        warnings = [shortage(slots, backends), *(one.problem for one in list_groups(session))]
+        return cls(
+            data=[BackendObject.of(backend, moment) for backend in backends],
+            held=session.scalars(select(Fleet.held)).one(),
+            dispatcher_slots=slots,
+            warnings=[warning for warning in warnings if warning],
+        )
+
+
+class Choice(BaseModel):
+    # A misspelt field must not turn a release of one backend into a release of all.
+    model_config = ConfigDict(extra="forbid")
+
+    backend: str | None = Field(None, description="A backend or a `dns+` group. By default all.")

@@ -1,0 +1,131 @@
+"""Multipart forms, read as they arrive.
+
+FastAPI's own forms spool the whole body to a temporary folder, before the caller is even known.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from fastapi import Request
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
+from starlette.concurrency import run_in_threadpool
+
+from app.http.errors import ApiError, InvalidRequest
+from app.infra.storage import CHUNK_BYTES
+
+# For all but the file: boundaries, headers and the other fields.
+_MAX_OVERHEAD_BYTES = 64 * 1024
+
+
+@dataclass(slots=True)
+class Form:
+    fields: dict[str, str] = field(default_factory=dict)
+    filename: str = "upload"
+
+
+async def receive_form(
+    request: Request, file_field: str, write: Callable[[bytes], None], max_bytes: int
+) -> Form:
+    """Pass the content of `file_field` to `write`, in a thread, and return the other fields."""
+    kind, parameters = parse_options_header(request.headers.get("content-type"))
+    if kind.lower() != b"multipart/form-data" or not parameters.get(b"boundary"):
+        raise InvalidRequest(f"Send multipart/form-data with a `{file_field}` field.")
+    announced = request.headers.get("content-length", "")
+    if announced.isdecimal() and int(announced) > max_bytes + _MAX_OVERHEAD_BYTES:
+        raise _too_large(file_field, max_bytes)
+
+    try:
+        parts = _Parts(parameters[b"boundary"], file_field)
+        received = 0
+        async for chunk in request.stream():
+            parts.parser.write(chunk)
+            received += len(chunk)
+            if parts.file_bytes > max_bytes:
+                raise _too_large(file_field, max_bytes)
+            if received - parts.file_bytes > _MAX_OVERHEAD_BYTES:
+                raise InvalidRequest(f"The form is too large. Content belongs in `{file_field}`.")
+            if len(parts.content) >= CHUNK_BYTES:
+                await run_in_threadpool(write, parts.take())
+    except FormParserError as error:
+        raise InvalidRequest(f"The multipart form is malformed: {error}") from error
+    if not parts.complete:
+        raise InvalidRequest("The multipart form ends before its closing boundary.")
+    if not parts.has_file:
+        raise InvalidRequest(f"The form has no `{file_field}` field.", param=file_field)
+    await run_in_threadpool(write, parts.take())
+    return parts.form
+
+
+def _too_large(file_field: str, max_bytes: int) -> ApiError:
+    message = f"The content is larger than the limit of {max_bytes:,} bytes."
+    return ApiError(413, message, code="file_too_large", param=file_field)
+
+
+class _Parts:
+    def __init__(self, boundary: bytes, file_field: str) -> None:
+        self.form = Form()
+        self.content = bytearray()
+        self.file_bytes = 0
+        self.has_file = False
+        self.complete = False
+        self._file_field = file_field
+        self._header_name = self._header_value = self._disposition = self._value = b""
+        self._name = ""
+        self.parser = MultipartParser(
+            boundary,
+            {
+                "on_header_field": self._add_to_header_name,
+                "on_header_value": self._add_to_header_value,
+                "on_header_end": self._end_header,
+                "on_headers_finished": self._begin_content,
+                "on_part_data": self._add_content,
+                "on_part_end": self._end_part,
+                "on_end": self._end,
+            },
+        )
+
+    def take(self) -> bytes:
+        content = bytes(self.content)
+        self.content.clear()
+        return content
+
+    def _add_to_header_name(self, data: bytes, start: int, end: int) -> None:
+        self._header_name += data[start:end]
+
+    def _add_to_header_value(self, data: bytes, start: int, end: int) -> None:
+        self._header_value += data[start:end]
+
+    def _end_header(self) -> None:
+        if self._header_name.lower() == b"content-disposition":
+            self._disposition = self._header_value
+        self._header_name = self._header_value = b""
+
+    def _begin_content(self) -> None:
+        _, parameters = parse_options_header(self._disposition)
+        self._name = _text(parameters.get(b"name", b""))
+        if self._name == self._file_field:
+            if self.has_file:
+                raise InvalidRequest(f"The form has two `{self._name}` fields.", param=self._name)
+            self.has_file = True
+            self.form.filename = _text(parameters.get(b"filename", b"")) or self.form.filename
+
+    def _add_content(self, data: bytes, start: int, end: int) -> None:
+        if self._name == self._file_field:
+            self.content += data[start:end]
+            self.file_bytes += end - start
+        else:
+            self._value += data[start:end]
+
+    def _end_part(self) -> None:
+        if self._name != self._file_field:
+            self.form.fields[self._name] = _text(self._value)
+        self._disposition = self._value = b""
+
+    def _end(self) -> None:
+        self.complete = True
+
+
+def _text(raw: bytes) -> str:
+    """PostgreSQL refuses NUL."""
+    return raw.decode(errors="replace").replace("\0", "\ufffd")

@@ -1,0 +1,120 @@
+"""What every reply has in common: a request id, and OpenAI's shape for whatever goes wrong."""
+
+import json
+import logging
+import re
+import secrets
+import time
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from obstore.exceptions import BaseError as StorageError
+from sqlalchemy.exc import IntegrityError, InterfaceError, OperationalError
+from sqlalchemy.exc import TimeoutError as PoolTimeout
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from app.http.errors import ApiError, InvalidRequest
+from app.infra import logs
+
+log = logging.getLogger(__name__)
+
+# FastAPI reads a JSON body whole, before it knows the caller.
+_MAX_BODY_BYTES = 2 * 1024**2
+_STREAMED_PATH = re.compile(r"/v1/files|/v1/uploads/[^/]+/parts")
+
+
+def shape_replies(app: FastAPI) -> None:
+    for kind in (ApiError, RequestValidationError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(kind, _handle)
+    app.add_middleware(_Envelope)
+
+
+async def _handle(request: Request, error: Exception) -> Response:
+    return _reply(_as_refusal(request, error))
+
+
+def _reply(error: ApiError) -> Response:
+    # As ASCII, since a message may quote text that is not valid Unicode.
+    return Response(json.dumps(error.body()), error.status, error.headers, "application/json")
+
+
+def _as_refusal(request: Request, error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, RequestValidationError):
+        fault = error.errors()[0]
+        if fault["type"] == "json_invalid":
+            return InvalidRequest(f"The body is not valid JSON: {fault['ctx']['error']}.")
+        param = ".".join(str(part) for part in fault["loc"][1:])[:200]
+        if not param:
+            return InvalidRequest("The body must be a JSON object, sent as application/json.")
+        return InvalidRequest(f"{param}: {fault['msg']}.", param=param)
+    if isinstance(error, HTTPException):
+        route = f"{request.method} {request.url.path[:200]}"
+        return ApiError(error.status_code, f"{error.detail}: {route}", headers=error.headers)
+    return InvalidRequest("The connection closed before the body was complete.")
+
+
+def _as_failure(error: Exception, request_id: str) -> ApiError:
+    if isinstance(error, IntegrityError):
+        # Two requests raced for one name or key. OpenAI's clients repeat a 409, and learn who won.
+        return ApiError(409, "Another request got in first. Try again.", code="conflict")
+    where = f"The service's log has the cause, under {request_id}."
+    if isinstance(error, OperationalError | InterfaceError | PoolTimeout | StorageError | OSError):
+        message = f"The database or the file store is unavailable or full. {where}"
+        return ApiError(503, message, code="unavailable", headers={"Retry-After": "2"})
+    return ApiError(500, f"The service failed. {where}")
+
+
+class _Envelope:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        request_id, arrived_at = f"req_{secrets.token_hex(12)}", time.monotonic()
+        status = None
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                MutableHeaders(scope=message)["x-request-id"] = request_id
+            await send(message)
+
+        if not _STREAMED_PATH.fullmatch(scope["path"]):
+            receive = _bounded(receive)
+        # Without the query, which may hold a user's words.
+        route = f"{scope['method']} {scope['path'][:200]}"
+        with logs.context(request_id=request_id):
+            try:
+                await self._app(scope, receive, send_with_id)
+            except Exception as error:
+                if status:
+                    raise
+                log.exception("%s failed", route)
+                await _reply(_as_failure(error, request_id))(scope, receive, send_with_id)
+            # Clients poll, and their reads would drown everything else.
+            if status and (scope["method"] not in ("GET", "HEAD") or status >= 400):
+                with logs.context(status=status):
+                    took = 1000 * (time.monotonic() - arrived_at)
+                    log.info("%s: %d in %.0f ms", route, status, took)
+
+
+def _bounded(receive: Receive) -> Receive:
+    size = 0
+
+    async def receive_within_bounds() -> Message:
+        nonlocal size
+        message = await receive()
+        size += len(message.get("body", b""))
+        if size > _MAX_BODY_BYTES:
+            raise HTTPException(413, f"The body is larger than {_MAX_BODY_BYTES:,} bytes")
+        return message
+
+    return receive_within_bounds

@@ -1,0 +1,1 @@
+"""The database, the file store, the broker and the log."""

@@ -1,0 +1,104 @@
+"""Wake-ups for the workers. Any may be lost or doubled: the reconciler repeats them from SQL."""
+
+import logging
+from contextlib import closing
+from enum import StrEnum
+
+from celery import Celery
+from kombu.transport import TRANSPORT_ALIASES
+from sqlalchemy import NullPool, inspect, text
+
+from app.infra.db import Database
+from app.settings import Settings
+
+log = logging.getLogger(__name__)
+
+SHORT_QUEUE = "slackwater.short"
+DISPATCH_QUEUE = "slackwater.dispatch"
+
+_SQL_TRANSPORT = "slackwater"
+TRANSPORT_ALIASES[_SQL_TRANSPORT] = "app.infra.sql_transport:Transport"
+
+
+class Task(StrEnum):
+    INGEST = "ingest"
+    """Takes a batch's id."""
+    DISPATCH = "dispatch"
+    """Takes a backend's name."""
+    FINALIZE = "finalize"
+    """Takes a batch's id."""
+    NOTIFY = "notify"
+    """Delivers the webhooks that are due."""
+    CLEAN_UP = "clean_up"
+    FIND_MODELS = "find_models"
+    """Asks the backends for the models of running batches that none of them lists any more."""
+
+
+def _sql_broker_url(settings: Settings) -> str:
+    """Where messages go without Redis. A file of its own keeps the polling off SQLite's writer."""
+    return f"sqlite:///{settings.data_dir.absolute() / 'broker.db'}"
+
+
+def create_celery(settings: Settings) -> Celery:
+    celery = Celery("slackwater", set_as_current=False)
+    if settings.redis_url:
+        celery.conf.update(
+            broker_url=settings.redis_url.replace("unix://", "redis+socket://", 1),
+            broker_transport_options={
+                "socket_timeout": 10,
+                "socket_connect_timeout": 5,
+                "health_check_interval": 10,
+            },
+            worker_disable_prefetch=True,
+        )
+    else:
+        celery.conf.update(
+            broker_url=f"{_SQL_TRANSPORT}+{_sql_broker_url(settings)}",
+            # The transport keeps its engine in a global, where a pool would survive a fork.
+            broker_transport_options={"connect_args": {"timeout": 30}, "poolclass": NullPool},
+        )
+    celery.conf.update(
+        task_default_queue=SHORT_QUEUE,
+        task_routes={Task.DISPATCH.value: {"queue": DISPATCH_QUEUE}},
+        task_ignore_result=True,
+        # Leases in SQL recover lost work. A late acknowledgement would run long tasks twice.
+        task_acks_late=False,
+        task_publish_retry_policy={"max_retries": 1},
+        worker_prefetch_multiplier=1,
+        worker_enable_remote_control=False,
+        worker_hijack_root_logger=False,
+        broker_connection_retry_on_startup=True,
+        broker_connection_max_retries=None,
+    )
+    return celery
+
+
+class Broker:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._celery = create_celery(settings)
+
+    def wake(self, task: Task, *args: str) -> None:
+        """Call it after the commit. It never raises."""
+        try:
+            self._celery.send_task(task.value, args)
+        except Exception as error:
+            log.warning("Could not wake a worker for %s, and will try again: %s", task, error)
+
+    def prepare(self) -> None:
+        """Make the SQL transport's file and queues, which its users would otherwise race for."""
+        if self._settings.redis_url is None:
+            self.purge_delivered()
+            with self._celery.connection_for_write() as connection:
+                for queue in (SHORT_QUEUE, DISPATCH_QUEUE):
+                    self._celery.amqp.queues[queue](connection).declare()
+
+    def purge_delivered(self) -> None:
+        """Celery's SQL transport keeps every message for ever."""
+        if self._settings.redis_url is None:
+            with closing(Database(_sql_broker_url(self._settings))) as db, db.write() as session:
+                if inspect(session.connection()).has_table("kombu_message"):
+                    session.execute(text("DELETE FROM kombu_message WHERE NOT visible"))
+
+    def close(self) -> None:
+        self._celery.close()

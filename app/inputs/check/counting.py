@@ -1,0 +1,114 @@
+"""Counts tokens with a backend's tokenizer, which chat shares, and estimates the rest."""
+
+import http.client
+import json
+import time
+import urllib.error
+import urllib.request
+from dataclasses import dataclass
+
+from app.backends.models import Backend
+from app.backends.repository import api_key
+from app.backends.tls import tls_context
+from app.inputs.check.prompts import Prompt
+
+_TIMEOUT_SECONDS = 10
+# No token is shorter than a byte, so a prompt with this much room for a template surely fits.
+_TEMPLATE_TOKENS = 128
+# A prompt with this many bytes for each token of context is not worth the engine's time.
+_HOPELESS_BYTES_PER_TOKEN = 32
+
+
+@dataclass(slots=True)
+class Budget:
+    """The seconds that one check may spend waiting for tokenizers."""
+
+    for_any: float = 15.0
+    for_long: float = 45.0
+    """Kept for prompts that might not fit."""
+
+
+@dataclass(frozen=True, slots=True)
+class Count:
+    tokens: int
+    is_counted: bool
+
+
+@dataclass(slots=True)
+class _Fit:
+    """Tokens against bytes as a straight line. A ratio would scale a chat template up as well."""
+
+    samples: int = 0
+    mean_size: float = 0.0
+    mean_tokens: float = 0.0
+    # Four bytes to a token, until prompts that differ by some hundred bytes say otherwise.
+    size_spread: float = 10_000.0
+    joint_spread: float = 2_500.0
+
+    def add(self, size: int, tokens: int) -> None:
+        self.samples += 1
+        offset = size - self.mean_size
+        self.mean_size += offset / self.samples
+        self.mean_tokens += (tokens - self.mean_tokens) / self.samples
+        self.size_spread += offset * (size - self.mean_size)
+        self.joint_spread += offset * (tokens - self.mean_tokens)
+
+    def estimate(self, size: int) -> int:
+        slope = self.joint_spread / self.size_spread
+        return max(1, round(self.mean_tokens + slope * (size - self.mean_size)))
+
+
+class TokenCounter:
+    """For one model. It asks for one prompt at a time."""
+
+    def __init__(self, backend: Backend, model: str, budget: Budget) -> None:
+        entry = (backend.models or {}).get(model) or {}
+        context = entry.get("max_model_len")
+        self.context: int | None = context if isinstance(context, int) else None
+        self.is_available = True
+        self._url = f"{backend.url}/tokenize"
+        self._key = api_key(backend)
+        self._model = model
+        self._budget = budget
+        self._fit = _Fit()
+        self._opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}),
+            urllib.request.HTTPSHandler(context=tls_context(backend)),
+        )
+
+    def count(self, prompt: Prompt) -> Count:
+        size = len(json.dumps(prompt.fields, ensure_ascii=False).encode())
+        tokens = self._within_budget(prompt, size) if self.is_available else None
+        if tokens is None:
+            return Count(self._fit.estimate(size), is_counted=False)
+        self._fit.add(size, tokens)
+        return Count(tokens, is_counted=True)
+
+    def _within_budget(self, prompt: Prompt, size: int) -> int | None:
+        if self.context and size > self.context * _HOPELESS_BYTES_PER_TOKEN:
+            return None
+        is_long = self.context is not None and size + _TEMPLATE_TOKENS > self.context
+        if self._budget.for_any <= 0 and not (is_long and self._budget.for_long > 0):
+            return None
+        started = time.monotonic()
+        tokens = self._ask(prompt)
+        if self._budget.for_any > 0:
+            self._budget.for_any -= time.monotonic() - started
+        else:
+            self._budget.for_long -= time.monotonic() - started
+        return tokens
+
+    def _ask(self, prompt: Prompt) -> int | None:
+        body = json.dumps(prompt.fields | {"model": self._model}).encode()
+        request = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
+        if self._key:
+            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
+        try:
+            with self._opener.open(request, timeout=_TIMEOUT_SECONDS) as reply:
+                return int(json.load(reply)["count"])
+        except urllib.error.HTTPError as error:
+            with error:
+                self.is_available = error.code in (400, 422, 500)  # about this prompt alone
+        except (OSError, http.client.HTTPException, ValueError, LookupError, TypeError):
+            self.is_available = False
+        return None

@@ -1,0 +1,38 @@
+import threading
+
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+
+from app.access.auth import Authenticated
+from app.http.dependencies import ServicesDep
+from app.http.errors import ApiError, InvalidRequest
+from app.http.shapes import Name
+from app.inputs.check.report import Report
+from app.inputs.check.service import check_upload
+from app.inputs.reading import ENDPOINTS, canonical_endpoint
+
+router = APIRouter(tags=["Check"])
+
+# A check reads a whole file in the API's process, and asks for a backend's tokenizer.
+_checks = threading.BoundedSemaphore(2)
+
+
+class CheckRequest(BaseModel):
+    input_file_id: Name
+    endpoint: Name | None = Field(None, description="By default that of the first request.")
+
+
+@router.post("/slackwater/v1/check")
+def check(form: CheckRequest, caller: Authenticated, services: ServicesDep) -> Report:
+    """Every bad line, prompts that are too long, token totals and a duration. No inference."""
+    endpoint = form.endpoint and canonical_endpoint(form.endpoint)
+    if form.endpoint and endpoint is None:
+        message = f"The endpoint must be one of {', '.join(ENDPOINTS)}."
+        raise InvalidRequest(message, param="endpoint")
+    if not _checks.acquire(blocking=False):
+        message = "Other files are being checked. Try again shortly."
+        raise ApiError(429, message, code="busy", headers={"Retry-After": "10"})
+    try:
+        return check_upload(services, caller, form.input_file_id, endpoint)
+    finally:
+        _checks.release()

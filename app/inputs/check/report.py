@@ -1,0 +1,28 @@
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from app.inputs.reading import Problem
+
+LISTED = 10_000
+
+
+class Tokens(BaseModel):
+    input: int
+    max_output: int | None = Field(description="Null if some request sets no limit.")
+    exact: bool = Field(description="Whether a backend counted every prompt.")
+
+
+class Report(BaseModel):
+    object: Literal["check"] = "check"
+    ok: bool = Field(description="Whether a batch of this file would pass validation.")
+    endpoint: str | None
+    requests: int
+    models: dict[str, int] = Field(description="The number of requests for each model.")
+    problems: list[Problem] = Field(description=f"The first {LISTED:,} faults that fail the batch.")
+    problem_count: int
+    warnings: list[Problem] = Field(description=f"The first {LISTED:,} requests that fail alone.")
+    warning_count: int
+    tokens: Tokens | None = None
+    estimated_seconds: float | None = None
+    notes: list[str] = []

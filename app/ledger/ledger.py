@@ -1,0 +1,386 @@
+"""What a dispatcher reads and writes: open batches, claims, and what became of them.
+
+Every call blocks, and costs the same whatever the size of the batch.
+
+Rows are locked in one order, so that nothing can deadlock: the backend, batches by number, and
+then their requests. Dispatchers claim side by side, and take turns only to commit to one batch.
+"""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from sqlalchemy import Subquery, bindparam, exists, func, null, or_, select, text, update
+from sqlalchemy.orm import Session
+
+from app.backends.models import Backend
+from app.history.store import add_answers
+from app.infra.broker import Task
+from app.infra.db import NOW, Database, now
+from app.infra.services import Services
+from app.ledger import bulk, segments, suspects
+from app.ledger.intake import claimable, may_work, ramp_limit
+from app.ledger.late_writes import discard_late_writes
+from app.ledger.leases import Lease, LeaseLost, hold
+from app.ledger.lifecycle import CLOSING, ENDED, Status
+from app.ledger.models import IS_CLAIMED, IS_PENDING, Batch, Lane, Request, State, Suspect
+from app.ledger.outcomes import Outcome
+from app.ledger.results import within
+
+# A claim stops growing at this size, so that a file of images fits in memory like one of text.
+_CLAIM_BYTES = 8 * 1024**2
+
+ALL_CLAIMED = "all_claimed"
+"""A dispatcher's reason for a batch of which it would take more, if others did not hold it."""
+
+_RUNNABLE = (
+    Batch.status == Status.IN_PROGRESS,
+    Batch.admitted,
+    ~Batch.paused,
+    Batch.held_at.is_(None),
+    Batch.expires_at > NOW,
+)
+_IS_DUE = or_(Request.not_before.is_(None), Request.not_before <= NOW)
+_CLAIM_COLUMNS = (
+    *(Request.position, Request.lane, Request.attempts),
+    *(Request.input_offset, Request.input_length),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class OpenBatch:
+    id: str
+    number: int
+    """Rises in the order of arrival."""
+    tenant: str
+    queue_class: str
+    endpoint: str
+    lanes: Mapping[int, str]
+    """The models, among those asked about, for which it has unfinished requests."""
+    unfinished: int
+    """For those models, whether claimed or not, but for other backends' suspects."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Claim:
+    batch_id: str
+    position: int
+    lane: int
+    custom_id: str
+    url: str
+    body: dict[str, Any]
+    """Its `model` is the name that the backend serves."""
+    size: int
+    """The length of its line, in bytes."""
+    attempts: int
+    """Failed attempts so far."""
+    crashes: int | None = None
+    """For a suspect, at how many it was open."""
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    claim: Claim
+    outcome: Outcome
+
+
+@dataclass(frozen=True, slots=True)
+class Returned:
+    """Back to its original position. With the defaults, it is as if never claimed."""
+
+    claim: Claim
+    attempts: int | None = None
+    """The new count of failed attempts."""
+    delay: float = 0.0
+    """Seconds before anybody may claim it again."""
+    incident: suspects.Incident | None = None
+    """What befell the backend while it was open, which makes it a suspect."""
+
+
+class _Row(NamedTuple):
+    position: int
+    lane: int
+    attempts: int
+    offset: int
+    length: int
+    crashes: int | None
+
+
+@dataclass(slots=True)
+class _Changes:
+    finished: list[Finished] = field(default_factory=list)
+    returned: list[Returned] = field(default_factory=list)
+    wasted_tokens: int = 0
+
+
+def open_batches(db: Database, backend: str, models: Collection[str]) -> list[OpenBatch]:
+    """The batches that this backend should be working on, oldest first.
+
+    One that drops out has been cancelled, paused, held or finished, or has expired: close its
+    requests, commit what finished and return the rest. It cannot end before that.
+    """
+    out_of_reach = (
+        select(func.count())
+        .where(Suspect.batch_number == Lane.batch_number, Suspect.lane == Lane.number)
+        .where(Suspect.backend_id.not_in(select(Backend.id).where(Backend.name == backend)))
+        .scalar_subquery()
+    )
+    unfinished = Lane.unfinished - out_of_reach
+    query = (
+        select(Batch.id, Batch.number, Batch.tenant, Batch.queue_class, Batch.endpoint)
+        .add_columns(Lane.number.label("lane"), Lane.model, unfinished.label("unfinished"))
+        .join(Lane)
+        .where(*_RUNNABLE, or_(Batch.backend.is_(None), Batch.backend == backend))
+        .where(unfinished > 0, Lane.model.in_(list(models)))
+        .where(may_work(backend))
+        .order_by(Batch.number)
+    )
+    with db.read() as session:
+        rows: Sequence[Any] = session.execute(query).all()
+    batches = []
+    for _, group in groupby(rows, key=lambda row: row.number):
+        lanes = list(group)
+        batches.append(
+            OpenBatch(
+                id=lanes[0].id,
+                number=lanes[0].number,
+                tenant=lanes[0].tenant,
+                queue_class=lanes[0].queue_class,
+                endpoint=lanes[0].endpoint,
+                lanes={row.lane: row.model for row in lanes},
+                unfinished=sum(row.unfinished for row in lanes),
+            )
+        )
+    return batches
+
+
+def claim(
+    services: Services, lease: Lease, batch: OpenBatch, limit: int, suspect_places: int = 0
+) -> list[Claim]:
+    """Take up to `limit` of the batch's earliest eligible requests, in file order.
+
+    Large lines make a claim shorter, so only an empty one means that nothing is eligible now.
+    If this raises, requests may have been claimed all the same: call `return_strays`.
+    """
+    with services.db.write() as session:
+        limit = claimable(session, hold(session, lease), limit)
+        # The weakest lock: it keeps a cancel waiting, and neither other claims nor commits.
+        runnable = select(Batch.input_key, Batch.suspects).where(Batch.number == batch.number)
+        found = session.execute(
+            runnable.where(*_RUNNABLE).with_for_update(read=True, key_share=True)
+        ).first()
+        if found is None or found.input_key is None or not limit:
+            return []
+        rows = _own_suspects(session, lease, batch, suspect_places) if found.suspects else []
+        rows = sorted(rows + _earliest(session, batch, limit))[:limit]
+        rows = within(_CLAIM_BYTES, rows, (row.length for row in rows))
+        if not rows:
+            return []
+        keys = _keys(session, batch.number, [row.position for row in rows])
+        session.connection().execute(
+            update(Request)
+            .where(segments.listed_in(keys))
+            .values(state=State.CLAIMED, claimed_by=lease.backend.id)
+        )
+    # Outside the transaction, so that a slow store holds no lock.
+    lines = services.storage.read_spans(found.input_key, [(row.offset, row.length) for row in rows])
+    return [
+        Claim(
+            batch_id=batch.id,
+            position=row.position,
+            lane=row.lane,
+            custom_id=line["custom_id"],
+            url=line["url"],
+            body=line["body"],
+            size=row.length,
+            attempts=row.attempts,
+            crashes=row.crashes,
+        )
+        for row, line in zip(rows, map(json.loads, lines), strict=True)
+    ]
+
+
+def _earliest(session: Session, batch: OpenBatch, limit: int) -> list[_Row]:
+    if bulk.on_postgresql(session):
+        # With this, and the lane as a range, only the index of pending requests will do. Going by
+        # its statistics, the planner might sort them all, or walk past all that have finished.
+        session.execute(text("SET LOCAL enable_sort = off"))
+    rows = []
+    for lane in batch.lanes:
+        in_lane = Request.lane == lane
+        if bulk.on_postgresql(session):
+            in_lane = Request.lane.between(lane, lane)
+        query = (
+            select(*_CLAIM_COLUMNS, null().label("crashes"))
+            .where(IS_PENDING, Request.batch_number == batch.number, in_lane, _IS_DUE)
+            .where(~exists().where(suspects.ITS_REQUEST))
+            .order_by(Request.lane, Request.position)
+            .limit(limit)
+            .with_for_update(skip_locked=True, key_share=True)
+        )
+        rows += bulk.fetch(session, query)
+    return [_Row(*row) for row in rows]
+
+
+def _own_suspects(session: Session, lease: Lease, batch: OpenBatch, places: int) -> list[_Row]:
+    query = (
+        select(*_CLAIM_COLUMNS, Suspect.crashes)
+        .join(Suspect, suspects.ITS_REQUEST)
+        .where(Suspect.batch_number == batch.number, Suspect.lane.in_(batch.lanes))
+        # Not `IS_PENDING`, whose index would have the planner walk the whole batch.
+        .where(Suspect.backend_id == lease.backend.id, Request.claimed_by.is_(None), _IS_DUE)
+        .order_by(Suspect.position)
+        .limit(places)
+        .with_for_update(skip_locked=True, key_share=True, of=Request)
+    )
+    rows = []
+    for row in bulk.fetch(session, query):
+        places -= suspects.places(row[-1])
+        if places < 0:
+            break
+        rows.append(_Row(*row))
+    return rows
+
+
+def return_strays(db: Database, lease: Lease, batch: OpenBatch, held: Collection[int]) -> None:
+    """Give back the lease's claims on the batch, except for those at the positions `held`."""
+    ours = (IS_CLAIMED, Request.claimed_by == lease.backend.id)
+    with db.write() as session:
+        hold(session, lease)
+        claimed = select(Request.position).where(*ours, Request.batch_number == batch.number)
+        strays = set(session.scalars(claimed)).difference(held)
+        session.connection().execute(
+            update(Request)
+            .where(segments.listed_in(_keys(session, batch.number, strays)))
+            .values(state=State.PENDING, claimed_by=None)
+        )
+
+
+def wanted_elsewhere(db: Database, lease: Lease) -> set[tuple[str, str]]:
+    """Each batch id and model for which another backend has room, and finds nothing to claim."""
+    with db.read() as session:
+        moment = now(session)
+        others = session.scalars(
+            select(Backend).where(Backend.id != lease.backend.id, Backend.lease_expires_at > NOW)
+        ).all()
+    return {
+        (batch_id, model)
+        for other in others
+        if other.takes_work and ramp_limit(other, moment) is None
+        for batch_id, (code, _) in (other.status or {}).get("batch_reasons", {}).items()
+        if code == ALL_CLAIMED
+        for model in other.models or ()
+    }
+
+
+def commit(
+    services: Services,
+    lease: Lease,
+    finished: Sequence[Finished] = (),
+    returned: Sequence[Returned] = (),
+    wasted_tokens: Mapping[str, int] | None = None,
+) -> None:
+    """Save a group of changes, all or none. `wasted_tokens` is added, by batch id.
+
+    A request that the lease no longer claims is left alone, so a commit may be repeated.
+    """
+    changes: dict[str, _Changes] = defaultdict(_Changes)
+    for done in finished:
+        changes[done.claim.batch_id].finished.append(done)
+    for back in returned:
+        changes[back.claim.batch_id].returned.append(back)
+    for batch_id, tokens in (wasted_tokens or {}).items():
+        changes[batch_id].wasted_tokens = tokens
+    stored = {}
+    for batch_id, change in changes.items():
+        entries = [
+            segments.Entry(one.claim.position, one.claim.lane, one.claim.custom_id, one.outcome)
+            for one in change.finished
+        ]
+        stored[batch_id] = segments.store(services.storage, batch_id, entries, lease.backend.name)
+
+    try:
+        with services.db.write() as session:
+            hold(session, lease)
+            moment = now(session)
+            changed = select(Batch).where(Batch.id.in_(changes)).order_by(Batch.number)
+            batches = session.scalars(changed.with_for_update(key_share=True)).all()
+            before = _answered(batches)
+            for batch in batches:
+                _apply(session, lease, batch, changes[batch.id], stored[batch.id], moment)
+            if added := _answered(batches) - before:
+                add_answers(session, lease.backend.name, moment, added)
+    except LeaseLost:
+        for batch_id in changes:
+            discard_late_writes(services, batch_id)
+        raise
+    for batch in batches:
+        if batch.status in CLOSING:
+            services.broker.wake(Task.FINALIZE, batch.id)
+        elif batch.status in ENDED:
+            discard_late_writes(services, batch.id)
+
+
+def _answered(batches: Sequence[Batch]) -> Counter[str]:
+    return Counter(
+        answers=sum(batch.completed for batch in batches),
+        input_tokens=sum(batch.input_tokens for batch in batches),
+        output_tokens=sum(batch.output_tokens for batch in batches),
+    )
+
+
+def _apply(
+    session: Session,
+    lease: Lease,
+    batch: Batch,
+    changes: _Changes,
+    stored: list[segments.Stored],
+    moment: float,
+) -> None:
+    positions = [one.entry.position for one in stored]
+    positions += [back.claim.position for back in changes.returned]
+    keys = _keys(session, batch.number, positions)
+    holders = select(Request.position, Request.claimed_by).join(keys, segments.listed_in(keys))
+    ours = {at for at, holder in bulk.fetch(session, holders) if holder == lease.backend.id}
+
+    results = {one.entry.position: one for one in stored if one.entry.position in ours}
+    segments.record(session, batch, list(results.values()), moment)
+    cleared = [one.claim.position for one in changes.finished if one.claim.crashes is not None]
+    if cleared := [position for position in cleared if position in results]:
+        suspects.clear(session, batch, cleared)
+
+    ours -= results.keys()
+    if returned := [back for back in changes.returned if back.claim.position in ours]:
+        _return(session, lease, batch, returned, moment)
+    batch.wasted_tokens += changes.wasted_tokens
+    if batch.status == Status.IN_PROGRESS and not batch.unfinished:
+        batch.move(Status.FINALIZING, moment)
+
+
+def _return(
+    session: Session, lease: Lease, batch: Batch, returned: list[Returned], moment: float
+) -> None:
+    session.connection().execute(
+        update(Request)
+        .where(Request.batch_number == batch.number, Request.position == bindparam("at"))
+        .values(state=State.PENDING, claimed_by=None),
+        [
+            {
+                "at": back.claim.position,
+                "attempts": back.claim.attempts if back.attempts is None else back.attempts,
+                "not_before": moment + back.delay if back.delay > 0 else None,
+            }
+            for back in returned
+        ],
+    )
+    incidents = {(b.claim.position, b.claim.lane): b.incident for b in returned if b.incident}
+    if incidents:
+        suspects.note(session, batch, lease.backend, incidents, moment)
+
+
+def _keys(session: Session, batch_number: int, positions: Collection[int]) -> Subquery:
+    rows = [(batch_number, position) for position in positions]
+    return bulk.table(session, ("batch_number", "position"), rows)

@@ -1,0 +1,223 @@
+"""A batch carries its own totals, so that nothing but a worker ever walks its requests."""
+
+from enum import IntEnum
+from typing import Any
+
+from sqlalchemy import ForeignKey, Index, Integer, SmallInteger, UniqueConstraint, text
+from sqlalchemy.orm import Mapped, mapped_column
+
+from app.infra.db import Base, Serial
+from app.ledger.lifecycle import Status, check_move
+
+BYTES_PER_TOKEN = 4
+"""Good enough for quotas, where no tokenizer is at hand."""
+
+
+class Batch(Base):
+    __tablename__ = "batches"
+    __table_args__ = (
+        Index(None, "tenant", "id"),
+        UniqueConstraint("tenant", "name"),
+        UniqueConstraint("tenant", "idempotency_key"),
+    )
+
+    number: Mapped[int] = mapped_column(Serial, primary_key=True)
+    """The order of arrival, and a key that is small enough to repeat in every request."""
+    id: Mapped[str] = mapped_column(unique=True)
+    tenant: Mapped[str]
+    name: Mapped[str | None]
+    idempotency_key: Mapped[str | None]
+    fingerprint: Mapped[str | None]
+    """Of the request that made it, to tell a repeat from a mistake."""
+
+    endpoint: Mapped[str]
+    input_file_id: Mapped[str] = mapped_column(index=True)
+    estimated_tokens: Mapped[int] = mapped_column(default=0)
+    """From the size of the upload until it has been read, then of the normalised copy."""
+    completion_window: Mapped[str]
+    user_metadata: Mapped[dict[str, Any] | None]
+    output_seconds: Mapped[int | None]
+    """How long the result files are to be kept."""
+    retry_of: Mapped[str | None] = mapped_column(index=True)
+    """The batch that this one takes its requests from, in place of a file."""
+    retry_truncated: Mapped[bool] = mapped_column(default=False)
+
+    queue_class: Mapped[str]
+    backend: Mapped[str | None]
+    """The only backend that may run it, if it was rerouted."""
+    admission: Mapped[dict[str, Any] | None]
+    """What backpressure did to it, if anything."""
+    allowed_models: Mapped[list[Any] | None]
+    """Those of the key that made it. None allows all."""
+    admitted: Mapped[bool] = mapped_column(default=True)
+    """False while it waits outside a class that is full."""
+
+    status: Mapped[str] = mapped_column(index=True, default=Status.VALIDATING)
+    paused: Mapped[bool] = mapped_column(default=False)
+    held_at: Mapped[float | None]
+    """When an engine crashed again under one of its suspects. It then waits for an operator."""
+    timed_out: Mapped[bool] = mapped_column(default=False)
+    awaits_models: Mapped[bool] = mapped_column(default=False)
+    """Its lines are sound, but no backend has yet said what it serves."""
+    created_at: Mapped[float]
+    expires_at: Mapped[float]
+    in_progress_at: Mapped[float | None]
+    finalizing_at: Mapped[float | None]
+    cancelling_at: Mapped[float | None]
+    completed_at: Mapped[float | None]
+    failed_at: Mapped[float | None]
+    expired_at: Mapped[float | None]
+    cancelled_at: Mapped[float | None]
+
+    step_token: Mapped[int] = mapped_column(default=0)
+    """Fences ingest and finalize, as a backend's lease token fences its dispatcher."""
+    step_expires_at: Mapped[float | None]
+    step_failures: Mapped[int] = mapped_column(default=0)
+
+    models: Mapped[list[Any]] = mapped_column(default=list)
+    problems: Mapped[list[Any] | None]
+    """The first of the reasons why it failed validation."""
+    problem_count: Mapped[int] = mapped_column(default=0)
+    input_warning: Mapped[str | None]
+    max_unpacked_bytes: Mapped[int | None]
+    """What its key's quotas left for its file when it was made."""
+    extra_bytes: Mapped[int] = mapped_column(default=0, server_default="0")
+    """By how much its file grew when it was unpacked. It counts towards the storage quota."""
+    input_key: Mapped[str | None]
+    """The normalised copy. None before ingest, and after the input file has gone."""
+    output_file_id: Mapped[str | None] = mapped_column(index=True)
+    error_file_id: Mapped[str | None] = mapped_column(index=True)
+    results_deleted: Mapped[bool] = mapped_column(default=False)
+    untidy: Mapped[bool] = mapped_column(default=False, index=True)
+    """It may hold content or rows that nothing needs any more."""
+
+    total: Mapped[int] = mapped_column(default=0)
+    completed: Mapped[int] = mapped_column(default=0)
+    failed: Mapped[int] = mapped_column(default=0)
+    suspects: Mapped[int] = mapped_column(default=0, server_default="0")
+    truncated: Mapped[int] = mapped_column(default=0)
+    empty: Mapped[int] = mapped_column(default=0, server_default="0")
+    resumed: Mapped[int] = mapped_column(default=0)
+    input_tokens: Mapped[int] = mapped_column(default=0)
+    output_tokens: Mapped[int] = mapped_column(default=0)
+    cached_tokens: Mapped[int] = mapped_column(default=0)
+    reasoning_tokens: Mapped[int] = mapped_column(default=0)
+    wasted_tokens: Mapped[int] = mapped_column(default=0)
+    error_groups: Mapped[list[Any]] = mapped_column(default=list)
+    recent_results: Mapped[float] = mapped_column(default=0.0)
+    """A count that fades with time: see `app.ledger.pace`."""
+    recent_results_at: Mapped[float | None]
+
+    @property
+    def unfinished(self) -> int:
+        return self.total - self.completed - self.failed
+
+    def move(self, target: Status, now: float) -> None:
+        check_move(Status(self.status), target)
+        self.status = target
+        setattr(self, f"{target}_at", now)
+        self.paused = self.paused and target == Status.IN_PROGRESS
+        self.held_at = None
+        # Whoever was working on the old status has to stop.
+        self.step_token += 1
+        self.step_expires_at = None
+        self.step_failures = 0
+
+
+class Lane(Base):
+    """The requests of one batch for one model. A backend claims from the lanes that it serves."""
+
+    __tablename__ = "lanes"
+
+    batch_number: Mapped[int] = mapped_column(ForeignKey(Batch.number), primary_key=True)
+    number: Mapped[int] = mapped_column(Integer, primary_key=True)
+    model: Mapped[str]
+    unfinished: Mapped[int]
+
+
+class State(IntEnum):
+    PENDING = 0
+    CLAIMED = 1
+    SUCCEEDED = 2
+    TRUNCATED = 3
+    """A success that ran into its token limit."""
+    FAILED = 4
+
+
+# Spelled out, since a planner uses a partial index only if it sees the very same condition.
+IS_PENDING = text(f"state = {State.PENDING}")
+IS_CLAIMED = text(f"state = {State.CLAIMED}")
+_HAS_RESULT = text("result_number IS NOT NULL")
+
+
+class Request(Base):
+    """Only numbers: the request's text and its result are in the file store."""
+
+    __tablename__ = "requests"
+    __table_args__ = (
+        Index(
+            "ix_requests_pending",
+            *("batch_number", "lane", "position"),
+            sqlite_where=IS_PENDING,
+            postgresql_where=IS_PENDING,
+        ),
+        Index(
+            "ix_requests_claimed",
+            *("claimed_by", "batch_number"),
+            sqlite_where=IS_CLAIMED,
+            postgresql_where=IS_CLAIMED,
+        ),
+        Index(
+            "ix_requests_results",
+            *("batch_number", "result_number"),
+            sqlite_where=_HAS_RESULT,
+            postgresql_where=_HAS_RESULT,
+        ),
+    )
+
+    batch_number: Mapped[int] = mapped_column(primary_key=True)
+    position: Mapped[int] = mapped_column(primary_key=True)
+    """From 0, in file order. It never changes, so whatever comes back is in its old place."""
+    lane: Mapped[int] = mapped_column(Integer)
+    input_offset: Mapped[int]
+    input_length: Mapped[int]
+
+    state: Mapped[int] = mapped_column(SmallInteger, server_default="0")
+    claimed_by: Mapped[int | None]
+    attempts: Mapped[int] = mapped_column(Integer, server_default="0")
+    not_before: Mapped[float | None]
+
+    result_number: Mapped[int | None]
+    """From 0, in the order of finishing, without gaps."""
+    segment: Mapped[int | None]
+    result_offset: Mapped[int | None]
+    result_length: Mapped[int | None]
+
+
+class Suspect(Base):
+    """An unfinished request that may have brought an engine down: see `app.ledger.suspects`."""
+
+    __tablename__ = "suspects"
+
+    batch_number: Mapped[int] = mapped_column(primary_key=True)
+    position: Mapped[int] = mapped_column(primary_key=True)
+    lane: Mapped[int] = mapped_column(Integer)
+    backend_id: Mapped[int]
+    """The only backend that may claim it."""
+    crashes: Mapped[int] = mapped_column(Integer)
+    accused: Mapped[bool]
+    """It was open at the crash for which its batch is held."""
+    stranded_at: Mapped[float | None]
+    """Since when its backend has been unable to run it."""
+
+
+def input_folder(batch_id: str) -> str:
+    return f"inputs/{batch_id}"
+
+
+def results_folder(batch_id: str) -> str:
+    return f"results/{batch_id}"
+
+
+def segment_key(batch_id: str, segment: int) -> str:
+    return f"{results_folder(batch_id)}/{segment:016x}"

@@ -1,0 +1,111 @@
+"""How a request can end, and the line that reports it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from app.infra.jsonlines import dump_line
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """The backend's last word: a success, or an error whose body is `{"error": {...}}`."""
+
+    status_code: int
+    body: dict[str, Any]
+    request_id: str
+    resumed: bool = False
+    size: int = 0
+    """About how many bytes the body came in."""
+    encoding: dict[str, Any] = field(default_factory=dict)
+    """The request's `embed_dtype` and `endianness`, if it had any."""
+
+
+@dataclass(frozen=True, slots=True)
+class Unanswered:
+    """There was no reply to report, as with `request_timeout` or `batch_cancelled`."""
+
+    code: str
+    message: str
+
+
+Outcome = Answer | Unanswered
+
+
+def result_line(
+    batch_id: str, position: int, custom_id: str, outcome: Outcome, backend: str | None
+) -> bytes:
+    ours: dict[str, Any] = {"index": position, "backend": backend, "resumed": False}
+    response = error = None
+    if isinstance(outcome, Answer):
+        ours |= {"resumed": outcome.resumed, **outcome.encoding}
+        response = {
+            "status_code": outcome.status_code,
+            "request_id": outcome.request_id,
+            "body": outcome.body,
+        }
+    else:
+        error = {"code": outcome.code, "message": outcome.message}
+    return dump_line(
+        {
+            "id": f"batch_req_{batch_id[-16:]}{position:08x}",
+            "custom_id": custom_id,
+            "response": response,
+            "error": error,
+            "slackwater": ours,
+        }
+    )
+
+
+def is_truncated(body: dict[str, Any]) -> bool:
+    choices = body.get("choices")
+    if isinstance(choices, list):
+        return any(dig(choice, "finish_reason") == "length" for choice in choices)
+    return bool(dig(body, "incomplete_details", "reason") == "max_output_tokens")
+
+
+def is_empty(body: dict[str, Any]) -> bool:
+    """It was to generate, and has neither text nor a tool call. Reasoning alone is no answer."""
+    if isinstance(choices := body.get("choices"), list):
+        return not any(map(_says_anything, choices))
+    output = body.get("output")
+    return isinstance(output, list) and all(dig(item, "type") == "reasoning" for item in output)
+
+
+def _says_anything(choice: Any) -> bool:
+    parts = ("content", "tool_calls", "function_call", "refusal", "audio")
+    return bool(dig(choice, "text")) or any(dig(choice, "message", part) for part in parts)
+
+
+def token_counts(body: dict[str, Any]) -> tuple[int, int, int, int]:
+    """Input, output, cached and reasoning tokens. The Responses API has its own names."""
+    usage = body.get("usage")
+    read, written = (
+        ("input_tokens", "output_tokens")
+        if dig(usage, "input_tokens") is not None
+        else ("prompt_tokens", "completion_tokens")
+    )
+    return (
+        _count(dig(usage, read)),
+        _count(dig(usage, written)),
+        _count(dig(usage, f"{read}_details", "cached_tokens")),
+        _count(dig(usage, f"{written}_details", "reasoning_tokens")),
+    )
+
+
+def describe_failure(outcome: Outcome) -> tuple[str, str]:
+    """A code and a message."""
+    if isinstance(outcome, Unanswered):
+        return outcome.code, outcome.message
+    message = dig(outcome.body, "error", "message") or "The backend gave no reason."
+    return f"http_{outcome.status_code}", str(message)
+
+
+def dig(value: Any, *keys: str) -> Any:
+    """A nested field of a reply, which may have any shape."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _count(value: Any) -> int:
+    return value if isinstance(value, int) and 0 <= value < 2**32 else 0

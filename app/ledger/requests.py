@@ -1,0 +1,31 @@
+"""The rows of a batch's requests, as its first and last steps need them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sqlalchemy import exists, insert, select
+from sqlalchemy.orm import Session
+
+from app.backends.models import Backend
+from app.ledger import bulk
+from app.ledger.models import IS_CLAIMED, Request
+
+
+class NewRequest(NamedTuple):
+    batch_number: int
+    position: int
+    lane: int
+    input_offset: int
+    input_length: int
+
+
+def add(session: Session, requests: Sequence[NewRequest]) -> None:
+    rows = select(bulk.table(session, NewRequest._fields, list(map(tuple, requests))))
+    session.connection().execute(insert(Request).from_select(NewRequest._fields, rows))
+
+
+def any_claimed(session: Session, batch_number: int) -> bool:
+    # Naming the backends lets the planner use the index of claims.
+    by_a_backend = Request.claimed_by.in_(select(Backend.id))
+    claimed = exists().where(IS_CLAIMED, by_a_backend, Request.batch_number == batch_number)
+    return bool(session.scalar(select(claimed)))

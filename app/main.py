@@ -1,0 +1,87 @@
+"""The job API: all routes in one application, and the server that runs it."""
+
+import socket
+from contextlib import closing
+from importlib.metadata import version
+
+import uvicorn
+from fastapi import FastAPI
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from app.access import endpoints as audit
+from app.access.auth import protect
+from app.batches import endpoints as batches
+from app.batches import suspect_endpoints as suspects
+from app.contract import endpoints as contract
+from app.dashboard import assets
+from app.dashboard import endpoints as dashboard
+from app.files import endpoints as files
+from app.files.uploads import endpoints as uploads
+from app.fleet import endpoints as backends
+from app.history import endpoints as history
+from app.http.replies import shape_replies
+from app.http.shapes import ErrorReply
+from app.infra.services import Services
+from app.inputs.check import endpoints as check
+from app.keys import endpoints as keys
+from app.observability import endpoints as monitoring
+from app.settings import Settings
+from app.webhooks import endpoints as webhooks
+
+_MAX_HEAD_BYTES = 1024**2
+
+
+def create_app(services: Services) -> FastAPI:
+    app = FastAPI(
+        title="Slackwater",
+        summary="OpenAI's Files and Batches API, run in the slack of a vLLM server.",
+        version=version("slackwater"),
+        # FastAPI's own pages load their scripts from a CDN. The dashboard serves `/docs`.
+        docs_url=None,
+        redoc_url=None,
+        responses={"4XX": {"model": ErrorReply, "description": "The request was refused."}},
+    )
+    app.state.services = services
+    for_users = (files, uploads, batches, check, webhooks)
+    for_operators = (backends, suspects, contract, history, keys, audit, monitoring)
+    for subject in (*for_users, *for_operators, dashboard, assets):
+        app.include_router(subject.router)
+    protect(app, services)
+    shape_replies(app)
+    return app
+
+
+class _BoundedHeads(HttpToolsProtocol):
+    """Uvicorn's quicker parser would keep a request's line and headers whatever their size."""
+
+    _head_bytes, _in_head = 0, True
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data) * self._in_head
+        super().data_received(data)
+        if self._head_bytes > _MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The headers are larger than {_MAX_HEAD_BYTES:,} bytes.")
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes, self._in_head = 0, False
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._in_head = True
+        super().on_message_complete()
+
+
+def run_api(settings: Settings, listener: socket.socket) -> None:
+    """Serve until SIGTERM or SIGINT."""
+    with closing(Services.open(settings)) as services:
+        config = uvicorn.Config(
+            create_app(services),
+            http=_BoundedHeads,
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            # Longer than clients keep an idle connection, so that it is they who close it.
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=2,
+        )
+        uvicorn.Server(config).run([listener])

@@ -1,1 +1,0 @@
-"""What the service tells its operator's tools: metrics and logs."""

@@ -1,0 +1,1 @@
+"""What the service tells its operator's tools: metrics and health."""

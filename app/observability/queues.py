@@ -1,0 +1,33 @@
+"""How much waits in each class, for all tenants together."""
+
+from pydantic import BaseModel
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
+
+from app.contract.document import Contract
+from app.ledger.backlog import IS_ACTIVE, queued_tokens
+from app.ledger.models import Batch
+
+
+class Depth(BaseModel):
+    queue_class: str
+    batches: int
+    requests: int
+    tokens: int
+    """Of the prompts, estimated from their size."""
+
+
+def queue_depths(session: Session, contract: Contract) -> list[Depth]:
+    """Every class for jobs, the most urgent first."""
+    unfinished = func.sum(Batch.total - Batch.completed - Batch.failed)
+    query = select(Batch.queue_class, func.count(), unfinished).where(IS_ACTIVE)
+    found = {name: counts for name, *counts in session.execute(query.group_by(Batch.queue_class))}
+    return [
+        Depth(
+            queue_class=name,
+            batches=found.get(name, (0, 0))[0],
+            requests=found.get(name, (0, 0))[1],
+            tokens=queued_tokens(session, Batch.queue_class == name) if name in found else 0,
+        )
+        for name in contract.classes_for("jobs")
+    ]

@@ -1,0 +1,1 @@
+"""Every command that runs or manages the service."""

@@ -1,0 +1,206 @@
+"""`slackwater contract`. The benchmark adds `validate`, which needs its engines."""
+
+import getpass
+import json
+import logging
+import pkgutil
+from collections.abc import Iterable
+from pathlib import Path
+
+import click
+
+from app.access.caller import Caller
+from app.contract import versions
+from app.contract.document import Contract
+from app.contract.explanation import explain
+from app.contract.live import contract_of, live_version
+from app.contract.models import ContractVersion
+from app.contract.parsing import InvalidContract, differences, parse_contract
+from app.contract.schemas import Applied, ApplyRequest, Comparison, History, VersionDetail
+from app.http.errors import ApiError
+from app.infra.services import Services
+from slackwater._cli.options import client_options
+from slackwater._cli.output import print_json
+from slackwater._connection import Connection
+from slackwater._text import printable, printable_lines
+from workers.cli import contract_output as output
+
+log = logging.getLogger(__name__)
+
+ROUTE = "/slackwater/v1/contract"
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_VERSION = click.IntRange(min=0)
+_STARTER = Caller(name="serve --contract", operator=True)
+
+reason_option = click.option("-m", "--reason", default="", help="Kept with the version.")
+
+
+class _Commands(click.Group):
+    """`validate` runs the benchmark, which builds on the workers. So it is loaded only by name."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted([*super().list_commands(ctx), "validate"])
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name != "validate":
+            return super().get_command(ctx, cmd_name)
+        command: click.Command = pkgutil.resolve_name("bench.commands.validate:validate")
+        return command
+
+
+@click.group(cls=_Commands)
+def contract() -> None:
+    """Show or change the scheduling contract."""
+
+
+@contract.command()
+@click.argument("file", type=FILE, required=False)
+@click.option("--version", type=_VERSION, help="An earlier version.")
+@click.option("--yaml", "as_yaml", is_flag=True, help="Print the document itself.")
+@client_options
+def show(
+    file: Path | None, version: int | None, as_yaml: bool, url: str | None, as_json: bool
+) -> None:
+    """Say in plain words what the live contract does, or what FILE would do."""
+    if file is not None:
+        if version is not None or as_yaml:
+            raise click.UsageError("FILE goes with neither --version nor --yaml.")
+        sections = explain(read_contract(file)[1], keys=None)
+        (print_json if as_json else output.print_sections)(sections)
+        return
+    detail = fetch_version(Connection(url), version)
+    if as_json:
+        print_json(detail.model_dump())
+    elif as_yaml:
+        click.echo(detail.text, nl=False)
+    else:
+        output.print_version(detail)
+
+
+@contract.command()
+@click.argument("file", type=FILE)
+@reason_option
+@click.option("--force", is_flag=True, help="Although its report is missing, stale or failed.")
+@click.option("--base-version", type=_VERSION, help="Only if this version is still the live one.")
+@client_options
+def apply(
+    file: Path, reason: str, force: bool, base_version: int | None, url: str | None, as_json: bool
+) -> None:
+    """Make FILE the live contract, within two seconds. An unchanged file changes nothing."""
+    text, _ = read_contract(file)
+    api = Connection(url)
+    base = fetch_version(api).version if base_version is None else base_version
+    change = {"base_version": base, "reason": reason, "author": _user()}
+    _announce(api.post(f"{ROUTE}/apply", text=text, force=force, **change), as_json)
+
+
+@contract.command()
+@click.option("--to", type=_VERSION, help="By default evidence.rollback_to, or the one before.")
+@reason_option
+@client_options
+def rollback(to: int | None, reason: str, url: str | None, as_json: bool) -> None:
+    """Bring back an earlier version. The undone one stays in the history with its evidence."""
+    api = Connection(url)
+    change = {"base_version": fetch_version(api).version, "reason": reason, "author": _user()}
+    _announce(api.post(f"{ROUTE}/rollback", to=to, **change), as_json)
+
+
+@contract.command()
+@click.argument("old")
+@click.argument("new", required=False)
+@client_options
+def diff(old: str, new: str | None, url: str | None, as_json: bool) -> None:
+    """Show what changes from OLD to NEW, each a file or a version's number.
+
+    With one argument, show what changes from the live version to it.
+    """
+    api = Connection(url)
+    if new is None and not old.isdecimal():
+        # The service also checks that it could apply the file.
+        reply = api.post(f"{ROUTE}/diff", text=read_contract(Path(old))[0])
+        changes = Comparison.model_validate(reply).changes
+    else:
+        sides = (None, old) if new is None else (old, new)
+        changes = differences(*(_resolve(api, side) for side in sides))
+    if as_json:
+        print_json({"changes": changes})
+    else:
+        _print_lines(changes or ["No difference."])
+
+
+@contract.command()
+@click.option("--limit", type=click.IntRange(1, 100), default=20, show_default=True)
+@client_options
+def history(limit: int, url: str | None, as_json: bool) -> None:
+    """List versions, newest first, with their evidence and what was measured under them."""
+    found = History.model_validate(Connection(url).get(f"{ROUTE}/history", limit=limit))
+    if as_json:
+        print_json(found.model_dump())
+    else:
+        output.print_history(found.data)
+
+
+def apply_at_start(services: Services, path: Path) -> None:
+    """For `serve --contract`. A restart with the same file does not undo a later rollback."""
+    text, wanted = read_contract(path)
+    with services.db.read() as session:
+        live = live_version(session)
+        last = versions.latest_by(session, _STARTER.name)
+        undone = None if live.restores is None else session.get(ContractVersion, live.version - 1)
+    for old in filter(None, (last, undone)):
+        if contract_of(old) == wanted != contract_of(live):
+            log.warning(
+                "%s is version %d, which has been replaced. Version %d stays live.",
+                *(path, old.version, live.version),
+            )
+            return
+    request = ApplyRequest(text=text, base_version=live.version, reason="Given at start.")
+    try:
+        versions.apply(services.db, _STARTER, request)
+    except ApiError as error:
+        hint = " To do either, start without --contract." if error.status == 409 else ""
+        raise click.ClickException(f"{path}: {error.message}{hint}") from error
+
+
+def read_contract(path: Path) -> tuple[str, Contract]:
+    try:
+        content = path.read_bytes()
+        text = content.decode(json.detect_encoding(content))  # PowerShell's `>` writes UTF-16
+        return text, parse_contract(text)
+    except (OSError, UnicodeError) as error:
+        raise click.ClickException(f"Cannot read {path} as UTF-8 text: {error}") from error
+    except InvalidContract as error:
+        raise click.ClickException(f"{path} is refused:\n{printable_lines(error)}") from error
+
+
+def fetch_version(api: Connection, version: int | None = None) -> VersionDetail:
+    return VersionDetail.model_validate(api.get(ROUTE, version=version))
+
+
+def _resolve(api: Connection, side: str | None) -> Contract:
+    if side is not None and not side.isdecimal():
+        return read_contract(Path(side))[1]
+    version = None if side is None else int(side)
+    return Contract.model_validate(fetch_version(api, version).document)
+
+
+def _announce(reply: object, as_json: bool) -> None:
+    applied = Applied.model_validate(reply)
+    if as_json:
+        print_json(applied.model_dump())
+    elif applied.changes:
+        _print_lines([*applied.changes, f"Version {applied.version} is live."])
+    else:
+        click.echo(f"Nothing to change: version {applied.version} says the same.")
+
+
+def _print_lines(lines: Iterable[str]) -> None:
+    click.echo("\n".join(map(printable, lines)))
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        # A container's user may have no name.
+        return ""

@@ -1,0 +1,102 @@
+import hashlib
+import logging
+import os
+import secrets
+import shutil
+import signal
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from app.settings import Settings
+from slackwater._cli.jobs import run_file
+from slackwater._cli.options import file_argument, submit_options, writable
+from workers.cli.api import address_of, listen
+from workers.cli.backends import backend_option
+from workers.cli.options import data_dir_option, job_options, start_logging, take_settings
+from workers.cli.serve import contract_option
+from workers.cli.startup import prepared
+from workers.runtime.stack import stack_parts
+from workers.runtime.supervisor import Child, Part, stop, supervise
+
+_STOP_SECONDS = 4.5
+
+
+@click.command()
+@file_argument
+@backend_option
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(dir_okay=False, writable=True, readable=False, path_type=Path),
+    callback=writable,
+    help="Where the results go, in input order and failures included.",
+)
+@submit_options
+@contract_option
+@data_dir_option
+@job_options
+def run(
+    file: Path, addresses: tuple[str, ...], output: Path, contract: Path | None, **options: Any
+) -> None:
+    """Run FILE from start to finish, on a service of its own.
+
+    If it is interrupted, the same command carries on where it stopped.
+    """
+    if not addresses:
+        raise click.UsageError("Name a vLLM server: --backend http://localhost:8000")
+    start_logging(logging.WARNING)
+    settings = take_settings(options)
+    name = _name_of_run(file, output, addresses, options)
+    # Any user of this machine can reach a loopback port, so even this service needs a key.
+    key = os.environ["SLACKWATER_API_KEY"] = secrets.token_urlsafe()
+    settings = replace(settings, data_dir=settings.data_dir / "runs" / name, operator_key=key)
+    options["name"] = options["name"] or name
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+    with prepared(settings, addresses, contract) as backends:
+        finished = False
+        try:
+            _run_on_stack(settings, backends, file, output, options)
+            finished = True
+        except click.exceptions.Exit:
+            finished = True
+            raise
+        except click.ClickException as error:
+            # Results that could not be written are worth keeping.
+            finished = not isinstance(error.__cause__, OSError)
+            raise
+        finally:
+            if finished or not file.is_file():
+                shutil.rmtree(settings.data_dir, ignore_errors=True)
+            else:
+                message = f"The same command carries on from what is saved in {settings.data_dir}"
+                click.echo(message, err=True)
+
+
+def _run_on_stack(
+    settings: Settings, backends: int, file: Path, output: Path, options: dict[str, Any]
+) -> None:
+    with listen(settings.host, 0) as listener:
+        parts = stack_parts(settings, listener, backends, dispatchers=backends)
+        service = Child(Part("service", partial(supervise, parts)))
+        try:
+            run_file(address_of(listener), file, output, **options)
+        finally:
+            stop([service], _STOP_SECONDS)
+
+
+def _name_of_run(
+    file: Path, output: Path, addresses: tuple[str, ...], options: dict[str, Any]
+) -> str:
+    """The same for the same command on an unchanged file. A pipe cannot be recognised."""
+    if not file.is_file():
+        return secrets.token_hex(8)
+    found = file.stat()
+    paths = file.resolve(), output.absolute()
+    identity = paths, found.st_size, found.st_mtime_ns, addresses, sorted(options.items())
+    return hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]

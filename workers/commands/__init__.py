@@ -1,1 +1,0 @@
-"""Commands that start workers, and the supervisor under which they run."""

@@ -1,0 +1,1 @@
+"""A client for each kind of engine."""

@@ -1,0 +1,142 @@
+"""What a dispatcher asks. Behind it is the plugin's governor where that works, or else our own."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from math import inf
+from typing import Any
+
+from app.backends.pacing import Status
+from app.contract.policy import Policy
+from app.gateway.signals import ChatEvent
+from slackwater_vllm.settings import Settings
+from workers.governor.governor import Governor
+from workers.governor.plugin import PluginGovernor
+from workers.governor.signals import EngineSample, Latency
+from workers.governor.work import Action, Ending, Work
+
+# For so long the plugin may be silent, or go by another contract, before we pace from outside.
+_PATIENCE_SECONDS = 10.0
+# Each change starts the open requests again. So where only some replicas behind a URL have the
+# plugin, it must not be taken up at every other reading.
+_RETURN_SECONDS = 30.0
+
+PLUGIN_STOPPED = (
+    "vLLM has Slackwater's plugin, but it is not pacing, so work is paced from outside: "
+    "vLLM's log says why"
+)
+PLUGIN_UNCONFIGURED = (
+    "Slackwater's plugin has not taken the contract's bound, so work is paced from outside: "
+    "let `priority` and `cache_salt` through any proxy, and give the engine a single service"
+)
+
+
+class Pacing:
+    def __init__(
+        self, policy: Policy, learned: dict[str, Any] | None = None, age: float = inf
+    ) -> None:
+        """`learned` is from the governor before, which last looked `age` seconds ago."""
+        self._outside = Governor(policy, learned, age)
+        self._inside = PluginGovernor(policy)
+        self.by_plugin = False
+        """When this changes, the caller has to close every request that is open."""
+        self._has_plugin = False
+        self._configured_at: float | None = None
+        self._unusable_at = -inf
+
+    @property
+    def policy(self) -> Policy:
+        return self._outside.policy
+
+    @policy.setter
+    def policy(self, policy: Policy) -> None:
+        self._outside.policy = self._inside.policy = policy
+
+    @property
+    def settings_to_send(self) -> Settings | None:
+        """What the plugin has yet to be told."""
+        listens = self._has_plugin and self._inside.plugin.active is not False
+        return self.policy.plugin_settings if listens and not self._inside.is_configured else None
+
+    @property
+    def warning(self) -> str | None:
+        if self._has_plugin and self._inside.plugin.active is False:
+            return PLUGIN_STOPPED
+        return PLUGIN_UNCONFIGURED if self.settings_to_send and not self.by_plugin else None
+
+    def saw_metrics(self, now: float, sample: EngineSample | None, asked_at: float) -> None:
+        """`sample` is None if the server has no vLLM metrics. Say nothing of a failed scrape."""
+        plugin = sample.plugin if sample and self.policy.plugin_settings else None
+        self._has_plugin = plugin is not None
+        if sample and plugin:
+            self._inside.saw_metrics(sample, plugin, self.by_plugin)
+        if plugin is None or plugin.active is False:
+            self.by_plugin, self._unusable_at, self._configured_at = False, now, None
+        else:
+            if self._inside.is_configured or self._configured_at is None:
+                self._configured_at = now
+            self.by_plugin = now - self._unusable_at > _RETURN_SECONDS
+            self.check(now)
+        if not self.by_plugin:
+            self._outside.saw_metrics(now, sample, asked_at)
+
+    def check(self, now: float) -> None:
+        """Stop relying on a plugin that has not been seen to go by the contract for too long."""
+        if self._configured_at is not None and now - self._configured_at > _PATIENCE_SECONDS:
+            self.by_plugin = False
+
+    def saw_tokens(self, now: float, work: Work, count: int) -> None:
+        self._outside.saw_tokens(now, work, count)
+
+    def saw_chat(self, now: float, event: ChatEvent) -> None:
+        if not self.by_plugin:
+            self._outside.saw_chat(now, event)
+
+    def ended(self, now: float, work: Work, ending: Ending, generated: int = 0) -> None:
+        """`generated` is the length of the answer, for work that does not stream."""
+        # Only the one that sent it knows it.
+        self._inside.ended(now, work, ending)
+        self._outside.ended(now, work, ending, generated)
+
+    def decide(self, now: float, waiting: Iterable[Work]) -> list[Action]:
+        """`waiting` is the work that is ready and not open, in the order in which it is owed."""
+        return self._current.decide(now, waiting)
+
+    def chat_keeps_out(self, adapter: str | None) -> bool:
+        """Whether chat holds all the LoRA slots that this adapter may take."""
+        return adapter is not None and not self.by_plugin and self._outside.chat_keeps_out(adapter)
+
+    def held(self) -> list[Work]:
+        """The open requests that the engine is holding back for now."""
+        return self._inside.held()
+
+    @property
+    def poll_interval(self) -> float:
+        return self._current.poll_interval
+
+    @property
+    def chat_gone(self) -> bool:
+        return self._current.chat_gone
+
+    @property
+    def appetite(self) -> int:
+        return self._current.appetite
+
+    def learned(self) -> dict[str, Any]:
+        # With the plugin, our own governor has not been looking.
+        return self._outside.learned() | ({"quiet_seconds": 0.0} if self.by_plugin else {})
+
+    def latencies(self) -> tuple[Latency, Latency]:
+        """Chat's TTFT and TPOT so far."""
+        outside, inside = self._outside.latencies(), self._inside.latencies()
+        return outside[0] + inside[0], outside[1] + inside[1]
+
+    def status(self) -> Status:
+        outside = self._outside.status()
+        if not self.by_plugin:
+            return outside
+        inside = self._inside.status()
+        return replace(inside, pauses=outside.pauses, wasted_tokens=outside.wasted_tokens)
+
+    @property
+    def _current(self) -> Governor | PluginGovernor:
+        return self._inside if self.by_plugin else self._outside

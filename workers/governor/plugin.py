@@ -1,0 +1,159 @@
+"""The governor for an engine that has the plugin. The engine paces, so this keeps it supplied.
+
+It holds only a short queue inside the engine, so that the dispatcher's order of classes, tenants
+and batches still decides what runs next.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from math import inf
+
+from app.backends.pacing import Reason, Sight, Status
+from app.contract.policy import Policy
+from slackwater_vllm.report import Mode
+from workers.governor.limits import Backoff
+from workers.governor.signals import EngineSample, Latency, PluginSample
+from workers.governor.work import Action, Ending, Start, Work
+
+# So many more sequences than the engine serves wait inside it: a share of those, and at least 8.
+_QUEUE_SHARE, _LEAST_QUEUE = 0.5, 8
+# Each request is parsed and tokenized in the API server, which chat goes through too.
+_MOST_AT_ONCE_NEAR_CHAT = 4
+# A reading is needed only to size the supply, and sooner while the engine takes all that it gets.
+_POLL_SECONDS, _GROWING_POLL_SECONDS = 1.0, 0.3
+_REASONS = {
+    Mode.NO_CHAT: Reason.ENGINE_FULL,
+    Mode.BETWEEN_CHATS: Reason.PACING,
+    Mode.BESIDE_CHAT: Reason.CHAT_ACTIVE,
+    Mode.CHAT_OVER_BOUND: Reason.CHAT_OVER_BOUND,
+}
+
+
+class PluginGovernor:
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.plugin = PluginSample()
+        self._started_at: float | None = None
+        self._open: dict[Work, tuple[float, int]] = {}
+        """When each was sent, and its precedence then."""
+        self._sequences: Counter[int] = Counter()
+        """Those that are open, by precedence."""
+        self._limit = _LEAST_QUEUE
+        self._backoff = Backoff()
+        self._backoff.limit = inf
+        self._reason = Reason.GROWING
+        self._totals = self._recent = Latency(), Latency()
+        self._has_read = False
+
+    @property
+    def is_configured(self) -> bool:
+        """Whether the plugin paces by this contract, on every rank."""
+        return self.plugin.active is True and self.plugin.settings == self.policy.plugin_settings
+
+    def saw_metrics(self, sample: EngineSample, plugin: PluginSample, in_use: bool) -> None:
+        """Unless this governor is `in_use`, the other one counts chat's latencies."""
+        before, self.plugin = self.plugin, plugin
+        if in_use and self._has_read and sample.started_at == self._started_at:
+            self._add_latencies(plugin.ttft.since(before.ttft), plugin.tpot.since(before.tpot))
+        self._has_read, self._started_at = True, sample.started_at
+        served = plugin.batch_served
+        # Where a request takes a single step, most of the open ones are on their way there or back.
+        in_transit = min(max(self._sequences.total() - plugin.batch_requests, 0), 2 * served)
+        queue = served if self._takes_all else int(_QUEUE_SHARE * served)
+        self._limit = served + max(_LEAST_QUEUE, queue) + in_transit
+
+    def ended(self, now: float, work: Work, ending: Ending) -> None:
+        if work not in self._open:
+            return
+        sent_at, precedence = self._open.pop(work)
+        if ending is Ending.OVERLOADED:
+            self._backoff.refused(now, sent_at, self._sequences.total())
+        elif ending is Ending.DONE:
+            self._backoff.accepted(work.sequences, self._sequences.total())
+        self._sequences[precedence] -= work.sequences
+
+    def decide(self, now: float, waiting: Iterable[Work]) -> list[Action]:
+        actions: list[Action] = []
+        self._reason = Reason.NO_WORK
+        for work in waiting:
+            if reason := self._refusal(now, work, len(actions)):
+                self._reason = reason
+                break
+            self._open[work] = now, work.precedence
+            self._sequences[work.precedence] += work.sequences
+            actions.append(Start(work))
+        if self.plugin.mode is Mode.CHAT_OVER_BOUND and self._open:
+            self._reason = Reason.CHAT_OVER_BOUND
+        return actions
+
+    def held(self) -> list[Work]:
+        """The open requests that the last step left out, as far as its count can tell."""
+        others = max(0, self.plugin.batch_requests - self._sequences.total())
+        room, held = self.plugin.batch_running - others, []
+        for work in sorted(self._open, key=lambda one: one.priority):
+            if room <= 0:
+                held.append(work)
+            room -= work.sequences
+        return held
+
+    @property
+    def poll_interval(self) -> float:
+        growing = self._reason is Reason.GROWING
+        return _GROWING_POLL_SECONDS if growing else _POLL_SECONDS
+
+    @property
+    def chat_gone(self) -> bool:
+        return self.plugin.mode is Mode.NO_CHAT
+
+    @property
+    def appetite(self) -> int:
+        return max(2 * _LEAST_QUEUE, self._limit // 2)
+
+    def latencies(self) -> tuple[Latency, Latency]:
+        return self._totals
+
+    def status(self) -> Status:
+        ttft, tpot = self._recent
+        return Status(
+            reason=self._reason,
+            sight=Sight.PLUGIN,
+            open_sequences=self._sequences.total(),
+            limit=int(min(self._limit, self._backoff.limit)),
+            chat_sequences=self.plugin.chat_requests,
+            chat_ttft=ttft.seconds / ttft.count if ttft.count else None,
+            chat_tpot=tpot.seconds / tpot.count if tpot.count else None,
+            slowdown=tpot.seconds / tpot.seconds_alone if tpot.seconds_alone else None,
+            pauses=0,
+            wasted_tokens=0,
+        )
+
+    def _refusal(self, now: float, work: Work, sent: int) -> Reason | None:
+        plugin, backoff = self.plugin, self._backoff
+        if not self.is_configured:
+            return Reason.GROWING
+        if now < backoff.closed_until or self._sequences.total() + 1 > backoff.limit:
+            return Reason.OVERLOADED
+        if plugin.mode is Mode.CHAT_OVER_BOUND and self._open:
+            # One request stays, so that the engine keeps stepping and says when that is over.
+            return Reason.CHAT_OVER_BOUND
+        if not self.chat_gone and sent >= _MOST_AT_ONCE_NEAR_CHAT:
+            return _REASONS[plugin.mode]
+        # The plugin puts this ahead of less urgent work, which therefore takes none of its room.
+        ahead = sum(count for level, count in self._sequences.items() if level <= work.precedence)
+        if ahead < self._limit:
+            return None
+        return Reason.GROWING if self._takes_all else _REASONS[plugin.mode]
+
+    @property
+    def _takes_all(self) -> bool:
+        return self.chat_gone and self.plugin.batch_requests <= self.plugin.batch_served
+
+    def _add_latencies(self, ttft: Latency, tpot: Latency) -> None:
+        if ttft.count < 0 or tpot.count < 0:
+            # The engine has been restarted, and its page does not say when it started.
+            return
+        self._totals = self._totals[0] + ttft, self._totals[1] + tpot
+        self._recent = (
+            ttft if ttft.count else self._recent[0],
+            tpot if tpot.count else self._recent[1],
+        )

@@ -1,0 +1,129 @@
+"""What the governor is told about the engine and its users. Times are seconds."""
+
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from slackwater_vllm.report import Mode
+from slackwater_vllm.settings import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Latency:
+    """Running sums of chat's TTFT or TPOT. Two readings give the mean of the time between them."""
+
+    count: float = 0.0
+    seconds: float = 0.0
+    seconds_alone: float = 0.0
+    """What `seconds` would have been without our work; always an estimate."""
+    buckets: tuple[float, ...] = ()
+    """How many of the chats that the plugin timed are in each of `BUCKET_SECONDS`, and beyond."""
+
+    def plus(self, seconds: float, alone: float, count: float = 1.0) -> "Latency":
+        return self + Latency(count, seconds * count, alone * count)
+
+    def __add__(self, other: "Latency") -> "Latency":
+        return self._combined(other, 1)
+
+    def since(self, earlier: "Latency") -> "Latency":
+        return self._combined(earlier, -1)
+
+    def _combined(self, other: "Latency", sign: int) -> "Latency":
+        pairs = zip_longest(self.buckets, other.buckets, fillvalue=0.0)
+        return Latency(
+            self.count + sign * other.count,
+            self.seconds + sign * other.seconds,
+            self.seconds_alone + sign * other.seconds_alone,
+            tuple(ours + sign * theirs for ours, theirs in pairs),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class PluginSample:
+    """What the plugin says on `/metrics`, summed over ranks. See `slackwater_vllm.report`."""
+
+    active: bool | None = None
+    """False once any rank has become the stock scheduler, and None until all have stepped."""
+    settings: Settings | None = None
+    """None unless all ranks have the same."""
+    mode: Mode = Mode.NO_CHAT
+    chat_requests: int = 0
+    batch_requests: int = 0
+    batch_running: int = 0
+    batch_served: int = 0
+    schedules: float = 0.0
+    ttft: Latency = Latency()
+    tpot: Latency = Latency()
+
+    @classmethod
+    def of(cls, ranks: list[dict[str, float]], ttft: Latency, tpot: Latency) -> "PluginSample":
+        """From the gauges of each rank."""
+        states = {gauges.get("active") for gauges in ranks}
+        if states != {1}:
+            return cls(False if 0 in states else None, ttft=ttft, tpot=tpot)
+
+        def total(name: str) -> int:
+            return int(sum(gauges.get(name, 0) for gauges in ranks))
+
+        settings = {
+            Settings(
+                int(gauges.get("batch_priority", 0)),
+                *(
+                    gauges.get(name) or None
+                    for name in ("slowdown", "ttft_seconds", "tpot_seconds")
+                ),
+            )
+            for gauges in ranks
+        }
+        modes = [mode for mode in Mode if any(gauges.get("mode") == mode for gauges in ranks)]
+        # Work goes on while any rank takes it.
+        working = [mode for mode in modes if mode is not Mode.CHAT_OVER_BOUND]
+        return cls(
+            active=True,
+            settings=settings.pop() if len(settings) == 1 else None,
+            mode=max(working or modes, default=Mode.NO_CHAT),
+            chat_requests=total("chat_requests"),
+            batch_requests=total("batch_requests"),
+            batch_running=total("batch_running"),
+            batch_served=total("batch_served"),
+            schedules=total("schedules"),
+            ttft=ttft,
+            tpot=tpot,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class EngineSample:
+    """One reading of `/metrics`, summed over models and ranks. Our own requests are in it."""
+
+    running: int
+    waiting: int
+    kv_usage: float = 0.0
+    """From 0 to 1; of the fullest rank."""
+    ranks: int = 1
+    deferred: int = 0
+    """Those of `waiting` that wait for a grammar or an adapter, not for room."""
+
+    # Counters since the engine started.
+    generated_tokens: float = 0.0
+    prompt_tokens: float = 0.0
+    computed_prompt_tokens: float | None = None
+    """Prompt tokens that missed the cache, counted at each request's first token."""
+    cache_queries: float = 0.0
+    cache_hits: float = 0.0
+    preemptions: float = 0.0
+    first_tokens: float = 0.0
+    first_token_seconds: float = 0.0
+    token_gaps: float = 0.0
+    token_gap_seconds: float = 0.0
+    steps: float | None = None
+    """The count of `iteration_tokens_total`."""
+
+    started_at: float | None = None
+    """`process_start_time_seconds`, which tells one replica from another."""
+    block_size: int | None = None
+    kv_tokens: int | None = None
+    prefix_caching: bool = False
+    max_adapters: int | None = None
+    adapters: frozenset[str] = frozenset()
+    """Those that have any request. vLLM does not say which of them run and which wait."""
+    plugin: PluginSample | None = None

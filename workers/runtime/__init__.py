@@ -1,0 +1,1 @@
+"""The processes of `serve` and `worker`, and their supervisor."""

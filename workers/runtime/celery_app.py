@@ -1,0 +1,88 @@
+"""The Celery app: its tasks, and a worker for one of its queues."""
+
+import ctypes
+import functools
+import multiprocessing
+import os
+import socket
+import warnings
+
+from celery import Celery, signals
+from celery.exceptions import CPendingDeprecationWarning, SecurityWarning
+
+from app.infra.broker import Task, create_celery
+from app.infra.services import Services
+from app.settings import Settings
+from workers.dispatch.dispatcher import dispatch
+from workers.tasks.catalogue import look_for_lost_models
+from workers.tasks.clean_up import clean_up
+from workers.tasks.finalize import finalize
+from workers.tasks.ingest import ingest
+from workers.tasks.notify import notify
+from workers.tasks.reconcile import needs_dispatcher
+
+
+def run_worker(settings: Settings, queue: str, slots: int) -> None:
+    """Run tasks in `slots` processes until SIGTERM."""
+    # Celery waits for running tasks without telling them, and a dispatcher can run for days.
+    stop = multiprocessing.RawValue(ctypes.c_bool, False)
+    signals.worker_shutting_down.connect(lambda **_: setattr(stop, "value", True), weak=False)
+    # With any receiver here, Celery leaves logging as it is.
+    signals.setup_logging.connect(lambda **_: None, weak=False)
+    # Its warning about root concerns pickle, which is not accepted here.
+    warnings.simplefilter("ignore", SecurityWarning)
+    # This one, at each loss of the broker, concerns late acknowledgement, which is not used.
+    warnings.simplefilter("ignore", CPendingDeprecationWarning)
+    # It announces its shutdown on standard output, which belongs to the command's own results.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+    celery = _with_tasks(settings, stop)
+    celery.Worker(
+        hostname=f"{queue}@{socket.gethostname()}",
+        queues=[queue],
+        pool_cls="prefork",
+        concurrency=slots,
+        quiet=True,
+        redirect_stdouts=False,
+        without_gossip=True,
+        without_heartbeat=True,
+        without_mingle=True,
+    ).start()
+
+
+def _with_tasks(settings: Settings, stop: ctypes.c_bool) -> Celery:
+    # Opened by the first task of each process, and so after the fork.
+    services = functools.cache(lambda: Services.open(settings))
+
+    def stopping() -> bool:
+        return stop.value
+
+    celery = create_celery(settings)
+
+    @celery.task(name=Task.INGEST.value)
+    def ingest_batch(batch_id: str) -> None:
+        ingest(services(), batch_id, stopping)
+
+    @celery.task(name=Task.DISPATCH.value)
+    def dispatch_to(backend: str) -> None:
+        # A turn lasts a second even without work, and repeated wake-ups would each take one.
+        if needs_dispatcher(services(), backend):
+            dispatch(services(), backend, stopping)
+
+    @celery.task(name=Task.FINALIZE.value)
+    def finalize_batch(batch_id: str) -> None:
+        finalize(services(), batch_id, stopping)
+
+    @celery.task(name=Task.NOTIFY.value)
+    def deliver_webhooks() -> None:
+        notify(services())
+
+    @celery.task(name=Task.CLEAN_UP.value)
+    def remove_expired() -> None:
+        clean_up(services(), stopping)
+
+    @celery.task(name=Task.FIND_MODELS.value)
+    def find_models() -> None:
+        look_for_lost_models(services())
+
+    return celery

@@ -1,0 +1,52 @@
+"""The processes that `slackwater worker` runs, and that `serve` and `run` add to."""
+
+import logging
+import threading
+from contextlib import closing
+from functools import partial
+
+from obstore.exceptions import BaseError as StorageError
+
+from app.batches.validations import TENANT_SLOTS
+from app.infra.broker import DISPATCH_QUEUE, SHORT_QUEUE, Broker
+from app.infra.services import Services
+from app.settings import Settings
+from workers.dispatch.idle import watch_idle_backends
+from workers.runtime.celery_app import run_worker
+from workers.runtime.duties import new_worker_id, on_duty
+from workers.runtime.supervisor import Part, stop_requested
+from workers.tasks.reconcile import Reconciler
+
+log = logging.getLogger(__name__)
+
+# One is always left for other tenants' files, for results and for webhooks.
+_SHORT_SLOTS = TENANT_SLOTS + 1
+# For backends that are added while the service runs.
+_SPARE_DISPATCHERS = 2
+
+
+def worker_parts(settings: Settings, backends: int, dispatchers: int | None) -> list[Part]:
+    with closing(Broker(settings)) as broker:
+        broker.prepare()
+    slots = dispatchers or backends + _SPARE_DISPATCHERS
+    return [
+        Part("reconciler", partial(_reconcile, settings, new_worker_id(), slots)),
+        Part("worker for short tasks", partial(run_worker, settings, SHORT_QUEUE, _SHORT_SLOTS)),
+        Part("worker for dispatchers", partial(run_worker, settings, DISPATCH_QUEUE, slots)),
+    ]
+
+
+def _reconcile(settings: Settings, worker: str, slots: int) -> None:
+    stopping = stop_requested()
+    with closing(Services.open(settings)) as services, on_duty(services, worker, slots):
+        try:
+            services.storage.check()
+        except (StorageError, OSError) as error:
+            log.error("Cannot use --storage-url: %s", str(error).partition("\n")[0])
+        watcher = threading.Thread(
+            target=watch_idle_backends, args=(services, stopping), daemon=True
+        )
+        watcher.start()
+        # If the watcher dies this process ends too, and the supervisor starts both again.
+        Reconciler(services).run(lambda: stopping() or not watcher.is_alive())
+        watcher.join(timeout=1)

@@ -1,0 +1,1 @@
+"""The short Celery tasks, and the reconciler that finds them due."""

@@ -1,0 +1,27 @@
+"""Removing what has expired or been deleted."""
+
+from collections.abc import Callable
+
+from app.batches import tidying
+from app.files import removal
+from app.files.uploads.service import expire_uploads
+from app.history import store as history
+from app.infra.services import Services
+
+# The reconciler calls again while there is more, and other tasks get their turn in between.
+_AT_ONCE = 200
+
+
+def clean_up(services: Services, stopping: Callable[[], bool]) -> None:
+    services.broker.purge_delivered()
+    expire_uploads(services)
+    history.thin(services.db)
+    with services.db.read() as session:
+        files = removal.removable(session, _AT_ONCE)
+    for file_id in files:
+        removal.remove(services, file_id)
+    with services.db.read() as session:
+        batches = tidying.untidy(session, _AT_ONCE)
+    for number in batches:
+        if not stopping():
+            tidying.tidy(services, number)
