@@ -1,7 +1,6 @@
 """The dispatcher when nothing is broken."""
 
 import asyncio
-import shutil
 import subprocess
 from dataclasses import replace
 from urllib.request import urlopen
@@ -159,7 +158,6 @@ def test_a_more_urgent_class_takes_over_and_the_paused_work_is_resumed(services)
         assert rig.batch(slow).resumed
 
 
-@pytest.mark.skipif(not shutil.which("redis-server"), reason="needs redis-server")
 @pytest.mark.parametrize("resume", [True, False])
 def test_a_chat_that_the_gateway_announces_pauses_work_which_ends_whole(services, tmp_path, resume):
     socket = tmp_path / "r"

@@ -34,8 +34,7 @@ class PrivateRedis:
 
     def start(self):
         program = find_redis()
-        if not program:
-            pytest.skip("needs redis-server or valkey-server")
+        assert program, "needs redis-server or valkey-server"
         flags = ["--port", "0", "--unixsocket", self.socket, "--save", ""]
         self.process = subprocess.Popen([program, *flags], stdout=subprocess.DEVNULL)
         wait_until(self._listens)

@@ -1,14 +1,10 @@
 import openai
-import pytest
 from click.testing import CliRunner
 
 from bench import gateway_overhead
 from bench.engine import CPU
 from tests.support.engine import SimEngine
 from tests.support.stack import Stack, chat_lines, wait_until
-from workers.runtime.embedded import find_redis
-
-pytestmark = pytest.mark.skipif(not find_redis(), reason="needs redis-server or valkey-server")
 
 
 def test_the_dispatcher_hears_of_chat_that_comes_through_serves_gateway(tmp_path):

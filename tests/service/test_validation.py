@@ -61,12 +61,15 @@ def test_an_adapter_that_loads_on_first_use_is_found_and_found_again(rig, servic
         assert not engine.requests
 
 
-def test_a_key_cannot_have_an_adapter_loaded_that_it_may_not_use(rig, services):
-    with SimEngine(on_first_use="lazy") as engine:
+@pytest.mark.parametrize(
+    ("name", "allowed"), [("lazy", ["test-model"]), ("../lazy", None), ("/srv/lazy", None)]
+)
+def test_no_adapter_is_loaded_that_a_user_may_not_have(rig, services, name, allowed):
+    with SimEngine(on_first_use=name) as engine:
         add_listed_earlier(services, "a", engine, {"test-model": {}})
-        catalogue = Catalogue(services, Batch(allowed_models=["test-model"]))
+        catalogue = Catalogue(services, Batch(allowed_models=allowed))
         with pytest.raises(Refusal, match="No backend serves"):
-            catalogue.resolve("lazy")
+            catalogue.resolve(name)
         assert engine.alias is None
 
 

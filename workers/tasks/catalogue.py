@@ -40,7 +40,9 @@ class Catalogue:
         with db.read() as session:
             backends = [one for one in list_backends(session) if batch.backend in (None, one.name)]
         allowed = batch.allowed_models is None or model in batch.allowed_models
-        doubts = look_for_models(db, backends, [model] if allowed else [])
+        # A resolver joins the name to its folder of adapters, which no user may lead it out of.
+        contained = not model.startswith("/") and ".." not in model
+        doubts = look_for_models(db, backends, [model] if allowed and contained else [])
         self.models = replace(self._listed(), doubts=doubts)
 
     def _listed(self) -> ServedModels:

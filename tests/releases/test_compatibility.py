@@ -1,0 +1,114 @@
+"""The two promises to users, against the code of each release as git has it."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.engine import SimEngine
+from tests.support.stack import Stack, chat_lines, clean_environment
+
+RELEASES = ["f203fbe"]
+CHECKOUT = Path(__file__).parents[2]
+CONTRACT = "bound:\n  slowdown: 1.5\n"
+
+PROGRAM = """
+import asyncio, os, slackwater
+assert slackwater.__file__.startswith(os.environ["PYTHONPATH"])
+
+job = slackwater.submit_batch(["One", "Two"], name="old", max_tokens=4, queue_class="background")
+job.wait(progress=False)
+assert (job.status().state, job.status().completed) == ("completed", 2)
+assert slackwater.get_batch(job.id).status().name == "old"
+
+bodies = [{"messages": [{"role": "user", "content": "Hi"}], "temperature": t} for t in (0, -1)]
+mixed = slackwater.submit_batch(bodies, max_tokens=4)
+mixed.wait(progress=False)
+assert [bool(row.error) for row in mixed.results()] == [False, True]
+assert mixed.retry().id != mixed.id
+
+async def embed():
+    vectors = await slackwater.submit_batch_async(["a"], endpoint="/v1/embeddings")
+    await vectors.wait(progress=False)
+    return [row.embedding async for row in vectors.results()]
+
+assert asyncio.run(embed())[0]
+for row in job.results():
+    print(row.text)
+"""
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def release(request, tmp_path_factory):
+    """The variables under which Python imports that release."""
+    folder = tmp_path_factory.mktemp("release")
+    git = ["git", "-C", CHECKOUT]
+    shallow = subprocess.run([*git, "rev-parse", "--is-shallow-repository"], capture_output=True)
+    if shallow.stdout != b"false\n":
+        pytest.skip("needs the repository's history")
+    archive = subprocess.check_output([*git, "archive", request.param])
+    subprocess.run(["tar", "x", "-C", folder], input=archive, check=True)
+    return {"PYTHONPATH": str(folder)}
+
+
+def text_of(reply):
+    return reply["choices"][0]["message"]["content"]
+
+
+@pytest.mark.both_stacks
+def test_what_a_release_stored_in_mid_batch_opens_and_finishes(
+    release, tmp_path, scaled_out, request
+):
+    state = request.getfixturevalue("servers").new_state() if scaled_out else {}
+    (contract := tmp_path / "contract.yaml").write_text(CONTRACT)
+    lines = chat_lines(24, temperature=0)
+    with SimEngine() as engine:
+        engine.stalls = lambda seen: b"about 2" in seen.raw
+        with Stack(tmp_path, engine.url, "--contract", contract, env=state | release) as old:
+            ended = old.wait(old.submit(lines[:2]))
+            ended_lines = old.lines(ended["id"])
+            batch_id = old.submit(lines)
+            old.wait(batch_id, lambda batch: batch["request_counts"]["completed"] >= 2)
+            stored = old.http.get("/slackwater/v1/contract").json()
+            assert "empty" not in ended["slackwater"], "this has to be the release's code"
+        engine.stalls = None
+        with Stack(tmp_path, engine.url, env=state) as new:
+            assert new.wait(batch_id)["status"] == "completed"
+            assert [
+                (one["custom_id"], text_of(one["response"]["body"])) for one in new.lines(batch_id)
+            ] == [
+                (one["custom_id"], text_of(engine.answer(one["url"], one["body"]))) for one in lines
+            ]
+            assert new.lines(ended["id"]) == ended_lines
+            assert new.batch(ended["id"])["usage"] == ended["usage"]
+            live = new.http.get("/slackwater/v1/contract").json()
+            assert (live["version"], live["document"]["bound"]["slowdown"]) == (
+                stored["version"],
+                1.5,
+            )
+
+
+def test_a_releases_sdk_and_commands_work_against_this_server(release, tmp_path):
+    with SimEngine() as engine, Stack(tmp_path, engine.url) as service:
+
+        def python(*arguments):
+            env = clean_environment(SLACKWATER_URL=service.url, **release)
+            return subprocess.check_output(
+                [sys.executable, *arguments], env=env, cwd=tmp_path, text=True
+            )
+
+        bodies = [
+            {
+                "model": engine.model,
+                "messages": [{"role": "user", "content": text}],
+                "max_tokens": 4,
+            }
+            for text in ("One", "Two")
+        ]
+        assert python("-c", PROGRAM).splitlines() == [
+            text_of(engine.answer("/v1/chat/completions", body)) for body in bodies
+        ]
+        assert "completed" in python("-m", "slackwater", "list")
+        assert "background" in python("-m", "slackwater", "contract", "show")
+        assert python("-m", "slackwater", "report")
