@@ -11,6 +11,7 @@ from app.infra.db import Database
 
 ENVIRONMENT_OPERATOR = Caller(name="SLACKWATER_OPERATOR_KEY", operator=True)
 IS_VALID = ApiKey.revoked_at.is_(None)
+_ANY_KEY = select(ApiKey.id).limit(1)
 
 
 def hash_secret(secret: str) -> str:
@@ -19,7 +20,7 @@ def hash_secret(secret: str) -> str:
 
 
 def has_keys(session: Session, operator_key: str | None) -> bool:
-    return bool(operator_key or session.scalar(select(ApiKey.id).limit(1)))
+    return bool(operator_key or session.connection().scalar(_ANY_KEY))
 
 
 def find_caller(session: Session, operator_key: str | None, secret: str) -> Caller | None:

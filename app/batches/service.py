@@ -47,7 +47,8 @@ def expire(session: Session, batch: Batch) -> None:
 def end(session: Session, batch: Batch, status: Status) -> None:
     """The one way into a final status, so that no ending goes without its webhook."""
     batch.move(status, now(session))
-    batch.untidy = True
+    # Removing a file marks the batches that exist by then, which a retry need not be among.
+    batch.untidy = batch.untidy or not batch.total or batch.retry_of is not None
     if batch.suspects:
         suspects.clear(session, batch)
     announce(session, tenant=batch.tenant, batch_id=batch.id, status=status)

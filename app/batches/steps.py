@@ -5,8 +5,9 @@ import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from itertools import cycle
+from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
 
 from app.backends.models import LEASE_SECONDS
@@ -26,6 +27,11 @@ _LONGEST_BACKOFF = 60.0
 _LOOK_SECONDS = 0.5
 _LOOKS_PER_RENEWAL = round(LEASE_SECONDS / 5 / _LOOK_SECONDS)
 
+_LOCKED = select(Batch).where(Batch.id == bindparam("id")).with_for_update()
+_STATE = select(Batch.status, Batch.step_expires_at, Batch.tenant).where(
+    Batch.id == bindparam("id")
+)
+
 
 class Step:
     def __init__(self, services: Services, batch: Batch, stopping: Callable[[], bool]) -> None:
@@ -34,6 +40,7 @@ class Step:
         """As it was when the step began."""
         self._stopping = stopping
         self._over = threading.Event()
+        self._finished = False
 
     @contextmanager
     def write(self) -> Iterator[tuple[Session, Batch]]:
@@ -43,6 +50,8 @@ class Step:
             if batch.step_token != self.batch.step_token:
                 raise LeaseLost(f"{batch.id} has moved on")
             yield session, batch
+        # A move to the next status ends the lease too.
+        self._finished |= batch.step_token != self.batch.step_token
 
     def check(self) -> None:
         """Call it often: it raises `LeaseLost` once there is no point in going on."""
@@ -66,6 +75,8 @@ class Step:
         finally:
             self._over.set()
             renewer.join()
+        if self._finished:
+            return
         try:
             with self.write() as (session, batch):
                 batch.step_failures = batch.step_failures + 1 if failed else 0
@@ -96,17 +107,23 @@ def begin(
     services: Services, batch_id: str, statuses: Collection[Status], stopping: Callable[[], bool]
 ) -> Step | None:
     """None if the batch is past this step, another worker is at it, or it has to wait its turn."""
-    validates = Status.VALIDATING in statuses
+    # Wake-ups are often repeated, and looking first keeps those from the writers' lock.
+    with services.db.read() as session:
+        if not _may_begin(session, session.execute(_STATE, {"id": batch_id}).first(), statuses):
+            return None
     with services.db.write() as session:
-        if validates:
+        if Status.VALIDATING in statuses:
             # Or several workers could each find room for one more of the same tenant's files.
             take_turn(session)
-        batch = session.scalar(select(Batch).where(Batch.id == batch_id).with_for_update())
-        moment = now(session)
-        if batch is None or batch.status not in statuses or (batch.step_expires_at or 0) > moment:
-            return None
-        if validates and not validations.has_room(session, batch.tenant):
+        batch = session.scalars(_LOCKED, {"id": batch_id}).one()
+        if not _may_begin(session, batch, statuses):
             return None
         batch.step_token += 1
-        batch.step_expires_at = moment + LEASE_SECONDS
+        batch.step_expires_at = now(session) + LEASE_SECONDS
     return Step(services, batch, stopping)
+
+
+def _may_begin(session: Session, batch: Any, statuses: Collection[Status]) -> bool:
+    if batch is None or batch.status not in statuses or (batch.step_expires_at or 0) > now(session):
+        return False
+    return batch.status != Status.VALIDATING or validations.has_room(session, batch.tenant)

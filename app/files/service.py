@@ -3,7 +3,7 @@
 import hashlib
 from typing import Self
 
-from sqlalchemy import delete, select
+from sqlalchemy import delete, event, select
 from sqlalchemy.orm import Session
 
 from app.files.models import File
@@ -40,6 +40,7 @@ class Draft:
             session.add(self._file)
         self._writer = services.storage.writer(self._file.key)
         self._hash = hashlib.sha256()
+        self._committed = False
 
     def __enter__(self) -> Self:
         return self
@@ -71,9 +72,12 @@ class Draft:
         keep_for = keep_for or self._services.settings.retention_days * _DAY
         file.expires_at = file.created_at + keep_for
         file.ready = True
+        event.listen(session, "after_commit", lambda _: setattr(self, "_committed", True))
         return file
 
     def close(self) -> None:
+        if self._committed:
+            return
         # With a lock, to wait for a commit that goes on although its connection has broken.
         ready = select(File.ready).where(File.id == self._file.id).with_for_update()
         with self._services.db.write() as session:

@@ -1,14 +1,11 @@
 """Wake-ups for the workers. Any may be lost or doubled: the reconciler repeats them from SQL."""
 
 import logging
-from contextlib import closing
 from enum import StrEnum
 
 from celery import Celery
 from kombu.transport import TRANSPORT_ALIASES
-from sqlalchemy import NullPool, inspect, text
 
-from app.infra.db import Database
 from app.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -34,11 +31,6 @@ class Task(StrEnum):
     """Asks the backends for the models of running batches that none of them lists any more."""
 
 
-def _sql_broker_url(settings: Settings) -> str:
-    """Where messages go without Redis. A file of its own keeps the polling off SQLite's writer."""
-    return f"sqlite:///{settings.data_dir.absolute() / 'broker.db'}"
-
-
 def create_celery(settings: Settings) -> Celery:
     celery = Celery("slackwater", set_as_current=False)
     if settings.redis_url:
@@ -53,9 +45,9 @@ def create_celery(settings: Settings) -> Celery:
         )
     else:
         celery.conf.update(
-            broker_url=f"{_SQL_TRANSPORT}+{_sql_broker_url(settings)}",
-            # The transport keeps its engine in a global, where a pool would survive a fork.
-            broker_transport_options={"connect_args": {"timeout": 30}, "poolclass": NullPool},
+            broker_url=f"{_SQL_TRANSPORT}://",
+            # A file of its own keeps the polling away from the database's one writer.
+            broker_transport_options={"path": str(settings.data_dir.absolute() / "wake-ups.db")},
         )
     celery.conf.update(
         task_default_queue=SHORT_QUEUE,
@@ -75,7 +67,6 @@ def create_celery(settings: Settings) -> Celery:
 
 class Broker:
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
         self._celery = create_celery(settings)
 
     def wake(self, task: Task, *args: str) -> None:
@@ -84,21 +75,6 @@ class Broker:
             self._celery.send_task(task.value, args)
         except Exception as error:
             log.warning("Could not wake a worker for %s, and will try again: %s", task, error)
-
-    def prepare(self) -> None:
-        """Make the SQL transport's file and queues, which its users would otherwise race for."""
-        if self._settings.redis_url is None:
-            self.purge_delivered()
-            with self._celery.connection_for_write() as connection:
-                for queue in (SHORT_QUEUE, DISPATCH_QUEUE):
-                    self._celery.amqp.queues[queue](connection).declare()
-
-    def purge_delivered(self) -> None:
-        """Celery's SQL transport keeps every message for ever."""
-        if self._settings.redis_url is None:
-            with closing(Database(_sql_broker_url(self._settings))) as db, db.write() as session:
-                if inspect(session.connection()).has_table("kombu_message"):
-                    session.execute(text("DELETE FROM kombu_message WHERE NOT visible"))
 
     def close(self) -> None:
         self._celery.close()

@@ -2,6 +2,7 @@
 
 import re
 import sqlite3
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ from sqlalchemy import (
     text,
 )
 from sqlalchemy.exc import ArgumentError
+from sqlalchemy.exc import TimeoutError as PoolTimeout
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.orm import DeclarativeBase, Session
 from sqlalchemy.sql.functions import FunctionElement
@@ -89,9 +91,14 @@ def _now_on_postgresql(*_: Any, **__: Any) -> str:
 NOW = _Now()
 """The database's clock as an SQL expression. It is the one clock that all machines share."""
 
+_SELECT_NOW = select(NOW)
+
 
 def now(session: Session) -> float:
-    return session.execute(select(NOW)).scalar_one()
+    if session.get_bind().dialect.name == "sqlite":
+        # It runs in this process, and counts whole milliseconds.
+        return time.time_ns() // 10**6 / 1000
+    return session.connection().execute(_SELECT_NOW).scalar_one()
 
 
 class Database:
@@ -102,7 +109,9 @@ class Database:
             parsed = make_url(re.sub("^postgres:", "postgresql:", url))
         except ValueError:
             raise ArgumentError("its port is not a number") from None
+        self._turns: threading.Lock | None = None
         if parsed.get_backend_name() == "sqlite":
+            self._turns = threading.Lock()
             self._reader = self.engine = _open_sqlite(parsed)
         elif parsed.get_backend_name() == "postgresql":
             self.engine = _open_postgresql(parsed)
@@ -121,8 +130,25 @@ class Database:
     @contextmanager
     def write(self) -> Iterator[Session]:
         """Commits unless the block raises. Keep it short and unnested: SQLite has one writer."""
-        with Session(self._writer, expire_on_commit=False) as session, session.begin():
+        with (
+            self._turn(),
+            Session(self._writer, expire_on_commit=False) as session,
+            session.begin(),
+        ):
             yield session
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """SQLite's writers poll for its lock, so among many some would wait for very long."""
+        if self._turns is None:
+            yield
+            return
+        if not self._turns.acquire(timeout=_BUSY_SECONDS):
+            raise PoolTimeout(f"No turn to write in {_BUSY_SECONDS} s")
+        try:
+            yield
+        finally:
+            self._turns.release()
 
     def end_stalled_writers(self, seconds: float) -> int:
         """Roll back the transactions of ours that have not been heard from for so long.

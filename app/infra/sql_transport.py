@@ -1,48 +1,52 @@
-"""Celery's SQL transport, made cheap enough to poll often. It is the broker without Redis."""
+"""The broker without Redis: Celery's messages in one SQLite table.
 
-import math
-import time
-from contextlib import suppress
-from pathlib import Path
+Celery's own SQL transport keeps every message for ever, and its engine must not cross a fork. With
+a connection for each message, it cost as much as all the rest of a small batch.
+"""
+
+import sqlite3
+from functools import cached_property
 from queue import Empty
 from typing import Any
 
-from kombu.transport import sqlalchemy as sql
+from kombu.transport import virtual
+from kombu.utils.json import dumps, loads
 
-# Two writes can share a timestamp, so the file is read this often whatever it looks like.
-_TRUSTED_SECONDS = 5.0
+_BUSY_SECONDS = 30
 
 
-class Channel(sql.Channel):
-    """Opens the database only if its files have changed since a queue was found empty."""
+class Channel(virtual.Channel):
+    @cached_property
+    def _db(self) -> sqlite3.Connection:
+        transport: Any = self.connection
+        path = transport.client.transport_options["path"]
+        db = sqlite3.connect(path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        # Unlike WAL, this holds no lock between statements, so a worker may fork with it open.
+        db.execute("PRAGMA journal_mode=TRUNCATE")
+        db.execute("PRAGMA synchronous=NORMAL")
+        db.execute("CREATE TABLE IF NOT EXISTS messages (queue TEXT, payload TEXT)")
+        return db
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        self._found_empty: dict[str, tuple[object, float]] = {}
+    def _put(self, queue: str, message: Any, **_: Any) -> None:
+        self._db.execute("INSERT INTO messages VALUES (?, ?)", (queue, dumps(message)))
 
     def _get(self, queue: str, timeout: float | None = None) -> Any:
-        stamp, moment = self._stamp(), time.monotonic()
-        last_stamp, last_moment = self._found_empty.pop(queue, (None, -math.inf))
-        if stamp == last_stamp and moment - last_moment < _TRUSTED_SECONDS:
-            self._found_empty[queue] = last_stamp, last_moment
-            raise Empty
-        try:
-            return super()._get(queue)
-        except Empty:
-            self._found_empty[queue] = stamp, moment
-            raise
+        oldest = "SELECT min(rowid) FROM messages WHERE queue = ?"
+        # Looking first spares an idle worker the write lock.
+        if self._db.execute(oldest, (queue,)).fetchall() != [(None,)]:
+            take = f"DELETE FROM messages WHERE rowid = ({oldest}) RETURNING payload"
+            for (payload,) in self._db.execute(take, (queue,)).fetchall():
+                return loads(payload)
+        raise Empty
 
-    def _stamp(self) -> object:
-        stamps, file = [], self.session.get_bind().engine.url.database
-        for suffix in ("", "-wal"):
-            with suppress(FileNotFoundError):
-                found = Path(f"{file}{suffix}").stat()
-                # Merely reading makes an empty log.
-                if found.st_size:
-                    stamps.append((found.st_size, found.st_mtime_ns))
-        return stamps
+    def close(self) -> None:
+        super().close()
+        if db := vars(self).pop("_db", None):
+            db.close()
 
 
-class Transport(sql.Transport):
+class Transport(virtual.Transport):
     Channel = Channel
-    polling_interval = 0.1
+    polling_interval = 0.05
+    driver_type = driver_name = "sqlite"
+    connection_errors = (*virtual.Transport.connection_errors, sqlite3.OperationalError)

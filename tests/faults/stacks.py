@@ -26,7 +26,7 @@ _SUSPECT_WAIT_SECONDS = 6
 _TRIES_TO_CATCH_A_TRANSACTION = 200
 # The byte of SQLite's `-shm` file that a writer locks.
 _WRITE_LOCK_BYTE = 120
-_DATA_FILES = ("slackwater.db", "broker.db", "redis.sock", "redis.log", "lock", ALIVE_FILE)
+_DATA_FILES = ("slackwater.db", "wake-ups.db", "redis.sock", "redis.log", "lock", ALIVE_FILE)
 
 
 class Stack:
@@ -288,7 +288,9 @@ def _restart(server, random):
 
 
 def _is_data_file(path):
-    return path.name.removesuffix("-wal").removesuffix("-shm") in _DATA_FILES
+    return (
+        path.name.removesuffix("-wal").removesuffix("-shm").removesuffix("-journal") in _DATA_FILES
+    )
 
 
 STACKS = {"embedded": Embedded, "scaled-out": ScaledOut}

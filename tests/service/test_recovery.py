@@ -1,14 +1,11 @@
 """Steps that are cut short, fail or run twice, and the reconciler that repeats them."""
 
-import math
-import os
 import shutil
 from contextlib import closing
 
 import pytest
-from sqlalchemy import event, func, select, update
+from sqlalchemy import func, select, update
 
-from app.infra import sql_transport
 from app.infra.broker import SHORT_QUEUE, Broker, Task, create_celery
 from app.infra.storage import Storage, Writer
 from app.ledger import leases, results
@@ -142,20 +139,13 @@ def test_readiness_names_what_is_down(http, services, scaled_out):
     assert (reply.status_code, "file store" in reply.text) == (503, True)
 
 
-@pytest.mark.filterwarnings("ignore:The ``noload`` loader")
-def test_the_sql_broker_is_read_again_only_when_it_has_changed(tmp_path, monkeypatch):
-    monkeypatch.setattr(sql_transport, "_TRUSTED_SECONDS", math.inf)
-    settings, statements = Settings(data_dir=tmp_path), []
+def test_without_redis_wake_ups_come_in_order_and_once_each(tmp_path):
+    settings = Settings(data_dir=tmp_path)
     with closing(Broker(settings)) as broker, create_celery(settings).connection() as connection:
-        broker.prepare()
         channel = connection.default_channel
-        assert channel.basic_get(SHORT_QUEUE) is None
-        event.listen(channel.session.bind, "before_cursor_execute", lambda *_: statements.append(1))
-        assert (channel.basic_get(SHORT_QUEUE), statements) == (None, [])
-        # So that the write cannot share its timestamp with the last.
-        os.utime(tmp_path / "broker.db", (0, 0))
         assert channel.basic_get(SHORT_QUEUE) is None
         for task in (Task.NOTIFY, Task.CLEAN_UP):
             broker.wake(task)
         taken = [channel.basic_get(SHORT_QUEUE, no_ack=True).headers["task"] for _ in range(2)]
+        assert channel.basic_get(SHORT_QUEUE) is None
     assert taken == ["notify", "clean_up"]

@@ -3,17 +3,14 @@
 import json
 import os
 import signal
-import sqlite3
 import subprocess
 import sys
-from contextlib import closing
 
 import pytest
 import redis
 from openai.types import Batch
 from openai.types.chat import ChatCompletion
 
-from app.infra.broker import Broker
 from tests.support.dispatching import is_line
 from tests.support.engine import SimEngine
 from tests.support.stack import (
@@ -100,14 +97,6 @@ def test_without_redis_ctrl_c_ends_everything_and_the_next_start_carries_on(tmp_
         engine.hang = False
         stack.start().wait(batch_id)
         assert ids(stack.lines(batch_id)) == ids(chat_lines(10))
-
-    def delivered():
-        with closing(sqlite3.connect(stack.settings.data_dir / "broker.db")) as db:
-            return db.execute("SELECT count(*) FROM kombu_message WHERE NOT visible").fetchone()[0]
-
-    assert delivered() > 0
-    Broker(stack.settings).purge_delivered()
-    assert delivered() == 0
 
 
 def test_an_interrupted_run_is_carried_on_by_the_same_command(tmp_path):

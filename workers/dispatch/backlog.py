@@ -67,7 +67,8 @@ class Backlog:
 
     def add(self, now: float, queue: BatchQueue, claims: Sequence[Claim]) -> list[Ticket]:
         """Take the answer to a claim that was made at `now`."""
-        queue.drained, queue.claim_at = not claims, now + _DRAINED_SECONDS
+        queue.drained = not claims or len(claims) == queue.elsewhere
+        queue.claim_at = now + _DRAINED_SECONDS
         # Claims are the earliest eligible, so they cover as many retries as were due.
         due = sum(moment <= now for moment in queue.retries_due)
         queue.retries_due = sorted(queue.retries_due)[min(due, len(claims) or due) :]

@@ -66,7 +66,7 @@ class BatchQueue:
     blocked: set[int] = field(default_factory=set)
     """The lanes whose model cannot be served now. They are passed over, and not claimed from."""
     drained: bool = False
-    """The last claim came back empty."""
+    """The last claim came back empty, or took all that was left."""
     claim_at: float = 0.0
     """When a drained batch is worth asking again."""
     retries_due: list[float] = field(default_factory=list)

@@ -8,7 +8,7 @@ from functools import partial
 from obstore.exceptions import BaseError as StorageError
 
 from app.batches.validations import TENANT_SLOTS
-from app.infra.broker import DISPATCH_QUEUE, SHORT_QUEUE, Broker
+from app.infra.broker import DISPATCH_QUEUE, SHORT_QUEUE
 from app.infra.services import Services
 from app.settings import Settings
 from workers.dispatch.idle import watch_idle_backends
@@ -26,8 +26,6 @@ _SPARE_DISPATCHERS = 2
 
 
 def worker_parts(settings: Settings, backends: int, dispatchers: int | None) -> list[Part]:
-    with closing(Broker(settings)) as broker:
-        broker.prepare()
     slots = dispatchers or backends + _SPARE_DISPATCHERS
     return [
         Part("reconciler", partial(_reconcile, settings, new_worker_id(), slots)),

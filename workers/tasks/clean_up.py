@@ -13,7 +13,6 @@ _AT_ONCE = 200
 
 
 def clean_up(services: Services, stopping: Callable[[], bool]) -> None:
-    services.broker.purge_delivered()
     expire_uploads(services)
     history.thin(services.db)
     with services.db.read() as session:

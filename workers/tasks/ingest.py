@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 
 import orjson
+from sqlalchemy.orm import Session
 
 from app.batches import steps
 from app.batches.repository import get_batch
@@ -152,13 +153,14 @@ class _Index:
         self._strays.add(request.line, request.stray_settings)
         self._total += 1
         if len(self._rows) == PAGE_ROWS:
-            self._save_rows()
+            with self._step.write() as (session, _):
+                self._save_rows(session)
 
     def start_batch(self, extra_bytes: int) -> None:
-        self._save_rows()
         size = self._copy.finish()
         try:
             with self._step.write() as (session, batch):
+                self._save_rows(session)
                 session.add_all(
                     Lane(
                         batch_number=batch.number, number=n, model=model, unfinished=self._counts[n]
@@ -174,11 +176,9 @@ class _Index:
             raise
         log.info("%s has started, with %d requests", batch.id, batch.total)
 
-    def _save_rows(self) -> None:
-        if self._rows:
-            with self._step.write() as (session, _):
-                requests.add(session, self._rows)
-            self._rows = []
+    def _save_rows(self, session: Session) -> None:
+        requests.add(session, self._rows)
+        self._rows = []
 
     def _discard_earlier_attempt(self) -> None:
         more = True
