@@ -26,7 +26,8 @@ from tests.support.policy import As, ok
 from tests.support.stack import Stack
 
 KEY = "the-operator-key-of-these-tests"
-PAGES = ["README", "docs/cli", "docs/sdk", "docs/api", "docs/files", "docs/contract", "docs/access"]
+GUIDES = ["README", "docs/first-batch", "docs/tables", "docs/production"]
+PAGES = [*GUIDES, "docs/clients", "docs/files", "docs/contract", "docs/access"]
 # These install, start a service or need another program. Other tests run them, or only read them.
 SET_UP = re.compile(
     r"(make|pip|git|cd|python3?|vllm|docker|curl|open|source|\.) |\S*/|export SLACKWATER_OPERATOR"
@@ -133,7 +134,7 @@ def test_the_webhook_examples_receive_the_end_of_a_batch(reader):
                 reader.names |= {"body": body, "headers": dict(self.headers)}
                 received.set()
 
-    register, receive = (code for kind, code in blocks("docs/webhooks.md") if kind == "python")
+    register, receive = (code for kind, code in blocks("docs/api.md") if kind == "python")
     with http.server.HTTPServer(("127.0.0.1", 0), Receiver) as server:
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         assert "https://example.com" in register

@@ -61,4 +61,4 @@ def test_each_code_of_a_refusal_is_explained():
     sources = "".join(path.read_text() for path in (ROOT / "app").rglob("*.py"))
     raised = set(re.findall(r'\bcode="(\w+)"', sources))
     assert len(raised) > 30
-    assert raised - set(re.findall(r"`(\w+)`", prose("docs/errors.md"))) == set()
+    assert raised - set(re.findall(r"`(\w+)`", prose("docs/api.md"))) == set()
