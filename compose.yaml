@@ -1,4 +1,4 @@
-# Slackwater on PostgreSQL and Redis, in front of your own vLLM. See docs/deployment.md.
+# Slackwater on PostgreSQL and Redis, in front of your own vLLM. See docs/operations.md.
 #
 #   export SLACKWATER_BACKEND=http://host.docker.internal:8000
 #   export SLACKWATER_OPERATOR_KEY=$(openssl rand -hex 24) POSTGRES_PASSWORD=$(openssl rand -hex 24)

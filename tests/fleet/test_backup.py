@@ -1,4 +1,4 @@
-"""The steps of docs/upgrades.md, on a service that goes on working while they are taken."""
+"""The backup steps of docs/operations.md, on a service that goes on working meanwhile."""
 
 import shutil
 import sqlite3
