@@ -48,7 +48,7 @@ def test_the_migrations_give_the_schema_of_the_models(services):
 
 def test_two_processes_may_migrate_at_once(blank):
     # Each waits, with all imported, until both are told to go.
-    code = "from app import db, schema; d = db.Database(input()); print(); input()\n"
+    code = "from app.infra import db, schema; d = db.Database(input()); print(); input()\n"
     code += "schema.migrate(d)"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     command = [sys.executable, "-uc", code]

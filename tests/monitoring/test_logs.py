@@ -88,8 +88,8 @@ def test_a_callers_text_can_neither_forge_a_line_nor_drive_the_terminal(written)
 def test_an_error_that_nobody_catches_goes_through_the_log_too(start):
     script = f"""
 import logging, threading
-from app.monitoring import logs
-from workers.commands.supervisor import Child, Part
+from app.infra import logs
+from workers.runtime.supervisor import Child, Part
 logs.start(logging.INFO, as_json=True)
 fail = lambda: float({PROMPT!r})
 {start}
