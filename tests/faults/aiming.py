@@ -96,7 +96,7 @@ def step(run, random, status):
         with run.service.connected() as ask:
             # Their workers may be dead or frozen already.
             old = set(ask(look) or ())
-            run.users.submit_bulk(expires=status == "finalizing")
+            run.users.submit_bulk(status)
             deadline = time.monotonic() + _BULK_EVERY_SECONDS
             while time.monotonic() < deadline:
                 time.sleep(random.uniform(0.005, 0.03))

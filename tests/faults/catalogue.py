@@ -221,7 +221,7 @@ def fill_volume(run, random):
     try:
         volume.fill()
         # Small writes can still find room in pages that files already have.
-        run.users.submit_bulk(expires=False)
+        run.users.submit_bulk("in_progress")
         yield
         while time.monotonic() < end:
             time.sleep(0.2)

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+from app.ledger.results import PAGE_ROWS
 from tests.faults.proxy import MARKUP
 
 MODEL, QUICK_MODEL = "test-model", "quick-model"
@@ -44,7 +45,7 @@ class Job:
 
     @property
     def is_bulk(self):
-        return len(self.bodies) == _BULK_LINES
+        return len(self.bodies) >= _BULK_LINES
 
     def lines(self):
         return [
@@ -69,10 +70,11 @@ def quick_job(number, random):
     return job
 
 
-def bulk_job(number, random, expires):
-    """Long enough to be caught while it is read or finalized. Few of its lines get to run."""
-    job = _job(number, random, CHAT, _BULK_LINES)
-    if expires:
+def bulk_job(number, random, status):
+    """Long enough to be caught in this status. Few of its lines get to run."""
+    # An ingest of more than a page writes twice, so that a fault can come between.
+    job = _job(number, random, CHAT, PAGE_ROWS + 1 if status == "validating" else _BULK_LINES)
+    if status == "finalizing":
         job.window = "2s"
     else:
         job.cancel_once_started = True

@@ -59,8 +59,8 @@ class Users:
         """How many bulk batches the service has yet to accept."""
         return sum(job.is_bulk and job.batch is None for job in self.jobs)
 
-    def submit_bulk(self, expires):
-        self._begin(self._see_through, self._new_job(bulk_job, expires))
+    def submit_bulk(self, status):
+        self._begin(self._see_through, self._new_job(bulk_job, status))
 
     def cancel(self, batch_id):
         """Returns the reply, which is a 409 if it came too late."""
