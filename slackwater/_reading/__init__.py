@@ -41,11 +41,7 @@ def read_values(
             on_progress(size)
             yield chunk
 
-    packed = reported(_chunks(stream), counts=False)
+    # obstore returns a buffer of its own, and not bytes.
+    packed = reported(iter(lambda: bytes(stream.read(CHUNK_BYTES)), b""), counts=False)
     with closing(unpacked(packed, limits.max_file_bytes, scratch)) as content:
         yield from Framer(utf8_text(reported(content, counts=True)), limits).rows()
-
-
-def _chunks(stream: Readable) -> Iterator[bytes]:
-    while chunk := stream.read(CHUNK_BYTES):
-        yield bytes(chunk)  # obstore returns a buffer of its own
