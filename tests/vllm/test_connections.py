@@ -86,6 +86,34 @@ async def test_cancelling_hangs_up():
         assert len(connections[0]) == 2
 
 
+async def test_a_reply_that_turns_into_nonsense_is_a_fault_though_the_server_stays():
+    async with talking_to(CHUNKED[:-5] + b"nonsense\r\n") as (client, _):
+        with pytest.raises(Failure) as raised:
+            await ask(client)
+    assert raised.value.kind is Kind.FAULT
+
+
+async def test_a_connection_that_the_server_closed_while_idle_is_not_used():
+    async with talking_to(SIZED, hang_up=True) as (client, connections):
+        assert await ask(client) == {"a": 1}
+        await asyncio.sleep(0.05)
+        assert await ask(client) == {"a": 1}
+        assert len(connections) == 2
+
+
+async def test_cancelling_does_not_send_the_rest_of_a_large_request():
+    size, accepted = 32 * 1024**2, asyncio.Queue()
+    server = await asyncio.start_server(lambda *ends: accepted.put_nowait(ends), "127.0.0.1", 0)
+    async with server, Client(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}") as client:
+        asking = asyncio.create_task(client.post("/v1/x", {"a": "x" * size}, None, "id"))
+        reader, writer = await accepted.get()
+        await reader.readuntil(b"xxx")
+        asking.cancel()
+        received = await reader.read()
+        writer.close()
+    assert len(received) < size / 2
+
+
 async def test_a_request_has_the_servers_prefix_and_key():
     async with talking_to(SIZED, key="secret", path="/team a") as (client, connections):
         await ask(client)
