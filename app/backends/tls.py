@@ -21,7 +21,7 @@ def certificates_in(text: str) -> str:
 
 
 def tls_context(backend: Backend) -> ssl.SSLContext:
-    """For aiohttp's `ssl` and urllib's `context`. It is shared, so that connections can be."""
+    """For aiohttp's `ssl`. It is shared, so that connections can be."""
     if not backend.url.startswith("https:"):
         return _UNUSED
     return _context(backend.ca, backend.server_name)

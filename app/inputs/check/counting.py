@@ -1,11 +1,11 @@
 """Counts tokens with a backend's tokenizer, which chat shares, and estimates the rest."""
 
-import http.client
+import asyncio
 import json
 import time
-import urllib.error
-import urllib.request
 from dataclasses import dataclass
+
+import aiohttp
 
 from app.backends.models import Backend
 from app.backends.repository import api_key
@@ -71,10 +71,7 @@ class TokenCounter:
         self._model = model
         self._budget = budget
         self._fit = _Fit()
-        self._opener = urllib.request.build_opener(
-            urllib.request.ProxyHandler({}),
-            urllib.request.HTTPSHandler(context=tls_context(backend)),
-        )
+        self._tls = tls_context(backend)
 
     def count(self, prompt: Prompt) -> Count:
         size = len(json.dumps(prompt.fields, ensure_ascii=False).encode())
@@ -91,24 +88,26 @@ class TokenCounter:
         if self._budget.for_any <= 0 and not (is_long and self._budget.for_long > 0):
             return None
         started = time.monotonic()
-        tokens = self._ask(prompt)
+        tokens = asyncio.run(self._ask(prompt))
         if self._budget.for_any > 0:
             self._budget.for_any -= time.monotonic() - started
         else:
             self._budget.for_long -= time.monotonic() - started
         return tokens
 
-    def _ask(self, prompt: Prompt) -> int | None:
-        body = json.dumps(prompt.fields | {"model": self._model}).encode()
-        request = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
-        if self._key:
-            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
+    async def _ask(self, prompt: Prompt) -> int | None:
+        body = prompt.fields | {"model": self._model}
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        timeout = aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS)
         try:
-            with self._opener.open(request, timeout=_TIMEOUT_SECONDS) as reply:
-                return int(json.load(reply)["count"])
-        except urllib.error.HTTPError as error:
-            with error:
-                self.is_available = error.code in (400, 422, 500)  # about this prompt alone
-        except (OSError, http.client.HTTPException, ValueError, LookupError, TypeError):
+            async with (
+                aiohttp.ClientSession(headers=headers, timeout=timeout) as session,
+                session.post(self._url, json=body, ssl=self._tls, allow_redirects=False) as reply,
+            ):
+                if reply.status == 200:
+                    return int(json.loads(await reply.read())["count"])
+                # These statuses are about this prompt alone.
+                self.is_available = reply.status in (400, 422, 500)
+        except (aiohttp.ClientError, OSError, ValueError, LookupError, TypeError):
             self.is_available = False
         return None
