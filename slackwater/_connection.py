@@ -4,12 +4,13 @@ import functools
 import logging
 import math
 import os
-import random
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 from urllib.parse import urlsplit
+
+import tenacity
 
 from slackwater._errors import SlackwaterError
 from slackwater._threads import sleep
@@ -92,36 +93,45 @@ class Connection:
         """Repeat `request` until the service answers or refuses it."""
         import openai
 
-        failing_since = None
-        failures = server_errors = 0
-        while True:
-            sleep(0)
-            try:
-                reply = request(self._openai)
-            except (openai.APIConnectionError, openai.APIStatusError) as error:
-                status = getattr(error, "status_code", None)
-                failing_since = failing_since or time.monotonic()
-                failures += 1
-                server_errors += status == 500
-                patience = PATIENCE_SECONDS if self._has_answered else FIRST_CONTACT_SECONDS
-                if (
-                    (status is not None and status not in PASSING_STATUSES)
-                    or server_errors == TRIES_AFTER_500
-                    or time.monotonic() - failing_since > patience
-                ):
-                    raise SlackwaterError(self._explain(error, status), status) from error
-                if time.monotonic() >= deadline:
-                    raise TimeoutError(self._explain(error, status)) from error
-                if failures == 3 and self._has_answered:
-                    log.warning("Slackwater at %s is not answering; waiting for it.", self.url)
-                pause = min(0.1 * 2 ** min(failures, 8), LONGEST_PAUSE_SECONDS)
-                sleep(pause * random.uniform(0.5, 1.0))
-            else:
-                self._has_answered = True
-                return reply
+        errors = (openai.APIConnectionError, openai.APIStatusError)
+        failures: list[tuple[float, int | None]] = []
 
-    def _explain(self, error: "APIError", status: int | None) -> str:
-        if status is None:
+        def is_passing(error: BaseException) -> bool:
+            status = getattr(error, "status_code", None)
+            failures.append((time.monotonic(), status))
+            patience = PATIENCE_SECONDS if self._has_answered else FIRST_CONTACT_SECONDS
+            return (
+                isinstance(error, errors)
+                and (status is None or status in PASSING_STATUSES)
+                and sum(one == 500 for _, one in failures) < TRIES_AFTER_500
+                and time.monotonic() - failures[0][0] <= patience
+            )
+
+        def warn(state: tenacity.RetryCallState) -> None:
+            if state.attempt_number == 3 and self._has_answered:
+                log.warning("Slackwater at %s is not answering; waiting for it.", self.url)
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(is_passing),
+            stop=lambda _: time.monotonic() >= deadline,
+            wait=tenacity.wait_random_exponential(0.2, max=LONGEST_PAUSE_SECONDS, min=0.1),
+            # This sleep raises once an asyncio caller has cancelled.
+            sleep=sleep,
+            before=lambda _: sleep(0),
+            before_sleep=warn,
+        )
+        try:
+            reply = retrying(request, self._openai)
+        except tenacity.RetryError as late:
+            last = cast("APIError", late.last_attempt.exception())
+            raise TimeoutError(self._explain(last)) from last
+        except errors as error:
+            raise SlackwaterError(self._explain(error), failures[-1][1]) from error
+        self._has_answered = True
+        return reply
+
+    def _explain(self, error: "APIError") -> str:
+        if (status := getattr(error, "status_code", None)) is None:
             return (
                 f"Cannot reach Slackwater at {self.url} ({error.__cause__ or error}). "
                 "Start it with `slackwater serve --backend URL`, or set SLACKWATER_URL."
