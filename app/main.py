@@ -29,12 +29,34 @@ from app.settings import Settings
 from app.webhooks import endpoints as webhooks
 
 _MAX_HEAD_BYTES = 1024**2
+_WORKED_EXAMPLE = """\
+To run a batch, write one request on each line of `requests.jsonl`:
+
+```json
+{"custom_id": "a", "body": {"model": "my-model", "messages": [{"role": "user", "content": "Hi"}]}}
+```
+
+Upload the file, and create a batch with the `id` in the reply. Ask for the batch until its `status`
+is `completed`, and then download its `output_file_id`:
+
+```sh
+URL=http://127.0.0.1:8080
+curl $URL/v1/files -F purpose=batch -F file=@requests.jsonl
+curl $URL/v1/batches -H 'Content-Type: application/json' -d '{"input_file_id": "file-..."}'
+curl $URL/v1/batches/batch_...
+curl $URL/v1/files/file-.../content
+```
+
+Once the service has keys, add `-H "Authorization: Bearer $KEY"`. This reference is also at
+[openapi.json](openapi.json).
+"""
 
 
 def create_app(services: Services) -> FastAPI:
     app = FastAPI(
         title="Slackwater",
         summary="OpenAI's Files and Batches API, run in the slack of a vLLM server.",
+        description=_WORKED_EXAMPLE,
         version=version("slackwater"),
         # FastAPI's own pages load their scripts from a CDN. The dashboard serves `/docs`.
         docs_url=None,
@@ -46,6 +68,7 @@ def create_app(services: Services) -> FastAPI:
     for_operators = (backends, suspects, contract, history, keys, audit, monitoring)
     for subject in (*for_users, *for_operators, dashboard, assets):
         app.include_router(subject.router)
+    app.mount("/dashboard/static", assets.static)
     protect(app, services)
     shape_replies(app)
     return app

@@ -31,6 +31,10 @@ class CreateOptions(_Ours):
 
 
 class CreateBatch(BaseModel):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"input_file_id": "file-...", "completion_window": "24h"}]}
+    )
+
     input_file_id: Name
     endpoint: Name | None = Field(default=None, description="If absent, that of the first request.")
     completion_window: _Window = "24h"

@@ -261,8 +261,12 @@ def test_with_10000_batches_and_a_week_pages_are_small_and_fit_a_dark_phone(page
     page.get_by_role("link", name="Older").click()
     expect(page.locator("tbody a").first).to_have_text("job-9974")
     page.goto("/docs")
-    page.locator("summary", has_text="/slackwater/v1/report").click()
-    expect(page.locator("details[open]")).to_contain_text("total.wasted_tokens")
+    page.locator(".opblock-summary-path", has_text="/slackwater/v1/report").click()
+    expect(page.locator(".opblock.is-open")).to_contain_text("wasted_tokens")
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    button(page, "Try it out").click()
+    button(page, "Execute").click()
+    expect(page.locator(".live-responses-table tbody .response-col_status")).to_have_text("200")
 
     expect(page.locator("html")).to_have_css("color-scheme", "dark")
     button(page, "Switch to the light theme").click()

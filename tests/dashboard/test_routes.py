@@ -8,6 +8,7 @@ import pytest
 from app.dashboard import assets
 from app.dashboard.endpoints import router
 from bench.dashboard_scale import WEEK, add_batches, add_history
+from tests.support.batch_files import read
 from tests.support.history import chat, record
 from tests.support.policy import As, chat_line, ok
 
@@ -30,6 +31,18 @@ def test_the_page_and_all_that_it_names_are_served_from_here_under_a_strict_poli
     again = http.get(library.url, headers={"If-None-Match": library.headers["etag"]})
     assert again.status_code == 304
     assert http.get("/dashboard/static/..%2Fassets.py").status_code == 404
+
+
+def test_the_worked_example_of_the_reference_is_accepted(http):
+    api = ok(http.get("/openapi.json"))
+    line = re.search(r"```json\n(.*)", api["info"]["description"])[1]
+    requests, problems = read(line.encode(), endpoint=None)
+    assert (len(requests), problems) == (1, [])
+    file_id = ok(As(http).upload([chat_line(0)]))["id"]
+    [body] = api["components"]["schemas"]["CreateBatch"]["examples"]
+    ok(http.post("/v1/batches", json=body | {"input_file_id": file_id}))
+    for name in ("swagger-ui-bundle.js", "swagger-ui.css"):
+        assert http.get(f"/dashboard/static/{name}").headers["content-encoding"] == "gzip"
 
 
 def test_no_script_turns_text_into_markup():

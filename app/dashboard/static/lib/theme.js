@@ -14,6 +14,8 @@ export function switchTheme() {
 
 function apply() {
   document.documentElement.dataset.theme = theme();
+  // Swagger UI's stylesheet goes by this class.
+  document.documentElement.classList.toggle("dark-mode", theme() === "dark");
   window.dispatchEvent(new Event("themechange"));
 }
 
