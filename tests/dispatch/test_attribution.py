@@ -24,7 +24,7 @@ def test_a_line_that_alone_keeps_failing_ends_with_its_reply_whatever_the_status
     rig.engine.intercept = lambda seen: (
         error(refusals[said(seen)], "not this one") if said(seen) in refusals else None
     )
-    lines = rig.run(chats(len(TRIES) + 2))
+    lines = rig.run_skipping_backoffs(chats(len(TRIES) + 2))
     assert statuses(lines) == [*TRIES, 200, 200]
     assert {line["response"]["body"]["error"]["message"] for line in lines[:-2]} == {"not this one"}
     tries = Counter(map(said, rig.sent))
@@ -59,9 +59,9 @@ def test_when_everything_fails_no_line_is_spent_and_the_backend_is_quoted(rig, s
     rig.start()
     rig.until(lambda: f"(HTTP {status}: Broken for a)" in rig.status.get("message", ""))
     assert rig.status["reason"] == reason
-    rig.until(lambda: len(rig.sent) > 3)
+    rig.until(lambda: len(rig.sent) > 3, skip_s=1)
     rig.engine.intercept = None
-    rig.assert_answered(rig.finish(batch_id), bodies)
+    rig.assert_answered(rig.finish(batch_id, skip_s=1), bodies)
     assert max(rig.attempts(batch_id)) <= 1, "only a failure just before the recovery may count"
 
 
@@ -100,14 +100,14 @@ def test_a_rate_limit_that_lets_lines_through_later_is_a_wait(rig):
     rig.engine.intercept = limit
     bodies = chats(2)
     batch_id = rig.seed(bodies)
-    rig.start(backoff=0.004)
-    rig.assert_answered(rig.finish(batch_id), bodies)
+    rig.start()
+    rig.assert_answered(rig.finish(batch_id, skip_s=0.5), bodies)
 
 
 def test_a_proxys_idle_timeout_is_named(rig):
     page = lambda: web.Response(status=504, text="<html>Gateway Time-out</html>")  # noqa: E731
     rig.engine.intercept = lambda seen: page() if is_line(seen) else None
-    [line] = rig.run(chats(1))
+    [line] = rig.run_skipping_backoffs(chats(1))
     assert "idle timeout" in line["response"]["body"]["error"]["message"]
 
 
@@ -126,7 +126,7 @@ def test_a_probe_that_is_not_answered_holds_up_no_other_model(rig):
     rig.engine.alias = "other"
     rig.engine.stalls = lambda seen: seen.body["model"] == "other"
     stuck, sound = rig.seed(chats(1, model="other")), rig.seed(chats(3))
-    rig.start(hang=600)
+    rig.start()
     rig.until(lambda: rig.batch(sound).completed == 3)
     rig.engine.stalls = None
     assert statuses(rig.finish(stuck)) == [200]

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 from aiohttp import web
 
+from app.backends.pacing import Reason
 from app.fleet.registry import register
 from app.ledger import leases, ledger
 from app.ledger.models import State
@@ -14,7 +15,7 @@ from tests.support.dispatching import Rig, chats, is_line, said
 from tests.support.engine import SimEngine, error
 from tests.support.stack import wait_until
 from workers.dispatch import outbox
-from workers.dispatch.idle import watch_idle_backends
+from workers.dispatch.idle import monitor_idle_backends
 
 ONE_AT_A_TIME = "classes: {batch: {priority: 10, limits: {open_requests: 1}}}"
 
@@ -34,7 +35,7 @@ def failing(times, reply):
 
 def test_a_passing_fault_is_retried_and_a_lasting_one_fails_only_its_line(rig):
     rig.engine.intercept = failing({"line 1": 2, "line 3": 99}, lambda: error(500, "boom"))
-    lines = rig.run(chats(6))
+    lines = rig.run_skipping_backoffs(chats(6))
     assert [line["response"]["status_code"] for line in lines] == [200, 200, 200, 500, 200, 200]
     assert lines[3]["response"]["body"]["error"]["message"] == "boom"
     tries = Counter(map(said, rig.sent))
@@ -46,7 +47,7 @@ def test_a_proxys_200_is_retried_and_never_reported_as_a_success(rig):
     rig.engine.tokenize = False
     maintenance = lambda: web.json_response({"message": "maintenance"})  # noqa: E731
     rig.engine.intercept = failing({"line 0": 1, "line 1": 99}, maintenance)
-    passing, lasting = rig.run(chats(2))
+    passing, lasting = rig.run_skipping_backoffs(chats(2))
     assert passing["response"]["body"]["choices"]
     assert lasting["response"] is None and "not with an answer" in lasting["error"]["message"]
 
@@ -65,17 +66,24 @@ def test_a_line_that_is_turned_away_blocks_nobody(rig, status):
     rig.apply(ONE_AT_A_TIME)
     rig.engine.intercept = failing({"line 0": 99}, lambda: error(status, "no"))
     batch_id = rig.seed(chats(4))
-    rig.start(backoff=60)
+    rig.start(first_backoff_s=60)
     rig.until(lambda: rig.batch(batch_id).completed == 3)
     assert [said(seen) for seen in rig.sent] == [f"line {n}" for n in range(4)]
 
 
 def test_retry_after_is_obeyed(rig):
-    slow_down = lambda: error(429, "no", headers={"Retry-After": "1"})  # noqa: E731
-    rig.engine.intercept = failing({"line 0": 1}, slow_down)
-    rig.run(chats(1))
-    first, second = rig.sent
-    assert second.at - first.at >= 1
+    slow_down = lambda: error(429, "no", headers={"Retry-After": "100"})  # noqa: E731
+    refuse_once, sent_at = failing({"line 0": 1}, slow_down), []
+
+    def intercept(seen):
+        if is_line(seen):
+            sent_at.append(rig.clock.now())
+        return refuse_once(seen)
+
+    rig.engine.intercept = intercept
+    rig.run_skipping_backoffs(chats(1))
+    first, second = sent_at
+    assert second - first >= 100
 
 
 @pytest.mark.parametrize("fault", ["cut_streams", "abort_streams"])
@@ -103,6 +111,7 @@ def test_a_restart_costs_an_attempt_only_to_what_was_open(services):
         rig.until(lambda: rig.status["reason"] == "backend_down")
         assert not rig.status["reachable"]
         rig.until(lambda: {row.state for row in rig.rows(batch_id)} == {State.PENDING})
+        engine.slowness = 0
         engine.start()
         rig.assert_answered(rig.finish(batch_id), bodies)
         assert rig.attempts(batch_id) == [1, 0, 0, 0, 0, 0]
@@ -141,7 +150,7 @@ def test_a_model_that_goes_away_in_a_rollout_is_waited_for(rig):
     bodies = chats(6)
     batch_id = rig.seed(bodies)
     rig.start()
-    rig.turn.result(60)
+    rig.running.result(60)
     assert rig.batch(batch_id).failed == 0 and rig.batch(batch_id).unfinished
     rig.engine.model = "test-model"
     rig.start()
@@ -159,8 +168,9 @@ def test_an_engine_that_hangs_is_waited_for(rig, from_the_start):
     rig.engine.hang, rig.engine.intercept = from_the_start, None if from_the_start else hang
     bodies = chats(3)
     batch_id = rig.seed(bodies)
-    rig.start(hang=0.3, blind_hang=0.3)
-    rig.until(lambda: rig.status["reason"] == "backend_hung")
+    rig.start(hang_s=30, hang_without_metrics_s=30)
+    rig.until(lambda: rig.engine.hang and rig.engine.open)
+    rig.until(lambda: rig.status["reason"] == "backend_hung", skip_s=10)
     rig.engine.hang = False
     rig.assert_answered(rig.finish(batch_id), bodies)
     assert not any(rig.attempts(batch_id))
@@ -169,8 +179,8 @@ def test_an_engine_that_hangs_is_waited_for(rig, from_the_start):
 def test_a_request_that_alone_stays_silent_ends_as_a_timeout(rig):
     rig.engine.stalls = is_line
     batch_id = rig.seed([{"model": "test-model", "input": "a"}], endpoint="/v1/embeddings")
-    rig.start(silent_reply=0.05)
-    [line] = rig.finish(batch_id)
+    rig.start()
+    [line] = rig.finish(batch_id, skip_s=3600)
     assert (line["response"], line["error"]["code"]) == (None, "request_timeout")
 
 
@@ -237,8 +247,10 @@ def test_nothing_more_is_started_while_results_pile_up(rig, monkeypatch):
     batch_id = rig.seed(chats(8, max_tokens=1))
     rig.start()
     rig.until(lambda: len(rig.sent) >= 2 and not rig.open)
-    seen_at = rig.backend.status_at
-    rig.until(lambda: rig.backend.status_at > seen_at + 0.3)
+    # The dispatcher says that the governor has room, and that it has nothing to offer.
+    saved_at = rig.backend.status_at
+    rig.until(lambda: rig.backend.status_at > saved_at)
+    rig.until(lambda: rig.status["reason"] == Reason.SUPPLYING.value)
     # One is in the commit, and one waits for the next.
     assert len(rig.sent) == 2
     saving.set()
@@ -252,14 +264,15 @@ def test_without_its_lease_a_dispatcher_closes_its_requests(services, monkeypatc
 
     with SimEngine(H100) as engine, Rig(services, engine) as rig:
         batch_id = rig.seed(chats(3, max_tokens=8000, ignore_eos=True))
-        rig.start(lease=4)
+        rig.start(lease_s=15)
         rig.until(lambda: rig.open)
         if how == "revoked":
             with services.db.write() as session:
                 leases.revoke(session, session.merge(rig.backend))
         else:
             monkeypatch.setattr(leases, "renew", refuse)
-        rig.turn.result(60)
+            rig.until(rig.running.done, skip_s=1)
+        rig.running.result(60)
         wait_until(lambda: not engine.open)
         assert rig.lines(batch_id) == []
 
@@ -268,23 +281,24 @@ def test_a_second_dispatcher_leaves_a_held_backend_alone(rig):
     rig.seed(chats(1))
     assert leases.acquire(rig.services.db, "main")
     rig.start()
-    rig.turn.result(60)
+    rig.running.result(60)
     assert rig.engine.requests == []
 
 
 def test_idle_backends_are_listed_and_their_outages_seen(rig):
     stopping = threading.Event()
-    watcher = threading.Thread(target=watch_idle_backends, args=(rig.services, stopping.is_set))
-    watcher.start()
+    arguments = rig.services, stopping.is_set, rig.clock
+    monitor = threading.Thread(target=monitor_idle_backends, args=arguments)
+    monitor.start()
     try:
         wait_until(lambda: "test-model" in (rig.backend.models or {}))
         rig.engine.stop()
-        wait_until(lambda: rig.status["reason"] == "backend_down")
+        rig.until(lambda: rig.status["reason"] == "backend_down", skip_s=1)
         assert "test-model" in rig.backend.models
         with SimEngine(model="newer") as moved:
             register(rig.services.db, f"main={moved.url}")
-            wait_until(lambda: list(rig.backend.models or {}) == ["newer"])
+            rig.until(lambda: list(rig.backend.models or {}) == ["newer"], skip_s=1)
             assert moved.requests == []
     finally:
         stopping.set()
-        watcher.join()
+        rig.until(lambda: not monitor.is_alive(), skip_s=1)

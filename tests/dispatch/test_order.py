@@ -50,19 +50,19 @@ class World:
         self.tokens = Counter()
 
     def supply(self):
-        """What bookkeeping and preparation do."""
+        """This stands in for `LedgerSync` and `Preparer`."""
         batches = [
             OpenBatch(job.id, n, job.tenant, job.queue_class, "", {0: "m"}, job.lines - job.done)
             for n, job in enumerate(self.jobs.values())
             if job.done < job.lines
         ]
         self.backlog.update(self.now, batches)
-        while wanted := self.backlog.wanted(self.now, 3):
+        while wanted := self.backlog.to_claim(self.now, 3):
             for queue, count in wanted.items():
-                self.backlog.add(self.now, queue, self.job(queue).claim(self.now, count))
-        while tickets := self.backlog.unprepared(self.now, 4):
-            for ticket in tickets:
-                ticket.call = SimpleNamespace(work=Work(self.job(ticket.queue).prompt))
+                queue.add(self.now, self.job(queue).claim(self.now, count))
+        while requests := self.backlog.to_prepare(self.now, 4):
+            for request in requests:
+                request.call = SimpleNamespace(work=Work(self.job(request.queue).prompt))
 
     def job(self, queue):
         return self.jobs[queue.batch.id]
@@ -71,43 +71,42 @@ class World:
         # A prepared request's cost can change the order, and so what is wanted.
         self.supply()
         self.supply()
-        ticket = next(islice(self.backlog.ready(self.now), skip, None), None)
-        if ticket:
-            self.backlog.send(self.now, ticket)
-            self.open.append(ticket)
-        return ticket
+        request = next(islice(self.backlog.ready(self.now), skip, None), None)
+        if request:
+            self.backlog.charge(self.now, request)
+            self.open.append(request)
+        return request
 
-    def finish(self, ticket):
-        job = self.job(ticket.queue)
-        self.open.remove(ticket)
-        self.backlog.settle(self.now, ticket, job.prompt, job.output)
-        ticket.queue.remove(ticket)
+    def finish(self, request):
+        job = self.job(request.queue)
+        self.open.remove(request)
+        self.backlog.settle(self.now, request, job.prompt, job.output)
+        request.queue.remove(request)
         job.done += 1
         self.tokens[job.id] += job.prompt + job.output
 
-    def pause(self, ticket, delay=0.0):
-        self.open.remove(ticket)
-        ticket.not_before = self.now + delay
-        ticket.queue.put(ticket)
+    def pause(self, request, delay=0.0):
+        self.open.remove(request)
+        request.queue.delay(request, self.now + delay)
 
-    def retry(self, ticket, delay):
-        self.open.remove(ticket)
-        ticket.queue.remove(ticket)
-        self.job(ticket.queue).returned[ticket.claim.position] = self.now + delay
-        ticket.queue.retries_due.append(self.now + delay)
+    def retry(self, request, delay):
+        self.open.remove(request)
+        request.queue.remove(request)
+        self.job(request.queue).returned[request.claim.position] = self.now + delay
+        request.queue.retries_due_at.append(self.now + delay)
 
     def crash(self):
         for queue in self.backlog.queues.values():
-            for ticket in (*queue.open, *queue.waiting):
-                self.job(queue).returned[ticket.claim.position] = 0.0
+            for request in (*queue.open, *queue.waiting):
+                self.job(queue).returned[request.claim.position] = 0.0
         self.backlog, self.open = Backlog(self.backlog.contract), []
 
-    def serve(self, requests, at_once=4):
+    def serve(self, count, at_once=4):
         """The batch of each request that was started."""
         served = []
-        while len(served) < requests:
-            if len(self.open) < at_once and (ticket := self.start()):
-                served.append(ticket.claim.batch_id)
+        while len(served) < count:
+            if len(self.open) < at_once and (request := self.start()):
+                served.append(request.claim.batch_id)
             elif self.open:
                 self.finish(self.open[0])
             else:
@@ -134,21 +133,21 @@ def test_the_earliest_eligible_request_is_always_next_whatever_happened_to_it(sc
     # The oracle: when each request that is neither open nor done becomes eligible.
     idle = {(job.id, at): 0.0 for job in world.jobs.values() for at in range(job.lines)}
 
-    def key(ticket):
-        return ticket.claim.batch_id, ticket.claim.position
+    def key(request):
+        return request.claim.batch_id, request.claim.position
 
     def start(skip):
-        eligible = sorted(request for request, due in idle.items() if due <= world.now)
-        ticket = world.start(skip)
-        if ticket is None:
+        eligible = sorted(one for one, due in idle.items() if due <= world.now)
+        request = world.start(skip)
+        if request is None:
             assert skip or not eligible, "a request that could start was blocked"
             return
-        ahead = [one for one in eligible if one[0] == key(ticket)[0]].index(key(ticket))
+        ahead = [one for one in eligible if one[0] == key(request)[0]].index(key(request))
         assert ahead <= skip
-        del idle[key(ticket)]
+        del idle[key(request)]
 
     for move, number in script:
-        ticket = world.open[number % len(world.open)] if world.open else None
+        request = world.open[number % len(world.open)] if world.open else None
         if move in ("start", "skip"):
             start(number if move == "skip" else 0)
         elif move == "wait":
@@ -158,12 +157,12 @@ def test_the_earliest_eligible_request_is_always_next_whatever_happened_to_it(sc
             world.now += 10
             idle |= dict.fromkeys(map(key, world.open), 0.0)
             world.crash()
-        elif ticket and move == "finish":
-            world.finish(ticket)
-        elif ticket:
+        elif request and move == "finish":
+            world.finish(request)
+        elif request:
             delay = 0 if move == "pause" else number
-            (world.retry if move == "retry" else world.pause)(ticket, delay)
-            idle[key(ticket)] = world.now + delay
+            (world.retry if move == "retry" else world.pause)(request, delay)
+            idle[key(request)] = world.now + delay
     world.now += 10
     while idle:
         start(0)
@@ -213,19 +212,19 @@ def test_urgency_goes_first_and_each_class_keeps_its_minimum_share():
 
 def test_work_that_runs_on_its_share_is_not_taken_over():
     world = World(Job("batch"), Job("background", queue_class="background"))
-    while (ticket := world.start()).claim.batch_id == "batch":
-        assert ticket.call.work.precedence >= 8
-        world.finish(ticket)
-    assert ticket.call.work.precedence == 8
-    world.pause(ticket)
-    assert world.start() is ticket
+    while (request := world.start()).claim.batch_id == "batch":
+        assert request.call.work.precedence >= 8
+        world.finish(request)
+    assert request.call.work.precedence == 8
+    world.pause(request)
+    assert world.start() is request
 
 
 def test_work_that_was_taken_over_waits_for_the_more_urgent():
     world = World(Job("background", queue_class="background"))
-    ticket = world.start()
+    request = world.start()
     world.jobs["batch"] = Job("batch")
-    world.pause(ticket)
+    world.pause(request)
     assert world.serve(5) == ["batch"] * 5
 
 

@@ -14,7 +14,7 @@ from app.ledger.lifecycle import Status
 from app.ledger.models import State
 from bench.engine import H100
 from tests.support.calls import chat
-from tests.support.dispatching import Rig, chats, said
+from tests.support.dispatching import BRISK, NEVER_S, Rig, chats, said
 from tests.support.engine import SimEngine
 from tests.support.stack import wait_until
 from workers.engines.vllm.client import Client
@@ -108,7 +108,7 @@ def test_a_batch_that_stops_has_its_requests_closed_and_keeps_what_finished(time
     timed.start()
     timed.until(lambda: timed.batch(batch_id).completed == 2 and timed.open)
     timed.change(batch_id, **change)
-    timed.turn.result(60)
+    timed.running.result(60)
     wait_until(lambda: not timed.engine.open)
     assert len(timed.lines(batch_id)) == 2
     assert {(row.state, row.attempts) for row in timed.rows(batch_id)[2:]} == {(State.PENDING, 0)}
@@ -130,8 +130,9 @@ def test_a_new_contract_reaches_requests_that_are_already_claimed(timed):
     timed.start()
     timed.until(lambda: timed.status["batch_reasons"].get(batch_id, [0])[0] == "class_ceiling")
     assert len(timed.sent) == 1
-    timed.apply("classes: {batch: {priority: 12, limits: {max_tokens: 5, timeout_seconds: 3}}}")
-    timed_out, *refused, _, _ = timed.finish(batch_id)
+    timed.apply("classes: {batch: {priority: 12, limits: {max_tokens: 5, timeout_seconds: 60}}}")
+    timed.until(lambda: timed.batch(batch_id).completed == 2)
+    timed_out, *refused, _, _ = timed.finish(batch_id, skip_s=30)
     assert timed_out["error"]["code"] == "request_timeout"
     assert [line["response"]["status_code"] for line in refused] == [400, 400]
     assert {seen.priority for seen in timed.sent if "short" in str(said(seen))} == {12}
@@ -178,9 +179,8 @@ def test_a_chat_that_the_gateway_announces_pauses_work_which_ends_whole(services
             with Redis.from_url(url) as redis:
                 rig.until(lambda: redis.pubsub_numsub(channel("main"))[0][1])
             rig.until(lambda: is_under_way(rig, 3))
-            asyncio.run(announce_chats_until(url, lambda: len(rig.open) < 3))
-            engine.slowness = 0
-            rig.assert_answered(rig.finish(batch_id), bodies)
+            lines = asyncio.run(finish_after_chats(url, rig, batch_id))
+            rig.assert_answered(lines, bodies)
         finally:
             server.terminate()
     batch = rig.batch(batch_id)
@@ -189,27 +189,30 @@ def test_a_chat_that_the_gateway_announces_pauses_work_which_ends_whole(services
     assert batch.wasted_tokens or resume
 
 
-async def announce_chats_until(url, condition):
+async def finish_after_chats(url, rig, batch_id):
+    """Announce chats until a request has been paused, and then let the batch finish."""
     publisher = Publisher(url)
     sending = asyncio.create_task(publisher.run())
     for chat_id in "abcde":
         publisher.publish("main", ChatArrived(chat_id, 50))
-    await asyncio.to_thread(wait_until, condition)
+    await asyncio.to_thread(wait_until, lambda: len(rig.open) < 3)
     for chat_id in "abcde":
         publisher.publish("main", ChatEnded(chat_id, 0, None))
-    await asyncio.sleep(0.1)
+    rig.engine.slowness = 0
+    lines = await asyncio.to_thread(rig.finish, batch_id, skip_s=0.5)
     sending.cancel()
+    return lines
 
 
 def test_the_end_of_a_batch_flows_to_the_backend_that_has_run_out(timed, services):
     timed.apply("classes: {batch: {priority: 10, limits: {open_requests: 1}}}")
     batch_id = timed.seed(chats(1, **ENDLESS) + chats(7))
-    timed.start(share=0.1, recheck=1.0)
+    timed.start(rebalance_after_s=0, outage_check_interval_s=NEVER_S)
     timed.until(lambda: timed.open)
     assert {row.state for row in timed.rows(batch_id)} == {State.CLAIMED}
     with SimEngine() as engine, Rig(services, engine, "other") as other:
         other.start()
-        timed.until(lambda: timed.batch(batch_id).completed == 7)
+        other.until(lambda: timed.batch(batch_id).completed == 7, skip_s=0.5)
     assert len(timed.sent) == len(timed.open) == 1
 
 
@@ -237,8 +240,9 @@ def test_short_prompts_go_untokenized_only_while_there_is_no_chat(timed, monkeyp
 def test_claims_that_cannot_start_here_go_to_another_backend(timed, services):
     batch_id = timed.seed(chats(6))
     timed.engine.hang = True
-    timed.start(hoard=0.2, recheck=1.0)
+    timed.start(outage_check_interval_s=NEVER_S)
     timed.until(lambda: {row.state for row in timed.rows(batch_id)} == {State.CLAIMED})
+    timed.advance(BRISK.stall_s + 1)
     with SimEngine() as engine, Rig(services, engine, "other") as other:
         other.start()
         lines = other.finish(batch_id)

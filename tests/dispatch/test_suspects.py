@@ -67,7 +67,7 @@ def test_one_such_line_harms_one_of_four_replicas(services, http, caplog, death)
         batch_id = rigs[0].seed(bodies)
         for rig in rigs:
             rig.engine.intercept = poison(rig)
-            rig.start(inquest=5, linger=600)
+            rig.start(crash_window_s=5, idle_exit_s=600)
         wait_until(is_held)
         harmed = crashes[0]
         assert crashes == [harmed, harmed]
@@ -92,7 +92,7 @@ def test_an_ordinary_restart_holds_nothing(services):
     with SimEngine(H100, slowness=10) as engine, Rig(services, engine) as rig:
         bodies = chats(AT_ONCE + 2, max_tokens=1000, ignore_eos=True)
         batch_id = rig.seed(bodies)
-        rig.start(inquest=5)
+        rig.start(crash_window_s=5)
         rig.until(lambda: len(rig.open) == AT_ONCE + 2)
         engine.stop()
         rig.until(lambda: rig.batch(batch_id).suspects == AT_ONCE + 2)
@@ -122,8 +122,8 @@ def test_a_restart_too_quick_for_any_check_is_still_a_crash(rig):
 
     rig.engine.intercept = restart_unseen
     batch_id = rig.seed(chats(1))
-    rig.start(inquest=60)
-    rig.turn.result(60)
+    rig.start(crash_window_s=60)
+    rig.running.result(60)
     assert rig.batch(batch_id).held_at and len(rig.sent) == 2
 
 

@@ -153,7 +153,7 @@ def hang_engine(run, random):
         engine.hang = True
         try:
             yield engine.name
-            time.sleep(random.choice([5, Timing().hang + 5]))
+            time.sleep(random.choice([5, Timing().hang_s + 5]))
         finally:
             engine.hang = False
 

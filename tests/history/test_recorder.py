@@ -10,7 +10,7 @@ from app.history import store
 from app.history.percentiles import EDGES
 from app.history.report import impact_report
 from app.ledger import leases
-from workers.dispatch.recorder import Output, Recorder
+from workers.dispatch.recorder import Recorder, Totals
 from workers.governor import Governor
 from workers.governor.signals import Latency
 
@@ -19,7 +19,7 @@ class Scripted:
     """A governor that reports what the test says, and the recorder that reads it."""
 
     def __init__(self, db):
-        self.db, self.now, self.policy, self.output = db, 0.0, Policy(), Output()
+        self.db, self.now, self.policy, self.output = db, 0.0, Policy(), Totals()
         self.ttft = self.tpot = Latency()
         self._status = Governor(self.policy).status()
         backend = registry.register(db, "a=http://a.invalid")

@@ -85,7 +85,7 @@ def test_time_held_in_the_engine_is_no_hang_and_no_timeout(services):
         batch_id = rig.seed(bodies)
         engine.answer(CHAT, chat("hello", max_tokens=8, ignore_eos=True))
         with chatting(engine):
-            rig.start(hang=2, silent_reply=1.5)
+            rig.start(hang_s=2, reply_timeout_s=1.5)
             rig.until(lambda: rig.open and rig.status["reason"] == "chat_over_bound")
         # For longer than each of those deadlines, the engine steps and computes nothing.
         core = engine.live.core

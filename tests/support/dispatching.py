@@ -1,8 +1,11 @@
 """The real dispatcher on a thread, between a real ledger and the simulated engine."""
 
+import asyncio
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
 from sqlalchemy import select, update
@@ -16,17 +19,66 @@ from app.contract.live import live_contract
 from app.contract.policy import Policy
 from app.contract.schemas import ApplyRequest
 from app.fleet.registry import register
-from app.ledger.models import Batch, Request, segment_key
+from app.ledger.models import Batch, Request, State, segment_key
 from tests.support.calls import chat
 from tests.support.ledger import seed_batch
 from tests.support.stack import wait_until
+from workers.dispatch.clock import Clock
 from workers.dispatch.dispatcher import dispatch
 from workers.dispatch.timing import Timing
 from workers.governor import Governor
 
+NEVER_S = 10**9
+# Skipped time must not look like a frozen process or a hung engine, unless a test asks for that.
 BRISK = Timing(
-    renewal=0.1, commit=0.02, refresh=0.05, linger=0.1, backoff=0.02, inquest=0.02, recheck=0.1
+    lease_s=NEVER_S,
+    hang_s=NEVER_S,
+    hang_without_metrics_s=NEVER_S,
+    renewal_interval_s=0.1,
+    commit_interval_s=0.02,
+    refresh_interval_s=0.05,
+    idle_exit_s=0.1,
+    first_backoff_s=0.02,
+    crash_window_s=0.02,
+    outage_check_interval_s=0.1,
 )
+
+
+class SkippingClock(Clock):
+    """It runs with real time, as the engine and the database do, and any thread can advance it."""
+
+    def __init__(self):
+        self._skipped_s = 0.0
+        self._timeouts = {}
+
+    def now(self):
+        return time.monotonic() + self._skipped_s
+
+    def advance(self, seconds):
+        self._skipped_s += seconds
+        for timeout, (loop, _) in self._timeouts.copy().items():
+            with suppress(RuntimeError):  # Its loop has just ended.
+                loop.call_soon_threadsafe(self._reschedule, timeout)
+
+    async def sleep(self, seconds):
+        await self.wait(asyncio.Event(), seconds)
+
+    @asynccontextmanager
+    async def timeout(self, seconds):
+        async with asyncio.timeout(None) as timeout:
+            self.restart(timeout, seconds)
+            try:
+                yield timeout
+            finally:
+                del self._timeouts[timeout]
+
+    def restart(self, timeout, seconds):
+        self._timeouts[timeout] = asyncio.get_running_loop(), self.now() + seconds
+        self._reschedule(timeout)
+
+    def _reschedule(self, timeout):
+        if timeout in self._timeouts:
+            super().restart(timeout, self._timeouts[timeout][1] - self.now())
 
 
 def chats(count, tag="line", **fields):
@@ -43,12 +95,18 @@ def said(seen):
 
 
 class Rig:
+    """A wait that is given `skip_s` advances the clock that far each time it has to look again.
+
+    After a skip the metrics are stale for a moment, so the governor may pause what is open.
+    """
+
     def __init__(self, services, engine, name="main", credential=None):
+        self.clock = SkippingClock()
         self.services, self.engine, self.name = services, engine, name
         register(services.db, f"{name}={engine.url}", credential)
         self._threads = ThreadPoolExecutor(1)
         self._stopping = threading.Event()
-        self.turn = None
+        self.running = None
 
     def __enter__(self):
         return self
@@ -63,23 +121,26 @@ class Rig:
     def start(self, **timing):
         self._stopping.clear()
         if self.backend.learned is None:
-            # As the idle watch would have found. It saves each test the governor's first look.
+            # As the idle monitor would have found. It saves each test the governor's first look.
             status, learned = BackendStatus(True, "no_work", ""), Governor(Policy()).learned()
             save_idle(
                 self.services.db, self.backend, status, learned=learned | {"quiet_seconds": 60}
             )
-        self.turn = self._threads.submit(
-            dispatch, self.services, self.name, self._stopping.is_set, replace(BRISK, **timing)
+        timing, stopping = replace(BRISK, **timing), self._stopping.is_set
+        self.running = self._threads.submit(
+            dispatch, self.services, self.name, stopping, timing, self.clock
         )
 
     def stop(self):
         self._stopping.set()
-        if self.turn:
-            self.turn.result(60)
+        if self.running:
+            self.running.result(60)
 
-    def finish(self, batch_id):
+    def finish(self, batch_id, skip_s=0):
         """Wait for the dispatcher to run out of work. Returns the lines in input order."""
-        self.turn.result(90)
+        if skip_s:
+            self.until(self.running.done, skip_s)
+        self.running.result(90)
         assert self.batch(batch_id).unfinished == 0
         return self.lines(batch_id)
 
@@ -88,13 +149,38 @@ class Rig:
         self.start()
         return self.finish(batch_id)
 
-    def until(self, condition):
+    def run_skipping_backoffs(self, bodies):
+        """Backoffs are too long to wait out, and are skipped only while nothing is under way."""
+        batch_id = self.seed(bodies)
+        self.start(first_backoff_s=30)
+
+        def ended():
+            left = [row for row in self.rows(batch_id) if row.state <= State.CLAIMED]
+            delays = [(row.not_before or 0) - time.time() for row in left]
+            if left and min(delays) > 1 and all(row.state == State.PENDING for row in left):
+                self.advance(max(delays) + 0.1)
+            return not left
+
+        self.until(ended)
+        return self.finish(batch_id)
+
+    def until(self, condition, skip_s=0):
         def holds():
+            ended = self.running and self.running.done()
             value = condition()
-            assert value or not self.turn.done(), f"the turn ended: {self.turn.exception()!r}"
+            assert value or not ended, f"the dispatcher ended: {self.running.exception()!r}"
+            if skip_s and not value:
+                self.advance(skip_s)
             return value
 
         return wait_until(holds, describe=lambda: str(self.status))
+
+    def advance(self, seconds):
+        """The database's clock cannot be advanced, so the delays that it counts are shortened."""
+        self.clock.advance(seconds)
+        delayed = update(Request).where(Request.not_before.is_not(None))
+        with self.services.db.write() as session:
+            session.execute(delayed.values(not_before=Request.not_before - seconds))
 
     def apply(self, text):
         live_contract(self.services).refresh()

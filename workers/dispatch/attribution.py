@@ -1,185 +1,174 @@
-"""Find out whose fault a failure is: the line's, the backend's, or a crash's.
+"""Find out whose fault a failure is: the request's, the backend's, or a crash's.
 
-A reply cannot say. A proxy gives 403 to one prompt, and 404 to everything while a pod restarts. So
-a request that has failed stays here, out of every other backend's reach, until there is something
-to compare it with: a later request for the same model and route, or a control request of our own.
+The reply cannot say. A proxy gives 403 to one prompt, and 404 to everything while a pod restarts.
+So a failed request stays claimed, out of every other backend's reach, until it can be compared with
+a later request for the same model and route, or with a known-good control request of our own.
 """
 
 import asyncio
-import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import inf
 
 from app.ledger.suspects import Incident
+from workers.dispatch.clock import Clock
+from workers.dispatch.monitor import Monitor
 from workers.dispatch.outbox import Outbox
-from workers.dispatch.retries import asked_delay
-from workers.dispatch.tickets import BatchQueue, Ticket
+from workers.dispatch.own_requests import OwnRequests
+from workers.dispatch.queues import BatchQueue, ClaimedRequest
+from workers.dispatch.retries import Retries, retry_after_s
 from workers.dispatch.timing import Timing
-from workers.dispatch.trouble import Trouble, trouble_from
-from workers.dispatch.watch import Watch
+from workers.dispatch.wait_reasons import WaitReason, after_failed_control
 from workers.engines.vllm.failures import Failure, Kind
 
-# A batch sends no more for a model while so many of its failures are unexplained.
-_MOST_OPEN_CASES = 32
-# While everything fails, the pause between tries doubles up to this many first backoffs.
-_LONGEST_PAUSE = 8
+# A batch sends no more to a model while this many of its failures there are unexplained.
+_MAX_UNEXPLAINED = 32
+# While everything fails, a route's backoff doubles up to this many times the first backoff.
+_MAX_BACKOFF_FACTOR = 8
 _REMEMBERED_REFUSALS = 1024
 
 
 @dataclass(slots=True)
-class _Case:
+class _Unexplained:
     failure: Failure
-    alive_at: float
-    """When the engine was last known to be working on it."""
+    alive_at: float  # The engine was last known to be working on the request at this time.
     failed_at: float
     may_be_a_crash: bool
 
 
 @dataclass(slots=True)
 class _Route:
-    """What is known of one model on one endpoint."""
-
-    served_at: float = -inf
-    """When the latest request that succeeded was sent."""
-    failed_at: float = -inf
-    """When the latest control request that failed was sent."""
-    trouble: Trouble | None = None
-    """Set from a failed control request until anything succeeds."""
-    pause: float = 0.0
-    paused_until: float = -inf
+    last_success_sent_at: float = -inf
+    failed_control_sent_at: float = -inf
+    wait_reason: WaitReason | None = None  # A failed control sets this, and any success clears it.
+    backoff_s: float = 0.0
+    blocked_until: float = -inf
     control: asyncio.Task[None] | None = None
+    # These requests got a 429 or a 503 while others were served. The oldest comes first.
     refused: dict[tuple[str, int], None] = field(default_factory=dict)
-    """The lines that lately got a 429 or a 503 while others were served, oldest first."""
-    rate_limited_until: float = -inf
-    """One of those lines has since been let through, so the others probably will be."""
+    rate_limited_until: float = -inf  # One of them got through later, so the others should too.
 
 
 @dataclass(eq=False)
 class Attribution:
     outbox: Outbox
-    watch: Watch
+    retries: Retries
+    own_requests: OwnRequests
+    monitor: Monitor
     timing: Timing
-    send_control: Callable[[Ticket], Coroutine[None, None, None]]
-    """Sends a known-good request like the ticket's, and raises its `Failure`."""
+    clock: Clock
     on_change: Callable[[], None]
 
-    _cases: dict[Ticket, _Case] = field(default_factory=dict)
-    _routes: defaultdict[tuple[str, str], _Route] = field(
-        default_factory=lambda: defaultdict(_Route)
-    )
-    _open_cases: Counter[tuple[BatchQueue, int]] = field(default_factory=Counter)
-    """By batch and lane, as of the last `conclude`."""
+    def __post_init__(self) -> None:
+        self._unexplained: dict[ClaimedRequest, _Unexplained] = {}
+        self._unexplained_by_lane: Counter[tuple[BatchQueue, int]] = Counter()
+        # A route is one model on one endpoint.
+        self._routes: defaultdict[tuple[str, str], _Route] = defaultdict(_Route)
 
-    def failed(self, now: float, ticket: Ticket, failure: Failure, alive_at: float) -> None:
+    def failed(
+        self, now: float, request: ClaimedRequest, failure: Failure, alive_at: float
+    ) -> None:
         if failure.broke or failure.kind is Kind.UNREACHABLE:
-            self.watch.doubt()
+            self.monitor.require_check()
         if failure.broke or failure.may_be_the_lines:
-            self._cases[ticket] = _Case(failure, alive_at, now, failure.broke)
+            self._unexplained[request] = _Unexplained(failure, alive_at, now, failure.broke)
         if failure.may_be_the_lines:
-            ticket.wait_until(inf)
+            request.queue.delay(request, inf)
         else:
-            self.outbox.excuse(ticket, failure)
+            self.retries.retry_free(request, failure)
 
-    def succeeded(self, now: float, ticket: Ticket, sent_at: float) -> None:
-        route = self._route_of(ticket)
-        self._served(route, sent_at)
-        if _line(ticket) in route.refused:
-            del route.refused[_line(ticket)]
-            route.rate_limited_until = now + self.timing.rate_limit
+    def succeeded(self, now: float, request: ClaimedRequest, sent_at: float) -> None:
+        route = self._route_of(request)
+        self._note_success(route, sent_at)
+        if request.key in route.refused:
+            del route.refused[request.key]
+            route.rate_limited_until = now + self.timing.rate_limit_window_s
 
-    def is_rate_limit(self, now: float, ticket: Ticket, failure: Failure) -> bool:
-        return failure.overloaded and now < self._route_of(ticket).rate_limited_until
+    def is_rate_limit(self, now: float, request: ClaimedRequest, failure: Failure) -> bool:
+        return failure.overloaded and now < self._route_of(request).rate_limited_until
 
     def blocks(self, now: float, queue: BatchQueue, lane: int) -> bool:
-        """Whether that batch's requests for that lane's model have to wait."""
-        route = self._routes[queue.batch.lanes[lane], queue.batch.endpoint]
-        return now < route.paused_until or self._open_cases[queue, lane] >= _MOST_OPEN_CASES
+        until = self._routes[queue.batch.lanes[lane], queue.batch.endpoint].blocked_until
+        return now < until or self._unexplained_by_lane[queue, lane] >= _MAX_UNEXPLAINED
 
-    def trouble(self, now: float, queue: BatchQueue, lane: int) -> Trouble | None:
+    def wait_reason(self, now: float, queue: BatchQueue, lane: int) -> WaitReason | None:
         route = self._routes[queue.batch.lanes[lane], queue.batch.endpoint]
-        # If nothing has been tried since the pause ended, the batch waits for something else.
-        return route.trouble if now < route.paused_until + self.timing.check else None
+        # If nothing has been tried since the backoff ended, the batch waits for something else.
+        is_recent = now < route.blocked_until + self.timing.check_interval_s
+        return route.wait_reason if is_recent else None
 
-    def conclude(self, now: float) -> None:
-        """Settle the cases on which there is evidence by now, and seek it for the others."""
-        for ticket, case in list(self._cases.items()):
-            if ticket.gone:
-                del self._cases[ticket]
-            elif case.may_be_a_crash and self.watch.crashed_at > case.alive_at:
-                if ticket not in ticket.queue.open:
-                    self.give_back(ticket)
+    def resolve(self, now: float) -> None:
+        """Act on the failures that can be explained by now, and seek evidence on the others."""
+        for request, case in list(self._unexplained.items()):
+            if request.removed:
+                del self._unexplained[request]
+            elif case.may_be_a_crash and self.monitor.crashed_at > case.alive_at:
+                if request not in request.queue.open:
+                    self.give_back(request)
             else:
-                self._weigh(now, ticket, case)
-        self._open_cases = Counter((one.queue, one.claim.lane) for one in self._cases)
+                self._resolve_one(now, request, case)
+        self._unexplained_by_lane = Counter((r.queue, r.claim.lane) for r in self._unexplained)
 
-    def give_back(self, ticket: Ticket) -> None:
-        """Return any ticket to the ledger now. One that may have caused a crash is a suspect."""
-        case = self._cases.pop(ticket, None)
-        if case is None or not case.may_be_a_crash:
-            self.outbox.give_back(ticket)
-            return
-        incident = Incident.CRASH if self.watch.crashed_at > case.alive_at else None
-        if case.failure.kind is Kind.FAULT:
-            attempts = ticket.claim.attempts + 1
-            self.outbox.give_back(ticket, attempts, incident=incident or Incident.UNCLEAR)
-        else:
-            self.outbox.give_back(ticket, incident=incident)
+    def give_back(self, request: ClaimedRequest) -> None:
+        """Return a request to the ledger now, as a suspect if it may have caused a crash."""
+        case, attempts, incident = self._unexplained.pop(request, None), None, None
+        if case and case.may_be_a_crash:
+            incident = Incident.CRASH if self.monitor.crashed_at > case.alive_at else None
+            if case.failure.kind is Kind.FAULT:
+                attempts, incident = request.claim.attempts + 1, incident or Incident.UNCLEAR
+        self.outbox.give_back(request, attempts, incident=incident)
 
     def cancel_controls(self) -> None:
         for route in self._routes.values():
             if route.control:
                 route.control.cancel()
 
-    def _weigh(self, now: float, ticket: Ticket, case: _Case) -> None:
-        route, failure, waited = self._route_of(ticket), case.failure, now - case.failed_at
-        if waited >= self.timing.inquest and self.watch.checked_at > case.failed_at:
+    def _resolve_one(self, now: float, request: ClaimedRequest, case: _Unexplained) -> None:
+        route, failure, waited_s = self._route_of(request), case.failure, now - case.failed_at
+        if waited_s >= self.timing.crash_window_s and self.monitor.checked_at > case.failed_at:
             case.may_be_a_crash = False
-        if failure.may_be_the_lines and max(route.served_at, route.failed_at) < case.failed_at:
+        evidence_at = max(route.last_success_sent_at, route.failed_control_sent_at)
+        if failure.may_be_the_lines and evidence_at < case.failed_at:
             if route.control is None or route.control.done():
-                route.control = asyncio.create_task(self._compare(route, ticket))
+                route.control = asyncio.create_task(self._run_control(route, request))
             return
         if case.may_be_a_crash:
             return
-        del self._cases[ticket]
+        del self._unexplained[request]
         if not failure.may_be_the_lines:
             return
-        if route.failed_at > case.failed_at:
-            self.outbox.defer(ticket, asked_delay(failure))
+        if route.failed_control_sent_at > case.failed_at:
+            self.retries.delay(request, retry_after_s(failure))
             return
-        if self.is_rate_limit(now, ticket, failure):
-            self.outbox.excuse(ticket, failure)
+        if self.is_rate_limit(now, request, failure):
+            self.retries.retry_free(request, failure)
         else:
-            self.outbox.blame(ticket, failure, waited)
+            self.retries.spend_attempt(request, failure, waited_s)
         if failure.overloaded:
-            route.refused[_line(ticket)] = None
+            route.refused[request.key] = None
             if len(route.refused) > _REMEMBERED_REFUSALS:
                 del route.refused[next(iter(route.refused))]
 
-    async def _compare(self, route: _Route, like: Ticket) -> None:
-        asked_at = time.monotonic()
+    async def _run_control(self, route: _Route, like: ClaimedRequest) -> None:
+        sent_at, first_s = self.clock.now(), self.timing.first_backoff_s
         try:
-            await self.send_control(like)
+            await self.own_requests.send_control(like)
         except Failure as failure:
-            unit = self.timing.backoff
-            route.pause = min(max(2 * route.pause, unit / 4), _LONGEST_PAUSE * unit)
-            wait = max(route.pause, asked_delay(failure))
-            route.failed_at, route.paused_until = asked_at, time.monotonic() + wait
-            route.trouble = trouble_from(failure, self.watch.api_key)
+            doubled_s = max(2 * route.backoff_s, first_s / 4)
+            route.backoff_s = min(doubled_s, _MAX_BACKOFF_FACTOR * first_s)
+            route.blocked_until = self.clock.now() + max(route.backoff_s, retry_after_s(failure))
+            route.failed_control_sent_at = sent_at
+            route.wait_reason = after_failed_control(failure, self.monitor.client.api_key)
             # The check reads the key and the list of models again, and either may be the cause.
-            self.watch.doubt()
+            self.monitor.require_check()
         else:
-            self._served(route, asked_at)
+            self._note_success(route, sent_at)
         self.on_change()
 
-    def _served(self, route: _Route, sent_at: float) -> None:
-        route.served_at = max(route.served_at, sent_at)
-        route.trouble, route.pause, route.paused_until = None, 0.0, -inf
+    def _note_success(self, route: _Route, sent_at: float) -> None:
+        route.last_success_sent_at = max(route.last_success_sent_at, sent_at)
+        route.wait_reason, route.backoff_s, route.blocked_until = None, 0.0, -inf
 
-    def _route_of(self, ticket: Ticket) -> _Route:
-        return self._routes[ticket.claim.body["model"], ticket.queue.batch.endpoint]
-
-
-def _line(ticket: Ticket) -> tuple[str, int]:
-    return ticket.claim.batch_id, ticket.claim.position
+    def _route_of(self, request: ClaimedRequest) -> _Route:
+        return self._routes[request.claim.body["model"], request.queue.batch.endpoint]

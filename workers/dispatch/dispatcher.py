@@ -1,17 +1,13 @@
-"""One turn at one backend: take its lease, serve it while it has work, save and let go.
-
-Everything that reacts to chat runs on one asyncio loop that never waits for SQL or storage.
-"""
+"""Take one backend's lease, serve the backend while it has work, and then save and let go."""
 
 import asyncio
 import gc
 import logging
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from math import inf
-from typing import Any
 
 import uvloop
 
@@ -25,16 +21,22 @@ from app.infra import logs
 from app.infra.services import Services
 from app.ledger import leases
 from app.ledger.leases import Lease, LeaseLost
+from workers.dispatch.attribution import Attribution
 from workers.dispatch.backlog import Backlog
-from workers.dispatch.bookkeeping import Bookkeeping
-from workers.dispatch.flights import Flights
+from workers.dispatch.clock import Clock
+from workers.dispatch.deadlines import Deadlines
+from workers.dispatch.lanes import Lanes
+from workers.dispatch.ledger_sync import LedgerSync
+from workers.dispatch.monitor import Monitor
+from workers.dispatch.open_requests import OpenRequests
 from workers.dispatch.outbox import Outbox
-from workers.dispatch.preparation import Preparation
+from workers.dispatch.own_requests import OwnRequests
+from workers.dispatch.preparation import Preparer
 from workers.dispatch.recorder import Recorder
+from workers.dispatch.retries import Retries
+from workers.dispatch.sender import Sender
 from workers.dispatch.status import batch_reasons, describe
-from workers.dispatch.timing import Timing, wait_for
-from workers.dispatch.trouble import HUNG
-from workers.dispatch.watch import Watch
+from workers.dispatch.timing import Timing
 from workers.engines.vllm.client import Client
 from workers.governor import Pacing
 
@@ -42,12 +44,11 @@ log = logging.getLogger(__name__)
 
 # The governor is asked at least this often, since some of its decisions are a matter of time.
 _TICK_SECONDS = 0.04
-# A thread in the middle of a commit holds the interpreter this long before the loop gets it.
-# Python's 5 ms is most of a GPU's step.
+# The loop waits this long for a thread to release the GIL. Python's 5 ms is most of a GPU's step.
 _THREAD_SWITCH_SECONDS = 0.0005
-# With Python's 700, the collector looks at every request several times while it is open.
+# With Python's threshold of 700, the collector visits each open request several times.
 _YOUNG_OBJECTS = 10_000
-# Requests are closed with this much of the lease to spare, before a successor can start.
+# Requests are closed with this fraction of the lease to spare, before a successor can start.
 _LEASE_MARGIN = 0.2
 _UNREADABLE = ("input_unreadable", "waiting for the file store, which failed to give its requests")
 
@@ -57,17 +58,18 @@ def dispatch(
     backend_name: str,
     stopping: Callable[[], bool],
     timing: Timing | None = None,
+    clock: Clock | None = None,
 ) -> None:
     """Return when there is no more work, on `stopping()`, or at once if another has the lease."""
-    timing, asked_at = timing or Timing(), time.monotonic()
-    lease = leases.acquire(services.db, backend_name, timing.lease)
+    timing, clock = timing or Timing(), clock or Clock()
+    asked_at, lease = clock.now(), leases.acquire(services.db, backend_name, timing.lease_s)
     if lease is None:
         return
     live_contract(services).refresh()
 
     async def serve(key: str | None) -> None:
         async with Client(lease.backend.url, key, tls_context(lease.backend)) as client:
-            await Dispatcher(services, lease, client, timing, asked_at).run(stopping)
+            await Dispatcher(services, lease, client, timing, clock).run(asked_at, stopping)
 
     try:
         with _responsive_interpreter(), logs.context(backend=backend_name):
@@ -81,7 +83,7 @@ def _responsive_interpreter() -> Iterator[None]:
     interval, thresholds = sys.getswitchinterval(), gc.get_threshold()
     sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
     gc.set_threshold(_YOUNG_OBJECTS)
-    # Or each full collection would stop the loop to walk all that has been imported.
+    # Without this, each full collection would stop the loop to walk all that has been imported.
     gc.freeze()
     try:
         yield
@@ -93,40 +95,41 @@ def _responsive_interpreter() -> Iterator[None]:
 
 class Dispatcher:
     def __init__(
-        self, services: Services, lease: Lease, client: Client, timing: Timing, leased_at: float
+        self, services: Services, lease: Lease, client: Client, timing: Timing, clock: Clock
     ) -> None:
-        self._services, self._lease, self._client, self._timing = services, lease, client, timing
-        self._renewed_at = leased_at
-        self._changed = asyncio.Event()
-        self._ending = False
+        self._services, self._lease, self._timing, self._clock = services, lease, timing, clock
+        self._changed, self._ending = asyncio.Event(), False
         self._warned: set[str] = set()
 
-        backend, contract = lease.backend, live_contract(services).cached
-        acquired_at = (backend.lease_expires_at or inf) - timing.lease
-        age = acquired_at - (backend.status_at or -inf)
-        self._governor = governor = Pacing(
-            contract.governor_policy(backend.name), backend.learned, age
-        )
+        backend, contract, wake = lease.backend, live_contract(services).cached, self._changed.set
+        acquired_at = (backend.lease_expires_at or inf) - timing.lease_s
+        age_s = acquired_at - (backend.status_at or -inf)
+        policy = contract.governor_policy(backend.name)
+        self._governor = governor = Pacing(policy, backend.learned, age_s)
         self._backlog = backlog = Backlog(contract)
-        self._watch = watch = Watch(backend, client, governor, timing, self._steer)
-        outbox = Outbox(timing)
-        self._output = outbox.output
-        self._recorder = Recorder(services.db, backend, governor, outbox.output)
-        self._flights = flights = Flights(
-            backend.name, governor, backlog, outbox, watch, timing, self._changed.set
+        self._monitor = monitor = Monitor(backend, client, governor, timing, clock, self._step)
+        self._outbox = outbox = Outbox(backlog, clock)
+        self._recorder = Recorder(services.db, backend, governor, outbox.totals, clock.now)
+        retry = Retries(outbox, timing.first_backoff_s, clock)
+        self._own = own = OwnRequests(governor, backlog, monitor, clock, wake)
+        self._attribution = blame = Attribution(outbox, retry, own, monitor, timing, clock, wake)
+        self._open = opened = OpenRequests(governor, backlog, outbox, blame, monitor, clock, wake)
+        self._lanes = lanes = Lanes(governor, backlog, blame, monitor)
+        self._sender = Sender(governor, backlog, opened, own)
+        self._deadlines = Deadlines(backlog, outbox, opened, blame, monitor, timing)
+        self._preparer = Preparer(backlog, outbox, retry, own, lanes, monitor, timing, clock, wake)
+        self._sync = LedgerSync(
+            services, lease, backlog, outbox, opened, self._preparer, monitor, timing, clock, wake
         )
-        self._preparation = Preparation(
-            client, backlog, outbox, watch, flights, timing, self._changed.set
-        )
-        self._books = Bookkeeping(services, lease, backlog, flights, watch, timing, self._on_supply)
 
-    async def run(self, stopping: Callable[[], bool]) -> None:
+    async def run(self, leased_at: float, stopping: Callable[[], bool]) -> None:
+        self._renewed_at = leased_at
         async with asyncio.TaskGroup() as tasks:
-            books = tasks.create_task(self._books.run())
+            syncing = tasks.create_task(self._sync.run())
             renewal = tasks.create_task(self._keep_lease())
             helpers = [
-                tasks.create_task(self._watch.run(self._services.settings.redis_url)),
-                tasks.create_task(self._preparation.run()),
+                tasks.create_task(self._monitor.run(self._services.settings.redis_url)),
+                tasks.create_task(self._preparer.run()),
                 tasks.create_task(self._keep_history()),
             ]
             try:
@@ -135,104 +138,89 @@ class Dispatcher:
                 self._ending = True
                 for helper in helpers:
                     helper.cancel()
-                self._flights.withdraw_all()
-            self._books.close()
-            await books
+                self._open.withdraw_all()
+            self._sync.close()
+            await syncing
             renewal.cancel()
-        status, learned = self._status(), self._governor.learned()
+        db, status, learned = self._services.db, self._status(), self._governor.learned()
         await self._recorder.record(status.reason, last=True)
-        await asyncio.to_thread(
-            leases.release, self._services.db, self._lease, status=status, learned=learned
-        )
+        await asyncio.to_thread(leases.release, db, self._lease, status=status, learned=learned)
 
     async def _serve(self, stopping: Callable[[], bool]) -> None:
-        inspected_at = 0.0
         while not stopping():
-            now = time.monotonic()
-            if not self._holds_lease(now):
+            now = self._clock.now()
+            if not self._lease_is_valid(now):
                 raise LeaseLost("it could not be renewed in time")
-            if self._books.idle_seconds > self._timing.linger:
+            if self._sync.idle_s > self._timing.idle_exit_s:
                 return
-            if now - inspected_at > self._timing.refresh:
-                self._flights.enforce_deadlines(inspected_at := now)
-            self._steer()
-            await wait_for(self._changed, _TICK_SECONDS)
+            if now - self._deadlines.enforced_at > self._timing.refresh_interval_s:
+                self._own.restart_timeouts(withheld := self._governor.held())
+                self._deadlines.enforce(now, withheld)
+            self._step()
+            await self._clock.wait(self._changed, _TICK_SECONDS)
 
-    def _steer(self) -> None:
-        now = time.monotonic()
-        # A process that was frozen may wake up here first.
-        if self._holds_lease(now) and not self._ending:
-            self._flights.steer(now)
-            self._books.nudge()
-            if self._backlog.missing and self._backlog.missing.ticket:
-                self._preparation.wake.set()
+    def _step(self) -> None:
+        """Act on all that has happened. Nothing here waits, so a chat is noticed at once."""
+        now, backlog = self._clock.now(), self._backlog
+        # A process that was frozen past its lease may wake up here first.
+        if self._lease_is_valid(now) and not self._ending:
+            self._attribution.resolve(now)
+            self._lanes.update(now)
+            self._sender.step(now, may_start=self._monitor.usable and not self._outbox.full)
+            self._sync.wake_if_urgent()
+            if backlog.first_unready and backlog.first_unready.request:
+                self._preparer.wake.set()
 
-    def _on_supply(self) -> None:
-        self._changed.set()
-        self._preparation.wake.set()
-
-    def _holds_lease(self, now: float) -> bool:
-        return now - self._renewed_at < self._timing.lease * (1 - _LEASE_MARGIN)
+    def _lease_is_valid(self, now: float) -> bool:
+        return now - self._renewed_at < self._timing.lease_s * (1 - _LEASE_MARGIN)
 
     async def _keep_lease(self) -> None:
-        measured_at, measured_tokens = time.monotonic(), 0
+        measured_at, measured_tokens = self._clock.now(), 0
         while True:
-            await asyncio.sleep(self._timing.renewal)
-            now, tokens = time.monotonic(), self._output.generated_tokens
+            await self._clock.sleep(self._timing.renewal_interval_s)
+            now, tokens = self._clock.now(), self._outbox.totals.generated_tokens
             try:
-                await asyncio.to_thread(
-                    self._renew, self._status(), self._watch.models, self._governor.learned()
-                )
+                await self._renew_lease()
                 self._renewed_at = now
-                if self._backlog.queues and self._watch.usable:
-                    governed, made = self._governor.status(), tokens - measured_tokens
-                    await asyncio.to_thread(self._measure, now - measured_at, made, governed)
+                if self._backlog.queues and self._monitor.usable:
+                    pacing, made = self._governor.status(), tokens - measured_tokens
+                    await asyncio.to_thread(self._measure, now - measured_at, made, pacing)
             except LeaseLost:
                 raise
             except Exception:
                 log.exception("Could not save the state of %s", self._lease.backend.name)
             measured_at, measured_tokens = now, tokens
 
+    async def _renew_lease(self) -> None:
+        renew = partial(leases.renew, self._services.db, self._lease, seconds=self._timing.lease_s)
+        status, models, learned = self._status(), self._monitor.models, self._governor.learned()
+        await asyncio.to_thread(renew, status=status, models=models, learned=learned)
+
     async def _keep_history(self) -> None:
         while True:
-            await asyncio.sleep(self._timing.renewal)
+            await self._clock.sleep(self._timing.renewal_interval_s)
             await self._recorder.record(self._status().reason)
 
-    def _renew(
-        self, status: BackendStatus, models: dict[str, Any] | None, learned: dict[str, Any]
-    ) -> None:
-        db, seconds = self._services.db, self._timing.lease
-        leases.renew(
-            db, self._lease, status=status, models=models, learned=learned, seconds=seconds
-        )
-
-    def _measure(self, seconds: float, tokens: int, governed: Status) -> None:
+    def _measure(self, seconds: float, tokens: int, pacing: Status) -> None:
         with self._services.db.write() as session:
+            version, name = live_contract(self._services).version, self._lease.backend.name
             record_measurement(
-                session,
-                live_contract(self._services).version,
-                self._lease.backend.name,
-                seconds=seconds,
-                batch_tokens=tokens,
-                status=governed,
+                session, version, name, seconds=seconds, batch_tokens=tokens, status=pacing
             )
 
     def _status(self) -> BackendStatus:
-        name, governed = self._lease.backend.name, self._governor.status()
-        reasons = batch_reasons(self._backlog, time.monotonic(), governed.reason is Reason.NO_WORK)
-        troubles = self._flights.troubles(time.monotonic())
-        reasons |= {batch_id: (one.code, one.message) for batch_id, one in troubles.items()}
-        # What every batch waits for is the backend's trouble, and else it is only that batch's.
-        alike = len(troubles) == len(self._backlog.queues) and len(set(troubles.values())) == 1
-        common = next(iter(troubles.values())) if alike else None
+        name, now, backlog = self._lease.backend.name, self._clock.now(), self._backlog
+        reasons = batch_reasons(backlog, now, self._governor.status().reason is Reason.NO_WORK)
+        reasons |= (blocked := self._lanes.wait_reasons(now))
+        # A reason that every batch has in common is shown as the backend's own.
+        alike = len(blocked) == len(backlog.queues) and len(set(blocked.values())) == 1
         status = describe(
-            self._watch,
-            self._governor,
-            self._backlog.contract.declaration(name),
-            refuses_priority=self._client.refuses_priority,
-            short_of_requests=bool(self._backlog.missing) or self._flights.outbox.full,
-            trouble=HUNG if self._flights.hung else common,
-            batch_reasons=reasons | dict.fromkeys(self._books.unreadable, _UNREADABLE),
+            self._monitor,
+            backlog.contract.declaration(name),
+            refuses_priority=self._monitor.client.refuses_priority,
+            short_of_requests=bool(backlog.first_unready) or self._outbox.full,
+            wait_reason=next(iter(blocked.values())) if alike else None,
+            batch_reasons=reasons | dict.fromkeys(self._sync.claimer.unreadable, _UNREADABLE),
         )
         for warning in set(status.warnings) - self._warned:
             log.warning("%s: %s", name, warning)

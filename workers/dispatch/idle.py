@@ -1,11 +1,7 @@
-"""Watch the backends that have no dispatcher.
-
-That keeps their models and status fresh, and shows the governor chat as it is alone.
-"""
+"""Monitor the backends that have no dispatcher, to keep their status fresh and see chat alone."""
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
 from math import inf
 
@@ -16,10 +12,11 @@ from app.backends.waiting import stand_down
 from app.contract.live import live_contract
 from app.infra import db, logs
 from app.infra.services import Services
-from workers.dispatch.recorder import Recorder
+from workers.dispatch.clock import Clock
+from workers.dispatch.monitor import Monitor
+from workers.dispatch.recorder import Recorder, Totals
 from workers.dispatch.status import PRIORITY_REFUSED, describe
 from workers.dispatch.timing import Timing
-from workers.dispatch.watch import Watch
 from workers.engines.vllm.client import Client
 from workers.governor import Pacing
 
@@ -31,12 +28,12 @@ _SCRAPE_SECONDS = 0.5
 _SAVE_SECONDS = 5.0
 
 
-def watch_idle_backends(services: Services, stopping: Callable[[], bool]) -> None:
-    asyncio.run(_watch_all(services, stopping))
+def monitor_idle_backends(services: Services, stopping: Callable[[], bool], clock: Clock) -> None:
+    asyncio.run(_monitor_all(services, stopping, clock))
 
 
-async def _watch_all(services: Services, stopping: Callable[[], bool]) -> None:
-    watching: dict[tuple[object, ...], asyncio.Task[None]] = {}
+async def _monitor_all(services: Services, stopping: Callable[[], bool], clock: Clock) -> None:
+    tasks: dict[tuple[object, ...], asyncio.Task[None]] = {}
     while not stopping():
         try:
             backends = await asyncio.to_thread(_idle_backends, services)
@@ -44,17 +41,17 @@ async def _watch_all(services: Services, stopping: Callable[[], bool]) -> None:
             log.exception("Could not list the backends")
             backends = []
         idle = {_identity(one): one for one in backends}
-        for key, task in list(watching.items()):
+        for key, task in list(tasks.items()):
             if key not in idle or task.done():
-                watching.pop(key).cancel()
-        for key in idle.keys() - watching.keys():
+                tasks.pop(key).cancel()
+        for key in idle.keys() - tasks.keys():
             with logs.context(backend=idle[key].name):
-                watching[key] = asyncio.create_task(_watch_one(services, idle[key]))
-        await asyncio.sleep(_LISTING_SECONDS)
+                tasks[key] = asyncio.create_task(_monitor_one(services, idle[key], clock))
+        await clock.sleep(_LISTING_SECONDS)
 
 
 def _identity(backend: Backend) -> tuple[object, ...]:
-    """When this changes, the watch starts afresh. A dispatcher's turn raises the token."""
+    """Monitoring starts afresh when this changes, as it does with every dispatcher's lease."""
     access = (backend.credential, backend.ca, backend.server_name)
     return (backend.id, backend.lease_token, backend.name, *access, stand_down(backend))
 
@@ -65,12 +62,12 @@ def _idle_backends(services: Services) -> list[Backend]:
         return [one for one in list_backends(session) if one.lease_expires_at is None]
 
 
-def _seconds_unwatched(services: Services, backend: Backend) -> float:
+def _status_age_s(services: Services, backend: Backend) -> float:
     with services.db.read() as session:
         return db.now(session) - (backend.status_at or -inf)
 
 
-async def _watch_one(services: Services, backend: Backend) -> None:
+async def _monitor_one(services: Services, backend: Backend, clock: Clock) -> None:
     try:
         key = await asyncio.to_thread(api_key, backend)
         async with (
@@ -78,46 +75,34 @@ async def _watch_one(services: Services, backend: Backend) -> None:
             asyncio.TaskGroup() as tasks,
         ):
             policy = live_contract(services).cached.governor_policy(backend.name)
-            age = await asyncio.to_thread(_seconds_unwatched, services, backend)
-            governor = Pacing(policy, backend.learned, age)
-            news = asyncio.Event()
-            watch = Watch(backend, client, governor, Timing(), news.set)
-            tasks.create_task(watch.run(services.settings.redis_url, _SCRAPE_SECONDS))
-            await _keep_saving(services, backend, governor, watch, news)
+            age_s = await asyncio.to_thread(_status_age_s, services, backend)
+            governor, news = Pacing(policy, backend.learned, age_s), asyncio.Event()
+            monitor = Monitor(backend, client, governor, Timing(), clock, news.set)
+            tasks.create_task(monitor.run(services.settings.redis_url, _SCRAPE_SECONDS))
+            await _keep_saving(services, monitor, news)
     except Exception:
         log.exception("Could not watch %s. Trying again", backend.name)
 
 
-async def _keep_saving(
-    services: Services, backend: Backend, governor: Pacing, watch: Watch, news: asyncio.Event
-) -> None:
-    # Only a request can show this, so it stands until the backend has been away.
+async def _keep_saving(services: Services, monitor: Monitor, news: asyncio.Event) -> None:
+    backend, governor, clock = monitor.backend, monitor.governor, monitor.clock
+    # Only a request can show this, so the warning stays until the backend has been away.
     refused = PRIORITY_REFUSED in (backend.status or {}).get("warnings", ())
-    saved, saved_at = None, 0.0
-    recorder, standing_down = Recorder(services.db, backend, governor), stand_down(backend)
+    saved, saved_at, standing_down = None, 0.0, stand_down(backend)
+    recorder = Recorder(services.db, backend, governor, Totals(), clock.now)
     while True:
         await news.wait()
         news.clear()
-        now, contract = time.monotonic(), live_contract(services).cached
+        now, contract = clock.now(), live_contract(services).cached
         governor.policy = contract.governor_policy(backend.name)
         governor.check(now)
         governor.decide(now, ())
-        status = describe(
-            watch,
-            governor,
-            contract.declaration(backend.name),
-            refuses_priority=refused and not watch.outages,
-        )
-        if watch.checked:
+        declared, refuses = contract.declaration(backend.name), refused and not monitor.recoveries
+        status = describe(monitor, declared, refuses_priority=refuses)
+        if monitor.checked:
             await recorder.record(standing_down[0] if standing_down else status.reason)
-        facts = (watch.models, watch.outage, status.warnings)
-        if watch.checked and (facts != saved or now - saved_at > _SAVE_SECONDS):
-            await asyncio.to_thread(
-                save_idle,
-                services.db,
-                backend,
-                status,
-                models=watch.models,
-                learned=governor.learned(),
-            )
+        facts = (monitor.models, monitor.outage, status.warnings)
+        if monitor.checked and (facts != saved or now - saved_at > _SAVE_SECONDS):
+            state = {"models": monitor.models, "learned": governor.learned()}
+            await asyncio.to_thread(save_idle, services.db, backend, status, **state)
             saved, saved_at = facts, now

@@ -1,113 +1,93 @@
-"""The ways in which a ticket leaves the dispatcher, gathered for the next commit."""
+"""Gather the requests that finish or go back to the ledger, and commit them together."""
 
-import time
+import asyncio
 from collections import Counter
 from dataclasses import dataclass, field
-from random import Random
 
-from app.ledger.ledger import Finished, Returned
+from app.infra.services import Services
+from app.ledger import ledger
+from app.ledger.leases import Lease
 from app.ledger.outcomes import Answer, Outcome
 from app.ledger.suspects import Incident
-from workers.dispatch.recorder import Output
-from workers.dispatch.retries import Retry, after_own_failure, free_delay
-from workers.dispatch.tickets import Ticket
-from workers.dispatch.timing import Timing
-from workers.engines.vllm.failures import Failure, Kind
+from workers.dispatch.backlog import Backlog
+from workers.dispatch.clock import Clock
+from workers.dispatch.queues import ClaimedRequest
+from workers.dispatch.recorder import Totals
 
-# A longer wait is spent in the ledger, where it takes no memory and any backend can end it.
-_LONGEST_HELD_DELAY = 5.0
-# A retry without any delay would not be expected back, and so would lose its place in the order.
-_SHORTEST_DELAY = 0.001
+# Beyond this, results come faster than they are saved, and nothing more is started.
 _FULL_BYTES = 4 * 1024**2
-_REMEMBERED_REJECTIONS = 10_000
+# The ledger has its own clock, and a claim that came a moment early would find nothing.
+_CLOCK_SKEW_SECONDS = 0.01
 
 
 @dataclass(slots=True)
-class Group:
-    finished: list[Finished] = field(default_factory=list)
-    returned: list[Returned] = field(default_factory=list)
+class Changes:
+    finished: list[ledger.Finished] = field(default_factory=list)
+    returned: list[ledger.Returned] = field(default_factory=list)
     wasted_tokens: Counter[str] = field(default_factory=Counter)
-    size: int = 0
-    """The bytes of the finished requests and their answers, both of which it keeps in memory."""
+    size_bytes: int = 0
 
     def __bool__(self) -> bool:
         return bool(self.finished or self.returned)
 
 
 class Outbox:
-    def __init__(self, timing: Timing) -> None:
-        self.group = Group()
-        self.output = Output()
-        """Running totals for the whole turn."""
-        self._timing = timing
-        self._random = Random()
-        self._rejected: set[tuple[str, int]] = set()
+    def __init__(self, backlog: Backlog, clock: Clock) -> None:
+        self.totals, self._backlog, self._clock = Totals(), backlog, clock
+        self.pending = Changes()
+        self.committing = Changes()  # These stay here if their commit fails, to be tried again.
+        self.committed_at = 0.0
 
     @property
     def full(self) -> bool:
-        """Results come faster than they are saved, and nothing more should be started."""
-        return self.group.size > _FULL_BYTES
+        return self.pending.size_bytes > _FULL_BYTES
 
-    def take(self) -> Group:
-        group, self.group = self.group, Group()
-        return group
+    @property
+    def is_urgent(self) -> bool:
+        """Waiting for the usual interval gains nothing when it is full, or no more will come."""
+        queues = self._backlog.queues.values()
+        return self.full or (bool(self.pending) and not any(q.open or q.waiting for q in queues))
 
-    def finish(self, ticket: Ticket, outcome: Outcome) -> None:
-        self._let_go(ticket)
-        self.group.finished.append(Finished(ticket.claim, outcome))
-        self.group.size += ticket.claim.size + (outcome.size if isinstance(outcome, Answer) else 0)
-        if ticket.claim.crashes is not None:
-            # There is a place for the next suspect.
-            ticket.queue.claim_at = 0.0
+    def finish(self, request: ClaimedRequest, outcome: Outcome) -> None:
+        self._remove(request)
+        self.pending.finished.append(ledger.Finished(request.claim, outcome))
+        answer_bytes = outcome.size if isinstance(outcome, Answer) else 0
+        self.pending.size_bytes += request.claim.size + answer_bytes
+        if request.claim.crashes is not None:
+            # A suspect has ended, so the next one can be claimed at once.
+            request.queue.next_claim_at = 0.0
+
+    def fail(self, request: ClaimedRequest, outcome: Outcome) -> None:
+        if request.call:
+            request.call.discard()
+        self.finish(request, outcome)
 
     def give_back(
         self,
-        ticket: Ticket,
+        request: ClaimedRequest,
         attempts: int | None = None,
-        delay: float = 0.0,
+        delay_s: float = 0.0,
         incident: Incident | None = None,
     ) -> None:
-        if ticket.call:
-            ticket.call.discard()
-        self._let_go(ticket)
-        self.group.returned.append(Returned(ticket.claim, attempts, delay, incident))
+        if request.call:
+            request.call.discard()
+        self._remove(request)
+        self.pending.returned.append(ledger.Returned(request.claim, attempts, delay_s, incident))
 
-    def blame(self, ticket: Ticket, failure: Failure, waited: float = 0.0) -> None:
-        """Charge it an attempt. `waited` is how long ago it failed."""
-        request_id = ticket.call.request_id if ticket.call else ""
-        attempts, unit = ticket.claim.attempts, self._timing.backoff
-        repeated = failure.kind is Kind.REJECTED and self._note_rejection(ticket)
-        match after_own_failure(failure, request_id, attempts, repeated, unit, self._random):
-            case Retry(attempts, delay):
-                self.give_back(ticket, attempts, max(delay - waited, _SHORTEST_DELAY))
-            case outcome:
-                if ticket.call:
-                    ticket.call.discard()
-                self.finish(ticket, outcome)
+    async def commit(self, services: Services, lease: Lease) -> None:
+        if not self.committing:
+            self.committing, self.pending = self.pending, Changes()
+        if not (changes := self.committing):
+            return
+        arguments = changes.finished, changes.returned, changes.wasted_tokens
+        await asyncio.to_thread(ledger.commit, services, lease, *arguments)
+        self.committing, self.committed_at = Changes(), self._clock.now()
+        for back in changes.returned:
+            if back.delay and (queue := self._backlog.queues.get(back.claim.batch_id)):
+                queue.retries_due_at.append(self.committed_at + back.delay + _CLOCK_SKEW_SECONDS)
 
-    def excuse(self, ticket: Ticket, failure: Failure) -> None:
-        """Try it again at no cost, a little later each time."""
-        delay = free_delay(failure, ticket.deferrals, self._timing.backoff, self._random)
-        ticket.deferrals += 1
-        self.defer(ticket, delay)
-
-    def defer(self, ticket: Ticket, delay: float) -> None:
-        if delay > _LONGEST_HELD_DELAY:
-            self.give_back(ticket, delay=delay)
-        else:
-            ticket.wait_until(time.monotonic() + delay if delay else 0.0)
-
-    def _note_rejection(self, ticket: Ticket) -> bool:
-        """Whether it is the line's second. One that is forgotten only costs another try."""
-        if len(self._rejected) > _REMEMBERED_REJECTIONS:
-            self._rejected.clear()
-        line = ticket.claim.batch_id, ticket.claim.position
-        self._rejected ^= {line}
-        return line not in self._rejected
-
-    def _let_go(self, ticket: Ticket) -> None:
-        ticket.queue.remove(ticket)
-        ticket.gone = True
-        if ticket.call and ticket.call.wasted_tokens:
-            self.output.wasted_tokens += ticket.call.wasted_tokens
-            self.group.wasted_tokens[ticket.claim.batch_id] += ticket.call.wasted_tokens
+    def _remove(self, request: ClaimedRequest) -> None:
+        request.queue.remove(request)
+        if request.call and request.call.wasted_tokens:
+            self.totals.wasted_tokens += request.call.wasted_tokens
+            self.pending.wasted_tokens[request.claim.batch_id] += request.call.wasted_tokens

@@ -1,51 +1,71 @@
-"""What becomes of a request that has failed."""
+"""Decide whether a failed request is tried again, how soon, and whether that costs an attempt."""
 
-from dataclasses import dataclass
 from http import HTTPStatus
 from random import Random
 
-from app.ledger.outcomes import Answer, Outcome, Unanswered
+from app.ledger.outcomes import Answer, Unanswered
+from workers.dispatch.clock import Clock
+from workers.dispatch.outbox import Outbox
+from workers.dispatch.queues import ClaimedRequest
 from workers.engines.vllm.failures import Failure, Kind
 
-# The last is enough to outlast a limit that is counted by the minute, and still ends within two.
-MAX_ATTEMPTS = {Kind.REJECTED: 5, Kind.FAULT: 5, Kind.DECLINED: 8}
-_LONGEST_BACKOFF_SECONDS = 30.0
-# A proxy's `Retry-After` is obeyed this far, so that one wild value cannot sink a batch.
-_LONGEST_RETRY_AFTER_SECONDS = 300.0
+# Eight attempts outlast a rate limit that is counted by the minute, and end within two minutes.
+_MAX_ATTEMPTS = {Kind.REJECTED: 5, Kind.FAULT: 5, Kind.DECLINED: 8}
+_MAX_BACKOFF_SECONDS = 30.0
+# `Retry-After` is obeyed only this far, so that one wild value cannot make a batch expire.
+_MAX_RETRY_AFTER_SECONDS = 300.0
+# A longer delay is spent in the ledger, where it takes no memory and any backend can retry.
+_MAX_LOCAL_DELAY_SECONDS = 5.0
+# The queue expects back only retries that have a delay, and the others lose their position.
+_MIN_DELAY_SECONDS = 0.001
+_REMEMBERED_REJECTIONS = 10_000
 
 
-@dataclass(frozen=True, slots=True)
-class Retry:
-    """Try again after a failure of its own, which has cost an attempt."""
+class Retries:
+    def __init__(self, outbox: Outbox, first_backoff_s: float, clock: Clock) -> None:
+        self._outbox, self._first_backoff_s, self._clock = outbox, first_backoff_s, clock
+        self._random = Random()
+        self._rejected: set[tuple[str, int]] = set()
 
-    attempts: int
-    delay: float
+    def spend_attempt(self, request: ClaimedRequest, failure: Failure, waited_s: float = 0) -> None:
+        """Retry the request or end it. The time waited since the failure counts as backoff."""
+        attempts = request.claim.attempts + 1
+        # One rejection may have met the end of an outage, but a second one is final.
+        final = failure.kind is Kind.REJECTED and self._is_second_rejection(request)
+        if not final and attempts < _MAX_ATTEMPTS[failure.kind]:
+            delay_s = max(self._backoff_s(attempts - 1), retry_after_s(failure))
+            self._outbox.give_back(request, attempts, max(delay_s - waited_s, _MIN_DELAY_SECONDS))
+        elif failure.status is None or failure.status < HTTPStatus.BAD_REQUEST:
+            message = f"No answer in {attempts} attempts. The last one: {failure.message}"
+            self._outbox.fail(request, Unanswered("request_timeout", message))
+        else:
+            request_id = request.call.request_id if request.call else ""
+            self._outbox.fail(request, Answer(failure.status, failure.body, request_id))
+
+    def retry_free(self, request: ClaimedRequest, failure: Failure) -> None:
+        """Retry at no cost: at once the first time, and then later so that others can pass."""
+        # Three doublings fewer make the first of these delays a quarter of the first backoff.
+        backoff_s = self._backoff_s(request.free_retries - 3) if request.free_retries else 0.0
+        request.free_retries += 1
+        self.delay(request, max(backoff_s, retry_after_s(failure)))
+
+    def delay(self, request: ClaimedRequest, delay_s: float) -> None:
+        if delay_s > _MAX_LOCAL_DELAY_SECONDS:
+            self._outbox.give_back(request, delay_s=delay_s)
+        else:
+            request.queue.delay(request, self._clock.now() + delay_s if delay_s else 0.0)
+
+    def _backoff_s(self, doublings: int) -> float:
+        backoff_s = min(self._first_backoff_s * 2.0 ** min(doublings, 30), _MAX_BACKOFF_SECONDS)
+        return backoff_s * self._random.uniform(0.75, 1.0)
+
+    def _is_second_rejection(self, request: ClaimedRequest) -> bool:
+        """Note the rejection. Forgetting one is harmless, since it only costs another try."""
+        if len(self._rejected) > _REMEMBERED_REJECTIONS:
+            self._rejected.clear()
+        self._rejected ^= {request.key}
+        return request.key not in self._rejected
 
 
-def after_own_failure(
-    failure: Failure, request_id: str, attempts: int, repeated: bool, unit: float, random: Random
-) -> Outcome | Retry:
-    """`attempts` are those before this one. `unit` is the first backoff.
-
-    One rejection may have met the end of an outage. A `repeated` one is final.
-    """
-    if not repeated and attempts + 1 < MAX_ATTEMPTS[failure.kind]:
-        return Retry(attempts + 1, max(_backoff(unit, attempts, random), asked_delay(failure)))
-    if failure.status is None or failure.status < HTTPStatus.BAD_REQUEST:
-        message = f"No answer in {attempts + 1} attempts. The last one: {failure.message}"
-        return Unanswered("request_timeout", message)
-    return Answer(failure.status, failure.body, request_id)
-
-
-def free_delay(failure: Failure, deferrals: int, unit: float, random: Random) -> float:
-    """The first time, a request keeps its place. After that it has to let the others pass."""
-    delay = _backoff(unit / 4, deferrals - 1, random) if deferrals else 0.0
-    return max(delay, asked_delay(failure))
-
-
-def asked_delay(failure: Failure) -> float:
-    return min(failure.retry_after, _LONGEST_RETRY_AFTER_SECONDS)
-
-
-def _backoff(unit: float, count: int, random: Random) -> float:
-    return min(unit * 2.0 ** min(count, 30), _LONGEST_BACKOFF_SECONDS) * random.uniform(0.75, 1.0)
+def retry_after_s(failure: Failure) -> float:
+    return min(failure.retry_after, _MAX_RETRY_AFTER_SECONDS)

@@ -1,15 +1,15 @@
 """Say why a backend, and each batch on it, is not going faster."""
 
 from dataclasses import asdict
+from math import inf
 
 from app.backends.pacing import EXPLANATIONS, SIGHT_WARNINGS, Reason, Sight
 from app.backends.status import BackendStatus
 from app.contract.document import Declaration
 from app.ledger.ledger import ALL_CLAIMED
 from workers.dispatch.backlog import Backlog
-from workers.dispatch.trouble import Trouble
-from workers.dispatch.watch import Watch
-from workers.governor import Pacing
+from workers.dispatch.monitor import Monitor
+from workers.dispatch.wait_reasons import HUNG, WaitReason
 
 PRIORITY_REFUSED = (
     "the backend refuses `priority`, so requests are sent without it: "
@@ -23,63 +23,56 @@ _PRIORITY_UNKNOWN = "the backend is declared not to be vLLM, so requests are sen
 
 
 def describe(
-    watch: Watch,
-    governor: Pacing,
+    monitor: Monitor,
     declared: Declaration,
     *,
     refuses_priority: bool = False,
     short_of_requests: bool = False,
-    trouble: Trouble | None = None,
+    wait_reason: WaitReason | None = None,
     batch_reasons: dict[str, tuple[str, str]] | None = None,
 ) -> BackendStatus:
-    trouble = watch.outage or trouble
-    governed = governor.status()
-    supplying = short_of_requests and governed.reason is Reason.NO_WORK
-    reason = Reason.SUPPLYING if supplying else governed.reason
-    warnings = [governor.warning] if governor.warning and not watch.outage else []
-    if governed.sight in SIGHT_WARNINGS and not watch.outage:
-        warnings.append(SIGHT_WARNINGS[governed.sight])
+    wait_reason = monitor.outage or (HUNG if monitor.hung else wait_reason)
+    governor, pacing = monitor.governor, monitor.governor.status()
+    supplying = short_of_requests and pacing.reason is Reason.NO_WORK
+    reason = Reason.SUPPLYING if supplying else pacing.reason
+    warnings = [governor.warning] if governor.warning and not monitor.outage else []
+    if pacing.sight in SIGHT_WARNINGS and not monitor.outage:
+        warnings.append(SIGHT_WARNINGS[pacing.sight])
     if declared.engine != "vllm":
         warnings.append(_PRIORITY_UNKNOWN)
     elif refuses_priority:
         warnings.append(PRIORITY_REFUSED)
-    elif declared.scheduling_policy == "fcfs" and governed.sight is not Sight.PLUGIN:
+    elif declared.scheduling_policy == "fcfs" and pacing.sight is not Sight.PLUGIN:
         # The plugin puts the queue in order of priority, whatever vLLM was started with.
         warnings.append(_PRIORITY_IGNORED)
     return BackendStatus(
-        reachable=watch.outage is None,
-        reason=trouble.code if trouble else reason.value,
-        message=trouble.message if trouble else EXPLANATIONS[reason],
+        reachable=monitor.outage is None,
+        reason=wait_reason.code if wait_reason else reason.value,
+        message=wait_reason.message if wait_reason else EXPLANATIONS[reason],
         warnings=warnings,
-        batch_reasons={} if trouble else batch_reasons or {},
-        figures={name: value for name, value in asdict(governed).items() if name != "reason"},
+        batch_reasons={} if wait_reason else batch_reasons or {},
+        figures={name: value for name, value in asdict(pacing).items() if name != "reason"},
     )
 
 
 def batch_reasons(backlog: Backlog, now: float, has_room: bool) -> dict[str, tuple[str, str]]:
-    """For the batches that wait for something other than the governor."""
+    """Explain the batches that wait for something other than the governor."""
     queues = backlog.queues.values()
     running = {q.batch.queue_class: backlog.class_of(q).priority for q in queues if q.open}
     full = {name for name in running if backlog.room(name) <= 0}
     reasons = {}
     for queue in queues:
         name, eligible = queue.batch.queue_class, any(True for _ in queue.upcoming(now))
+        has_waiting = queue.waiting or queue.retries_due_at
         if eligible and name in full:
             reason = "class_ceiling", f"the class {name} has as many requests open as it may"
-        elif (
-            has_room
-            and queue.drained
-            and queue.elsewhere > 0
-            and not (queue.waiting or queue.retries_due)
-        ):
+        elif has_room and queue.drained and queue.count_elsewhere > 0 and not has_waiting:
             reason = ALL_CLAIMED, "all that is left of it is under way"
-        elif queue.open or queue.blocked:
+        elif queue.open or queue.blocked_lanes:
             continue
-        elif not eligible and (queue.waiting or queue.retries_due):
+        elif not eligible and has_waiting:
             reason = "retrying", "waiting to retry requests that the backend did not answer"
-        elif eligible and any(
-            other < backlog.class_of(queue).priority for other in running.values()
-        ):
+        elif eligible and min(running.values(), default=inf) < backlog.class_of(queue).priority:
             reason = "more_urgent_work", "giving way to a more urgent class"
         elif eligible and name in running:
             reason = "awaiting_turn", "waiting for its turn among the batches of its class"

@@ -1,7 +1,5 @@
-"""The dispatcher's waits and deadlines, in seconds, together because they bear on each other."""
+"""The dispatcher's intervals and timeouts, kept together because they bear on each other."""
 
-import asyncio
-from contextlib import suppress
 from dataclasses import dataclass
 
 from app.backends.models import LEASE_SECONDS
@@ -9,48 +7,24 @@ from app.backends.models import LEASE_SECONDS
 
 @dataclass(frozen=True, slots=True)
 class Timing:
-    lease: float = LEASE_SECONDS
-    renewal: float = 1.0
-    """Status is saved at each renewal, so this is also how fresh it is."""
-    commit: float = 0.25
-    """Results are saved in groups, this far apart, and at once when no more are coming."""
-    refresh: float = 0.25
-    """Between readings of the open batches and the contract. A cancel takes up to this long."""
-    linger: float = 1.0
-    """How long to stay without work, so that a run of small batches needs one start and probe."""
+    lease_s: float = LEASE_SECONDS
+    renewal_interval_s: float = 1.0  # Each renewal of the lease also saves the status.
+    commit_interval_s: float = 0.25  # Results are saved sooner when no more are coming.
+    refresh_interval_s: float = 0.25  # A cancel or a new contract is noticed within this time.
+    idle_exit_s: float = 1.0  # Staying on lets a series of small batches use one start and probe.
 
-    backoff: float = 1.0
-    """Before a second attempt. It doubles for each one after."""
-    inquest: float = 0.5
-    """How long after a request breaks its engine may still turn out to have died."""
-    rate_limit: float = 65.0
-    """After a line that got a 429 or 503 has been let through, such replies are free this long."""
-    check: float = 5.0
-    """Between readings of a healthy backend's models."""
-    recheck: float = 1.0
-    """The same while it is in trouble."""
-    hang: float = 30.0
-    """With requests open, and nothing at all moving in the engine."""
-    blind_hang: float = 600.0
-    """The same without /metrics, where a long answer looks just like a hang."""
-    silent_stream: float = 600.0
-    """For one streamed request without a token, while the engine works on others."""
-    silent_reply: float = 3600.0
-    """For one unstreamed request."""
+    first_backoff_s: float = 1.0  # It doubles with each further attempt.
+    crash_window_s: float = 0.5  # A dying engine may pass checks this long after a request broke.
+    rate_limit_window_s: float = 65.0  # Once a rate limit is seen, 429 and 503 are free this long.
+    check_interval_s: float = 5.0  # A healthy backend's models and health are read this often.
+    outage_check_interval_s: float = 1.0  # They are read this often while the backend is down.
+    probe_interval_s: float = 600.0  # A rollout can change a server's flags without any outage.
 
-    share: float = 1.0
-    """Claims that have not started in this long are shared with a backend that has run out."""
-    hoard: float = 30.0
-    """A batch that has sent nothing for this long gives its claims back for other backends."""
-    hoard_paused: float = 600.0
-    """The same for claims that have been begun, and would lose their tokens."""
-    probe: float = 600.0
-    """Between probes, since a rollout can change a server's flags without any outage."""
+    hang_s: float = 30.0  # An engine with requests open is hung if nothing moves for this long.
+    hang_without_metrics_s: float = 600.0  # Without /metrics, a long answer looks like a hang.
+    token_timeout_s: float = 600.0  # This limits one stream's silence while the engine works.
+    reply_timeout_s: float = 3600.0  # This is the same limit for a request that is not streamed.
 
-
-async def wait_for(event: asyncio.Event, seconds: float) -> None:
-    """Until the event is set or the time is up. Clears the event."""
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
-    event.clear()
+    rebalance_after_s: float = 1.0  # Older claims may go to a backend that has run out of work.
+    stall_s: float = 30.0  # A batch that sends nothing for this long gives its claims back.
+    paused_stall_s: float = 600.0  # Paused requests stay longer, as they would lose their tokens.

@@ -11,7 +11,8 @@ from app.batches.validations import TENANT_SLOTS
 from app.infra.broker import DISPATCH_QUEUE, SHORT_QUEUE
 from app.infra.services import Services
 from app.settings import Settings
-from workers.dispatch.idle import watch_idle_backends
+from workers.dispatch.clock import Clock
+from workers.dispatch.idle import monitor_idle_backends
 from workers.runtime.celery_app import run_worker
 from workers.runtime.duties import new_worker_id, on_duty
 from workers.runtime.supervisor import Part, stop_requested
@@ -42,7 +43,7 @@ def _reconcile(settings: Settings, worker: str, slots: int) -> None:
         except (StorageError, OSError) as error:
             log.error("Cannot use --storage-url: %s", str(error).partition("\n")[0])
         watcher = threading.Thread(
-            target=watch_idle_backends, args=(services, stopping), daemon=True
+            target=monitor_idle_backends, args=(services, stopping, Clock()), daemon=True
         )
         watcher.start()
         # If the watcher dies this process ends too, and the supervisor starts both again.

@@ -1,0 +1,165 @@
+"""Follow one backend: whether it is up, what it serves, its metrics, and the gateway's chats."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from math import inf
+
+from app.backends.models import Backend
+from app.backends.repository import api_key
+from app.gateway.events import subscribe
+from workers.dispatch.clock import Clock
+from workers.dispatch.timing import Timing
+from workers.dispatch.wait_reasons import DOWN, WaitReason, quoting
+from workers.engines.vllm.client import Client
+from workers.engines.vllm.failures import Failure
+from workers.engines.vllm.plugin import send_settings
+from workers.governor import Pacing
+from workers.governor.signals import EngineSample
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Monitor:
+    backend: Backend
+    client: Client
+    governor: Pacing
+    timing: Timing
+    clock: Clock
+    on_news: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self.models = self.backend.models
+        self.sample: EngineSample | None = None
+        self.outage: WaitReason | None = None  # This says why the last check failed.
+        self.recoveries = 0  # Each time it comes back, it may have other flags or other weights.
+        self.checked = self.hung = False
+        self.checked_at = -inf  # The last completed check began at this time.
+        self.crashed_at = -inf  # It was last found to be down, or restarted, at this time.
+        self.restarted_at = -inf  # This is only for restarts that no check saw, as behind a proxy.
+        self.moved_at = self.clock.now()  # The metrics last showed any activity at this time.
+        self._check_now, self._configure_now = asyncio.Event(), asyncio.Event()
+        self._checks_required = self._checks_done = self._hangs = 0
+        self._started_at: float | None = None
+
+    @property
+    def usable(self) -> bool:
+        return self.checked and not self.outage and self._checks_required == self._checks_done
+
+    def adapter(self, model: str) -> str | None:
+        """Return the model's name if it is a LoRA adapter."""
+        return model if (self.models or {}).get(model, {}).get("parent") else None
+
+    def require_check(self) -> None:
+        """Send nothing until the next check, or a dead engine would make every request suspect."""
+        self._checks_required += 1
+        self._check_now.set()
+
+    @property
+    def hang_timeout_s(self) -> float:
+        # It doubles with each hang, in case the engine is only very slow.
+        first_s = self.timing.hang_s if self.sample else self.timing.hang_without_metrics_s
+        return first_s * 2.0 ** min(self._hangs, 4)
+
+    def note_hang(self) -> None:
+        log.warning("%s takes requests and does not answer them", self.backend.name)
+        self.hung, self._hangs = True, self._hangs + 1
+
+    def clear_hang(self, reset_timeout: bool = True) -> None:
+        self.hung = False
+        if reset_timeout and self.sample:
+            self._hangs = 0
+
+    async def run(self, redis_url: str | None, min_scrape_interval_s: float = 0.0) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keep_checking())
+            tasks.create_task(self._keep_scraping(min_scrape_interval_s))
+            tasks.create_task(self._keep_plugin_configured())
+            if redis_url:
+                tasks.create_task(self._follow_gateway(redis_url))
+
+    async def _keep_checking(self) -> None:
+        while True:
+            required, began_at = self._checks_required, self.clock.now()
+            await self._check()
+            self.checked, self.checked_at, self._checks_done = True, began_at, required
+            self.on_news()
+            if self.outage:
+                await self.clock.sleep(self.timing.outage_check_interval_s)
+            else:
+                await self.clock.wait(self._check_now, self.timing.check_interval_s)
+
+    async def _check(self) -> None:
+        self.client.api_key = await asyncio.to_thread(api_key, self.backend)
+        try:
+            models = await self.client.models()
+            await self.client.check_health()
+        except Failure as failure:
+            outage = quoting(DOWN, failure, self.client.api_key)
+            if self.outage is None or self.outage.code != outage.code:
+                cause = "" if failure.status else f": {failure.message}"
+                log.warning("%s: %s%s", self.backend.name, outage.message, cause)
+                if outage.code == DOWN.code:
+                    self.crashed_at = self.clock.now()
+            self.outage = outage
+            return
+        if self.outage:
+            log.info("%s is back", self.backend.name)
+            self.recoveries += 1
+            self._started_at, self.client.refuses_priority = None, False
+        self.models, self.outage = models, None
+
+    async def _keep_scraping(self, min_interval_s: float) -> None:
+        while True:
+            asked_at = self.clock.now()
+            try:
+                sample = await self.client.metrics()
+            except Failure:
+                self._check_now.set()
+                await self.clock.sleep(max(self.timing.outage_check_interval_s / 4, min_interval_s))
+                continue
+            now = self.clock.now()
+            if _activity(sample) != _activity(self.sample):
+                self.moved_at = now
+            self.sample = sample
+            self._notice_restart(now, sample.started_at if sample else None)
+            self.governor.saw_metrics(now, sample, asked_at)
+            if self.governor.settings_to_send:
+                self._configure_now.set()
+            self.on_news()
+            await self.clock.sleep(max(self.governor.poll_interval, min_interval_s))
+
+    async def _keep_plugin_configured(self) -> None:
+        while True:
+            await self._configure_now.wait()
+            bases = [name for name, card in (self.models or {}).items() if not card.get("parent")]
+            if bases and self.sample and (settings := self.governor.settings_to_send):
+                await send_settings(self.client, bases[0], settings, self.sample.ranks)
+                if self.governor.warning:
+                    await self.clock.sleep(self.timing.check_interval_s)
+            self._configure_now.clear()
+
+    def _notice_restart(self, now: float, started_at: float | None) -> None:
+        """Only the latest start so far counts, since replicas behind a balancer answer in turn."""
+        if started_at is not None and started_at > (self._started_at or -inf):
+            if self._started_at is not None and not self.outage:
+                self.crashed_at = self.restarted_at = now
+                self.recoveries += 1
+            self._started_at = started_at
+
+    async def _follow_gateway(self, redis_url: str) -> None:
+        async with aclosing(subscribe(redis_url, self.backend.name)) as events:
+            async for event in events:
+                self.governor.saw_chat(self.clock.now(), event)
+                self.on_news()
+
+
+def _activity(sample: EngineSample | None) -> tuple[float, ...]:
+    if sample is None:
+        return ()
+    # A long prefill moves only the KV cache, and a plugin that withholds all work only its count.
+    schedules = sample.plugin.schedules if sample.plugin else 0.0
+    return sample.generated_tokens, sample.prompt_tokens, sample.kv_usage, schedules
