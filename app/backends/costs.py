@@ -15,47 +15,48 @@ class StepLoad(NamedTuple):
     prefill_tokens: float
     sequences: float
     context_tokens: float
-    company: float = 1.0
-    """From 0, for a step of one token, towards 1."""
+    batched: float = 1.0
+    """The share of the batching overhead that it pays: 0 for one token, and towards 1 for many."""
 
 
 @dataclass(frozen=True, slots=True)
 class Costs:
-    """Seconds."""
+    """The terms of a step's time, in seconds."""
 
     fixed: float
     prefill: float
     decode: float
     context: float
-    company: float = 0.0
+    batching_overhead: float = 0.0
+    """What a step of many tokens pays, and a step of one does not."""
     others: float = 1.0
-    """The sequences that `fixed` has already paid the company of."""
-    misfit: float = 0.0
+    """The sequences that `fixed` has already paid the batching overhead for."""
+    prediction_error: float = 0.0
     """By what share of a step the terms usually miss."""
-    pace: float = 1.0
+    engine_slowdown: float = 1.0
     """What a step takes now, over what the same step usually takes."""
 
     def among(self, others: float) -> "Costs":
         """As they are to one who joins so many sequences."""
-        left = self.company / others
-        fixed = self.fixed + self.company - left
-        return replace(self, fixed=fixed, company=left, others=others)
+        left = self.batching_overhead / others
+        fixed = self.fixed + self.batching_overhead - left
+        return replace(self, fixed=fixed, batching_overhead=left, others=others)
 
-    def resident(self, sequences: float, context_tokens: float) -> float:
+    def decoding(self, sequences: float, context_tokens: float) -> float:
         """What generating sequences add to every step."""
-        company = self.company * sequences / (sequences + self.others)
-        return self.decode * sequences + self.context * context_tokens + company
+        overhead = self.batching_overhead * sequences / (sequences + self.others)
+        return self.decode * sequences + self.context * context_tokens + overhead
 
     def prompt(self, tokens: float, beside_sequences: float = 0.0) -> float:
         """What a prefill adds to a step."""
-        return self.prefill * tokens + self.company / (1 + beside_sequences / self.others)
+        return self.prefill * tokens + self.batching_overhead / (1 + beside_sequences / self.others)
 
     def first_token(self, prompt_tokens: float) -> float:
         """The wait for it on an engine that is otherwise idle."""
         return FIRST_STEP * self.fixed + self.prompt(prompt_tokens)
 
     def step(self, load: StepLoad) -> float:
-        terms = self.fixed, self.prefill, self.decode, self.context, self.company
+        terms = self.fixed, self.prefill, self.decode, self.context, self.batching_overhead
         return dot(terms, (1.0, *load))
 
 

@@ -20,7 +20,7 @@ class Profile:
     block_size: int
     prefix_caching: bool = True
     priority_scheduling: bool = True
-    company_seconds: float = 0.0
+    batching_overhead_seconds: float = 0.0
     """What a step of many tokens pays, and a step of one does not."""
     attention_seconds: float = 0.0
     """For each pair of a prompt token and an earlier token that it attends to."""
@@ -48,7 +48,7 @@ class Profile:
             + self.mixed_step_seconds * (prefill_tokens > 0)
             + self.decode_sequence_seconds * decoding
             + self.context_token_seconds * context_tokens
-            + self.company_seconds * (1 - 1 / max(1, prefill_tokens + decoding))
+            + self.batching_overhead_seconds * (1 - 1 / max(1, prefill_tokens + decoding))
         )
 
 

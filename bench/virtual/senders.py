@@ -183,7 +183,7 @@ class Governed(Sender):
 
     def _decide(self) -> None:
         world, waiting = self.world, self._waiting
-        for _ in range(self.governor.appetite - len(waiting)):
+        for _ in range(self.governor.claim_size - len(waiting)):
             waiting.append(self._next_line())
         for action in self.governor.decide(world.clock.now, (line.work for line in waiting)):
             work = action.work

@@ -10,8 +10,8 @@ from app.backends.pacing import Reason
 from app.contract.policy import Policy
 from app.gateway.signals import ChatArrived, ChatEnded
 from workers.governor import Governor
-from workers.governor.pausing import RESTARTS
 from workers.governor.signals import EngineSample
+from workers.governor.tuning import TUNING
 from workers.governor.work import Ending, Pause, Slice, Start, Work
 
 KNOWN = {"format": 1, "costs": {"terms": [0.007, 20e-6, 100e-6, 0.0, 0.0]}}
@@ -121,9 +121,9 @@ def test_every_count_returns_to_zero_whatever_happens_to_open_requests(events):
         bench.tick()
     for work in bench.open:
         governor.ended(bench.now, work, Ending.DROPPED)
-    totals = vars(governor._flights)
+    totals = vars(governor._running)
     assert not any(totals.pop("precedences").values())
-    assert not any(totals.values()) and governor._seen.census._silent == 0
+    assert not any(totals.values())
 
 
 def test_one_that_does_not_fit_is_passed_but_not_for_ever():
@@ -159,14 +159,14 @@ def test_unresumable_work_is_restarted_only_so_often():
     bench = Bench(Policy(max_sequences=4))
     works = [line(resumable=False) for _ in range(3)]
     bench.waiting += works
-    for _ in range(RESTARTS + 2):
+    for _ in range(TUNING.most_restarts + 2):
         bench.chat = 0
         bench.run(3)
         bench.chat = 4
         bench.run(1)
-    assert [work.restarts for work in works] == [RESTARTS] * 3
+    assert [work.restarts for work in works] == [TUNING.most_restarts] * 3
     assert len(bench.open) == 3
-    assert bench.governor.status().wasted_tokens == 3 * RESTARTS
+    assert bench.governor.status().wasted_tokens == 3 * TUNING.most_restarts
 
 
 lines = st.builds(

@@ -9,9 +9,9 @@ from bench.engine import CPU, H100
 from bench.virtual import Governed, World, simulate
 from bench.workloads import LARGE_BATCH, SMALL_BATCH, chat_workload
 from tests.governor.watching import watch
-from workers.governor.allowance import beside_chat, between_chats
-from workers.governor.chat import Chat
-from workers.governor.costs import CostLearner
+from workers.governor.budget import beside_chat, between_chats
+from workers.governor.chat_statistics import ChatStatistics
+from workers.governor.cost_estimator import CostEstimator
 
 
 @pytest.mark.parametrize(
@@ -30,38 +30,38 @@ def test_an_engines_costs_are_learned_under_load(profile, chat, batch, seconds):
 
 
 def test_noise_and_freezes_teach_nothing_and_a_change_of_speed_is_followed():
-    rng, truth, learner = random.Random(0), Costs(0.03, 0.001, 0.002, 0.0), CostLearner()
+    rng, truth, estimator = random.Random(0), Costs(0.03, 0.001, 0.002, 0.0), CostEstimator()
     for speed in (1.0, 1.4, 0.7):
         for step in range(1500):
-            load = StepLoad(rng.choice([0, 0, 0, 32, 96]), rng.randint(1, 8), 1000, company=0)
+            load = StepLoad(rng.choice([0, 0, 0, 32, 96]), rng.randint(1, 8), 1000, batched=0)
             seconds = truth.step(load) * speed * rng.lognormvariate(0, 0.08)
-            learner.observe(load, seconds + (2.0 if step % 200 == 100 else 0), 1)
-        assert learner.costs.fixed == pytest.approx(truth.fixed * speed, rel=0.12)
-        assert learner.costs.prefill == pytest.approx(truth.prefill * speed, rel=0.12)
+            estimator.observe(load, seconds + (2.0 if step % 200 == 100 else 0), 1)
+        assert estimator.costs.fixed == pytest.approx(truth.fixed * speed, rel=0.12)
+        assert estimator.costs.prefill == pytest.approx(truth.prefill * speed, rel=0.12)
 
 
-def teach(learner, seconds, speed=1.0, noise=0.0):
+def teach(estimator, seconds, speed=1.0, noise=0.0):
     rng, truth = random.Random(0), Costs(0.03, 0.001, 0.002, 0.0)
     while seconds > 0:
-        load = StepLoad(rng.choice([0, 0, 0, 32, 96]), rng.randint(1, 8), 1000, company=0)
+        load = StepLoad(rng.choice([0, 0, 0, 32, 96]), rng.randint(1, 8), 1000, batched=0)
         step = truth.step(load) * speed * rng.lognormvariate(0, noise)
-        learner.observe(load, step, 1)
+        estimator.observe(load, step, 1)
         seconds -= step
 
 
 def shares(costs):
     """Of a step's fixed part: what we may add beside chat, and between chats."""
-    chat = Chat(True, [200])
-    chat.seen(0.0, 1)
-    between = between_chats(Policy(), costs, chat, 1.0, strain=0.0, steps_ahead=0.5)
+    chat = ChatStatistics(True, [200])
+    chat.seen(0.0, 1, was_idle=True)
+    between = between_chats(Policy(), costs, chat, 1.0, page_delay_s=0.0, steps_ahead=0.5)
     both = beside_chat(Policy(), costs, chat, 1.0), between
-    return [allowance.per_step / costs.fixed for allowance in both]
+    return [budget.step_s / costs.fixed for budget in both]
 
 
 def test_an_erratic_engine_gets_less_work_also_after_a_handover():
     def after(noise):
-        teach(learner := CostLearner(), 60, noise=noise)
-        return shares(CostLearner(learner.saved()).costs)
+        teach(estimator := CostEstimator(), 60, noise=noise)
+        return shares(CostEstimator(estimator.saved()).costs)
 
     assert after(0.02) == pytest.approx(after(0.0), rel=0.05)
     for steady, erratic, wild in zip(after(0.0), after(0.1), after(1.0), strict=True):
@@ -69,13 +69,13 @@ def test_an_erratic_engine_gets_less_work_also_after_a_handover():
 
 
 def test_an_engine_that_slows_gets_less_work_until_that_speed_is_usual():
-    teach(learner := CostLearner(), 120)
-    before = shares(learner.costs)
-    teach(learner, 5, speed=1.25)
-    for usual, slowed in zip(before, shares(learner.costs), strict=True):
+    teach(estimator := CostEstimator(), 120)
+    before = shares(estimator.costs)
+    teach(estimator, 5, speed=1.25)
+    for usual, slowed in zip(before, shares(estimator.costs), strict=True):
         assert slowed < 0.6 * usual
-    teach(learner, 120, speed=1.25)
-    assert shares(learner.costs) == pytest.approx(before, rel=0.05)
+    teach(estimator, 120, speed=1.25)
+    assert shares(estimator.costs) == pytest.approx(before, rel=0.05)
 
 
 @pytest.mark.parametrize("streams", [True, False])

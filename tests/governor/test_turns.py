@@ -9,7 +9,6 @@ from bench.engine import CPU, H100
 from bench.results import worst_slowdown
 from bench.virtual import Governed, NoBatch, simulate
 from bench.workloads import LARGE_BATCH, SMALL_BATCH, chat_workload
-from workers.governor.work import Pause
 
 
 def test_turns_win_more_than_shared_steps_and_hold_the_bound():
@@ -34,24 +33,9 @@ def test_turns_pause_a_request_only_a_few_times(kv_tokens):
 def test_it_finds_out_whether_the_engine_schedules_ahead(asynchronous):
     sender = Governed(SMALL_BATCH)
     simulate(replace(CPU, asynchronous=asynchronous), chat_workload("light", 120), sender, 120)
-    assert sender.governor._outside._seen.queue.steps_ahead == (1.5 if asynchronous else 0.5)
-
-
-def test_a_slice_that_waits_behind_an_unseen_chat_is_withdrawn(monkeypatch):
-    sender, chats_open = Governed(SMALL_BATCH), []
-    decide = sender.governor.decide
-
-    def watched(now, waiting):
-        actions = decide(now, waiting)
-        for action in actions:
-            if isinstance(action, Pause) and sender._by_work[action.work].slicing:
-                chats_open.append(len(sender.world._open))
-        return actions
-
-    monkeypatch.setattr(sender.governor, "decide", watched)
-    simulate(CPU, chat_workload("light", 200), sender, 200)
-    assert len(chats_open) > 5
-    assert chats_open.count(0) < len(chats_open) / 4
+    assert sender.governor._outside._observer.queue_delay.steps_ahead == (
+        1.5 if asynchronous else 0.5
+    )
 
 
 def test_an_announced_chat_is_not_taken_to_be_as_small_as_our_slices():

@@ -154,7 +154,7 @@ class Dispatcher:
             if self._sync.idle_s > self._timing.idle_exit_s:
                 return
             if now - self._deadlines.enforced_at > self._timing.refresh_interval_s:
-                self._own.restart_timeouts(withheld := self._governor.held())
+                self._own.restart_timeouts(withheld := self._governor.withheld())
                 self._deadlines.enforce(now, withheld)
             self._step()
             await self._clock.wait(self._changed, _TICK_SECONDS)

@@ -87,7 +87,7 @@ class LedgerSync:
         await self.claimer.return_strays(outbox)
         if not self.monitor.usable:
             return
-        for queue, count in self.claimer.plan(now(), self.monitor.governor.appetite):
+        for queue, count in self.claimer.plan(now(), self.monitor.governor.claim_size):
             if outbox.pending.returned:
                 # Returned requests come earlier in the file than whatever this would claim.
                 await outbox.commit(self.services, self.lease)

@@ -1,194 +1,147 @@
-"""Spends the allowance. Open requests take their share of each step, and the rest buys prefill.
+"""Spends the budget. Open requests take their share of each step, and the rest buys prefill.
 
-No number of requests is set anywhere. The more are open, the less is left to start new ones, so
-the number settles where requests start as fast as they end.
+The more requests are open, the less is left to start new ones. So unless a reserve or the contract
+caps it, their number settles where they start as fast as they end.
 """
 
 from math import inf
+from typing import NamedTuple
 
 from app.backends.pacing import Reason
 from app.contract.policy import Policy
-from workers.governor.allowance import RARE, Allowance
+from workers.governor.budget import Budget
 from workers.governor.observer import Observer
-from workers.governor.pausing import RESTARTS
+from workers.governor.tuning import TUNING
 from workers.governor.window import Window
 from workers.governor.work import Work
 
-DEBT = 1000  # steps' worth of allowance that an overshoot is held against us at most
-DEEP_DEBT = 30  # the same, from which open requests are paused to pay it back
-OVERDRAFT = 8  # the same, for which one request may stay that is dearer than the allowance
-CACHE_TURNOVER = 240.0  # seconds in which we may fill the cache once, while chat depends on it
+
+class Prefill(NamedTuple):
+    """What a request may be sent with."""
+
+    tokens: int
+    """How many the engine will have to compute."""
+    upto: int | None = None
+    """Where in the prompt to stop, if this is only a slice."""
 
 
 class Admission:
-    def __init__(self, seen: Observer) -> None:
-        self._seen = seen
-        self._credit = 0.0
-        """Seconds of prefill that may be sent. Sending takes it below zero."""
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+        self._credit_s = 0.0
+        """The prefill that may be sent. Sending takes it below zero."""
         self._counted_at: float | None = None
 
-    @property
-    def resident_cost(self) -> float:
-        """What our open requests add to each step."""
-        flights, seen = self._seen.flights, self._seen
-        cost = seen.costs.resident(flights.resident_sequences, flights.context_tokens)
-        return cost / seen.reserves.sample.ranks
+    def stepped(self, window: Window, budget: Budget) -> None:
+        """Credit comes by the step, since a long one may be the prefill of a chat not yet seen."""
+        if self._observer.sample.running and not budget.chat_gone:
+            self._earn(window.steps / window.after.ranks, budget)
 
-    def stepped(self, window: Window, allowance: Allowance) -> None:
-        """Credit comes by the step: a long one may be the prefill of a chat not yet seen."""
-        if self._by_steps and not allowance.free:
-            self._earn(window.steps / window.after.ranks, allowance)
-
-    def waited(self, now: float, allowance: Allowance) -> None:
+    def waited(self, now: float, budget: Budget) -> None:
+        """An idle engine takes no steps, so credit then comes with time."""
         elapsed = now - (now if self._counted_at is None else self._counted_at)
         self._counted_at = now
-        if allowance.free:
-            self._credit = 0.0
-        elif not self._by_steps:
-            self._earn(elapsed / (self._seen.costs.fixed + allowance.per_step), allowance)
+        if budget.chat_gone:
+            self._credit_s = 0.0
+        elif not self._observer.sample.running:
+            self._earn(elapsed / (self._observer.costs.fixed + budget.step_s), budget)
 
-    def closed(self, allowance: Allowance) -> bool:
-        """No request at all could be sent now."""
-        seen = self._seen
-        if seen.census.unsure and not seen.chat_sequences:
+    def is_closed(self, budget: Budget) -> bool:
+        """Whether no request at all could be sent now."""
+        observer, tokens = self._observer, self._observer.running.prefill_tokens
+        if observer.detector.unsure and not observer.chat_sequences:
             return True
-        ahead = seen.costs.prefill * seen.flights.prefill_tokens
-        ahead /= seen.reserves.sample.ranks
-        if allowance.free:
+        ahead_s = observer.costs.prefill * tokens / observer.sample.ranks
+        if budget.chat_gone:
             # On a very quick engine, most of what is ahead is on its way there or back.
-            quick = seen.flights.prefill_tokens < seen.pace(self._counted_at or 0.0)
-            return ahead >= allowance.stall and not quick
-        return self._credit < 0 or ahead >= 2 * allowance.stall or bool(seen.chat.unanswered)
+            in_transit = observer.recent_prefill_tokens(self._counted_at or 0.0)
+            return ahead_s >= budget.prefill_s and tokens >= in_transit
+        if observer.chat.unanswered:
+            return True
+        return self._credit_s < 0 or ahead_s >= 2 * budget.prefill_s
 
-    def surprised(self, allowance: Allowance) -> None:
-        """A chat has sat through some steps that were sized for an engine without any."""
-        self._credit = min(self._credit, 0.0) - 2 * (allowance.per_step - allowance.beside_chat)
-
-    def in_debt(self, allowance: Allowance) -> bool:
-        """By more than prefill explains."""
-        return self._credit < -DEEP_DEBT * allowance.per_step
-
-    def overdrawn(self, allowance: Allowance) -> bool:
-        return allowance.per_step <= 0 or self._credit < -OVERDRAFT * allowance.per_step
-
-    def cached(self, work: Work, tokens: int) -> None:
-        """The engine has computed so much of `work`, and keeps it until the room is needed."""
-        reserves = self._seen.reserves
-        if reserves.sample.prefix_caching:
-            work.cached = tokens - tokens % self._block
-            spare = reserves.kv_tokens * (1 - reserves.sample.kv_usage)
-            work.cached_until = self._seen.stored_tokens + spare
-
-    def consider(
-        self, work: Work, policy: Policy, allowance: Allowance
-    ) -> Reason | tuple[int, int | None]:
-        """Why not, or else the tokens to prefill, and where to stop if that is a slice."""
-        seen, flights = self._seen, self._seen.flights
-        if self.closed(allowance):
-            return Reason.GROWING if allowance.free else allowance.reason
-        if reason := seen.reserves.blocks(work, flights):
+    def admit(self, work: Work, policy: Policy, budget: Budget) -> Prefill | Reason:
+        """Charge for the next part of this request, or say why it has to wait."""
+        observer, running = self._observer, self._observer.running
+        if self.is_closed(budget):
+            return Reason.GROWING if budget.chat_gone else budget.reason
+        if reason := observer.reserves.blocks(work, running):
             return reason
-        slots = seen.reserves.slots_for_us(policy, seen.chat_sequences)
-        if (flights.sequences or not slots) and flights.sequences + work.sequences > slots:
+        slots = observer.reserves.batch_slots(policy, observer.chat_sequences)
+        if (running.sequences or not slots) and running.sequences + work.sequences > slots:
             return Reason.ENGINE_FULL
-        if not self._has_room(work, allowance):
-            return allowance.reason
+        if not self._fits(work, budget):
+            return budget.reason
+        prefill = self._next_prefill(work, policy, budget)
+        if not budget.chat_gone:
+            self._credit_s -= self._price_s(prefill.tokens, budget)
+        return prefill
 
-        tokens, upto = self._next_prefill(work, policy, allowance)
-        cost = seen.costs.prompt(tokens, flights.resident_sequences) / seen.reserves.sample.ranks
-        if not allowance.free:
-            self._credit -= self._price(cost, tokens, allowance)
-        return tokens, upto
+    def admit_slice(self, work: Work, policy: Policy, slice_s: float) -> Prefill | Reason:
+        """The same for a slice that has its step to itself. `Turns` keeps account of those."""
+        observer = self._observer
+        if observer.detector.unsure:
+            return Reason.PACING
+        if reason := observer.reserves.blocks(work, observer.running):
+            return reason
+        tokens = min(self._slice_tokens(slice_s, policy), observer.cache.missing(work))
+        return Prefill(tokens, observer.cache.tokens(work) + tokens)
 
     def may_slice(self, work: Work, policy: Policy) -> bool:
         long = work.prompt_tokens > (policy.long_prompt_tokens or 0)
-        return work.sliceable and long and self._seen.reserves.sample.prefix_caching
+        return work.sliceable and long and self._observer.sample.prefix_caching
 
-    def uncached(self, work: Work) -> int:
-        """The tokens that slices could still put in the cache. The last one is always computed."""
-        last = work.prompt_tokens + work.generated - 1
-        return max(0, last - last % self._block - self._in_cache(work))
-
-    def lone_slice(self, work: Work, policy: Policy, stall: float) -> Reason | tuple[int, int]:
-        """As `consider`, for a slice that has its step to itself."""
-        seen = self._seen
-        if seen.census.unsure:
-            return Reason.PACING
-        if reason := seen.reserves.blocks(work, seen.flights):
-            return reason
-        tokens = min(self._slice_tokens(stall, policy), self.uncached(work))
-        return tokens, self._in_cache(work) + tokens
-
-    @property
-    def evicts_chat(self) -> bool:
-        """Chat lives on long cached prefixes, and each token that we store evicts one of them."""
-        chat, costs = self._seen.chat, self._seen.costs
-        reused, computed = chat.reused.value or 0.0, chat.prompt_sizes[0]
-        return reused > 4 * computed and reused * costs.prefill > 8 * costs.fixed
-
-    @property
-    def _by_steps(self) -> bool:
-        return self._seen.reserves.sample.running > 0
-
-    @property
-    def _block(self) -> int:
-        return self._seen.reserves.sample.block_size or 16
-
-    def _earn(self, steps: float, allowance: Allowance) -> None:
-        spare = allowance.per_step - self.resident_cost
-        floor = min(self._credit, -DEBT * allowance.beside_chat)
+    def _earn(self, steps: float, budget: Budget) -> None:
+        spare = budget.step_s - self._observer.decode_s
+        floor = min(self._credit_s, -TUNING.longest_debt_steps * budget.beside_chat_s)
         # Unspent credit would come out as a burst, so little of it is kept.
-        most = max(0.0, min(allowance.stall / 2, 2 * spare))
-        self._credit = max(floor, min(self._credit + steps * spare, most))
+        most = max(0.0, min(budget.prefill_s / 2, 2 * spare))
+        self._credit_s = max(floor, min(self._credit_s + steps * spare, most))
 
-    def _has_room(self, work: Work, allowance: Allowance) -> bool:
-        seen, flights, costs = self._seen, self._seen.flights, self._seen.costs
-        if allowance.per_step <= 0:
+    def _fits(self, work: Work, budget: Budget) -> bool:
+        """Whether the budget has room for this request's decoding."""
+        observer, running = self._observer, self._observer.running
+        if budget.step_s <= 0:
             return False
-        # One that is too dear ever to fit beside chat runs alone, and its debt makes that rare.
-        if work.max_tokens in (0, 1) or not flights.resident_sequences:
+        # One that costs too much ever to fit beside chat runs alone, and its debt makes that rare.
+        if not work.decodes or not running.decode_sequences:
             return True
-        sequences = flights.resident_sequences + work.sequences
-        context = flights.context_tokens + work.prompt_tokens + work.generated
-        own = costs.resident(sequences, context) / seen.reserves.sample.ranks - self.resident_cost
-        if not work.resumable:
+        sequences, context = running.decode_sequences, running.context_tokens + work.length
+        total_s = observer.costs.decoding(sequences + work.sequences, context)
+        total_s /= observer.sample.ranks
+        if not work.resumable and running.unresumable_sequences:
             # What cannot be paused has to fit beside the chat that is likely to come.
-            share = flights.unresumable_sequences / max(1, flights.resident_sequences)
-            room = allowance.beside_chat + (allowance.at_risk if work.restarts < RESTARTS else 0.0)
-            if share and self.resident_cost * share + own > room:
+            resumable_s = observer.decode_s * (1 - running.unresumable_sequences / sequences)
+            at_risk_s = budget.at_risk_s if work.restarts < TUNING.most_restarts else 0.0
+            if total_s - resumable_s > budget.beside_chat_s + at_risk_s:
                 return False
-        return allowance.free or self.resident_cost + own <= allowance.per_step
+        return budget.chat_gone or total_s <= budget.step_s
 
-    def _next_prefill(
-        self, work: Work, policy: Policy, allowance: Allowance
-    ) -> tuple[int, int | None]:
-        length, have = work.prompt_tokens + work.generated, self._in_cache(work)
-        spare = allowance.stall - self.resident_cost * (not self._seen.census.chat)
-        size = self._slice_tokens(spare, policy)
-        if not self.may_slice(work, policy) or length - have <= size:
-            return length - have, None
-        return size, have + size
+    def _next_prefill(self, work: Work, policy: Policy, budget: Budget) -> Prefill:
+        observer = self._observer
+        cached = observer.cache.tokens(work)
+        # An arrival waits for a whole step, so without chat our decoding counts against the slice.
+        spare_s = budget.prefill_s - (0.0 if observer.detector.sequences else observer.decode_s)
+        size = self._slice_tokens(spare_s, policy)
+        if not self.may_slice(work, policy) or work.length - cached <= size:
+            return Prefill(work.length - cached)
+        return Prefill(size, cached + size)
 
     def _slice_tokens(self, seconds: float, policy: Policy) -> int:
-        size = int(min(seconds / self._seen.costs.prefill, policy.slice_tokens or inf))
-        return max(self._block, size - size % self._block)
+        size = int(min(seconds / self._observer.costs.prefill, policy.slice_tokens or inf))
+        cache = self._observer.cache
+        return max(cache.block_tokens, cache.whole_blocks(size))
 
-    def _in_cache(self, work: Work) -> int:
-        if not self._seen.reserves.sample.prefix_caching:
-            return 0
-        if self._seen.stored_tokens > work.cached_until:
-            work.cached = 0
-        shared = work.shared_tokens - work.shared_tokens % self._block
-        return min(max(work.cached, shared), work.prompt_tokens + work.generated - 1)
-
-    def _price(self, cost: float, tokens: int, allowance: Allowance) -> float:
+    def _price_s(self, tokens: int, budget: Budget) -> float:
         """Prefill is charged its time, and more where it harms chat in other ways."""
-        seen, costs = self._seen, self._seen.costs
-        duty = allowance.per_step / (costs.fixed + allowance.per_step)
-        price = cost
-        if tokens > self._block and cost > 2 * allowance.stall:
+        observer, costs = self._observer, self._observer.costs
+        price = costs.prompt(tokens, observer.running.decode_sequences) / observer.sample.ranks
+        our_share = budget.step_s / (costs.fixed + budget.step_s)
+        if tokens > observer.cache.block_tokens and price > 2 * budget.prefill_s:
             # A stall too long for the bound has to be so rare that few chats ever meet one.
-            price *= max(1.0, min(cost / (2 * allowance.stall), duty / (2 * RARE)))
-        if self.evicts_chat:
-            price = max(price, duty * CACHE_TURNOVER * tokens / max(1, seen.reserves.kv_tokens))
+            rarity = min(price / (2 * budget.prefill_s), our_share / TUNING.long_stall_share)
+            price *= max(1.0, rarity)
+        if observer.chat.depends_on_cache(costs):
+            evicted = tokens / max(1, observer.sample.cache_tokens)
+            price = max(price, our_share * TUNING.cache_turnover_s * evicted)
         return price

@@ -1,33 +1,26 @@
-"""The governor: observations and the time go in, and actions come out."""
+"""Pacing from outside: observations and the time go in, and actions come out."""
 
 from collections.abc import Iterable
-from functools import partial
 from itertools import chain, islice
 from math import inf
 from typing import Any
 
-from app.backends.costs import StepLoad
 from app.backends.pacing import Reason, Sight, Status
 from app.contract.policy import Policy
 from app.gateway.signals import ChatEvent
-from workers.governor.admission import Admission
-from workers.governor.allowance import Allowance, beside_chat, between_chats
-from workers.governor.flights import Flight, Flights
-from workers.governor.limits import Backoff, OwnTimings
+from workers.governor import preemption
+from workers.governor.admission import Admission, Prefill
+from workers.governor.backoff import Backoff
+from workers.governor.budget import Budget, beside_chat, between_chats
 from workers.governor.observer import Observer
-from workers.governor.pausing import Outputs, generated_by, victims
-from workers.governor.relief import Relief
+from workers.governor.running import Request
 from workers.governor.signals import EngineSample, Latency
+from workers.governor.timing_limiter import TimingLimiter
+from workers.governor.tuning import TUNING
 from workers.governor.turns import Turn, Turns
 from workers.governor.work import Action, Ending, Pause, Slice, Start, Work
 
-FORMAT = 1
-STOCK_ROUNDS = 3  # times as many prompts are cached ahead as are then decoded at once
-LOOK_AHEAD = 8  # waiting requests that may be passed over in one decision
-POLL = (0.025, 0.12)  # seconds. Each page takes time from the API server that chat uses.
-SPARING = 15  # times the strain between pages: reading them must not be what slows chat
-HANDOVER = 7.0  # seconds for which an engine that was quiet is taken to be so still
-BLIND = (Sight.TIMINGS, Sight.REPLICAS)
+_LEARNED_FORMAT = 1
 
 
 class Governor:
@@ -35,341 +28,289 @@ class Governor:
         self, policy: Policy, learned: dict[str, Any] | None = None, age: float = inf
     ) -> None:
         """`learned` is from the governor before, which last looked `age` seconds ago."""
-        known = learned if learned and learned.get("format") == FORMAT else {}
-        self._quiet: float = known.get("quiet_seconds", 0.0) if age < HANDOVER else 0.0
+        known = learned if learned and learned.get("format") == _LEARNED_FORMAT else {}
         self.policy = policy
-        self._flights = Flights()
-        self._seen = Observer(self._flights, known)
-        self._admission = Admission(self._seen)
-        self._turns = Turns(self._seen, self._admission)
-        self._outputs = Outputs(known.get("output_tokens"))
+        self._quiet_s: float = known.get("quiet_seconds", 0.0) if age < TUNING.handover_s else 0.0
+        self._observer = Observer(known)
+        self._running = self._observer.running
+        self._admission = Admission(self._observer)
+        self._turns = Turns(self._observer, self._admission)
         self._backoff = Backoff()
-        self._timings = OwnTimings()
-        self._allowance = Allowance(0.0, 0.0, 0.0, Reason.GROWING)
+        self._timing_limiter = TimingLimiter()
+        self._budget = Budget(Reason.GROWING)
         self._sight = Sight.METRICS
         self._reason = Reason.GROWING
-        self._settled_at = -inf
-        self._pauses = self._wasted_tokens = self._stock = 0
+        self._pauses_show_at = -inf
+        """When a reading will show what our latest pause has freed."""
+        self._pauses = self._wasted_tokens = self._turn_requests = 0
 
     def saw_metrics(self, now: float, sample: EngineSample | None, asked_at: float) -> None:
         """`sample` is None if the server has no vLLM metrics. Say nothing of a failed scrape."""
-        self._seen.eyes.read(now, sample is not None, asked_at)
-        if sample is not None:
-            for flight in self._seen.due_to_answer(now):
-                self._answered(now, flight)
-            window = self._seen.read(now, sample, asked_at, self._allowance.free)
-            if window is not None:
-                self._admission.stepped(window, self._allowance)
+        self._observer.source.read(now, sample is not None, asked_at)
+        if sample is None:
+            return
+        for request in self._observer.due_to_answer(now):
+            self._answered(now, request)
+        if window := self._observer.read(now, sample, asked_at, self.chat_gone):
+            self._admission.stepped(window, self._budget)
 
     def saw_tokens(self, now: float, work: Work, count: int) -> None:
-        flights = self._flights
-        flight = flights.by_work.get(work)
-        if flight is None:
+        if (request := self._running.by_work.get(work)) is None:
             return
-        work.generated += count
-        if flight.resident:
-            flights.context_tokens += count
-        if flight.answered_at is None:
-            self._answered(now, flight)
-            self._seen.census.first_token(flight)
-        elif self._sight in BLIND and count:
-            gap = (now - flight.last_token_at) * work.sequences / count
-            self._timings.add(now, gap, flight.last_token_at, len(flights.by_work))
-        flight.last_token_at = now
+        self._running.add_tokens(request, count)
+        if request.answered_at is None:
+            self._answered(now, request)
+            self._observer.detector.first_token(request)
+        elif count and self._by_timings:
+            tpot = (now - request.last_token_at) * work.sequences / count
+            self._timing_limiter.add(tpot, request.last_token_at, len(self._running))
+        request.last_token_at = now
 
     def saw_chat(self, now: float, event: ChatEvent) -> None:
-        self._seen.told(now, event)
+        self._observer.told(now, event)
 
     def ended(self, now: float, work: Work, ending: Ending, generated: int = 0) -> None:
         """`generated` is the length of the answer, for work that does not stream."""
-        flight = self._flights.by_work.get(work)
-        if flight is None:
+        if (request := self._running.by_work.get(work)) is None:
             return
         if ending is Ending.OVERLOADED:
-            self._backoff.refused(now, flight.sent_at, self._flights.sequences)
+            self._backoff.refused(now, request.sent_at, self._running.sequences)
         elif ending is Ending.DONE:
-            self._done(now, flight, generated)
-        self._close(now, flight, finished=ending is Ending.DONE)
-        if ending is not Ending.DONE and flight.upto is None:
+            self._done(now, request, generated)
+        self._observer.closed(now, request, finished=ending is Ending.DONE)
+        if ending is not Ending.DONE and request.upto is None:
             work.cached = 0
             if not work.resumable:
                 work.generated = 0
 
     def decide(self, now: float, waiting: Iterable[Work]) -> list[Action]:
         """`waiting` is the work that is ready and not open, in the order in which it is owed."""
-        seen = self._seen
-        self._sight = seen.eyes.sight(now)
-        if self._sight in BLIND:
-            self._quiet = 0.0
-            return self._decide_blind(now, waiting)
-        before, self._allowance = self._allowance, self._allow(now)
-        if seen.census.chat and not seen.chat.open and before.per_step > before.beside_chat:
-            self._admission.surprised(before)
-        self._admission.waited(now, self._allowance)
-        self._turns.waited(now, self._allowance)
-        actions = self._clear(now) if before.free and seen.chat_sequences else []
-        actions += self._give_way(now)
-        if seen.eyes.stale(now):
+        observer = self._observer
+        self._sight = observer.source.sight(now)
+        if self._by_timings:
+            self._quiet_s = 0.0
+            return self._limit_by_timings(now, waiting)
+        was_full, self._budget = self.chat_gone, self._current_budget(now)
+        self._admission.waited(now, self._budget)
+        self._turns.waited(now, self._budget)
+        pauses = self._preempt(now, clear=was_full and observer.chat_sequences > 0)
+        if observer.source.is_stale(now):
             self._reason = Reason.STALE_METRICS
-        elif not actions:
-            turn = self._allowance.turn
-            actions = (
-                self._take_turns(now, waiting, turn.stall) if turn else self._admit(now, waiting)
-            )
-        return actions
+            return pauses
+        if pauses:
+            return pauses
+        if turn := self._budget.turn:
+            return self._take_turns(now, waiting, turn.slice_s)
+        return self._admit(now, waiting)
 
     @property
     def poll_interval(self) -> float:
         """Seconds until `/metrics` is worth reading again."""
-        if self._sight in BLIND:
+        if self._by_timings:
             return 1.0
-        seen, (shortest, longest) = self._seen, POLL
-        fixed = seen.costs.fixed
-        if seen.chat_sequences or seen.chat.all_announced:
-            wait = 2 * fixed
-        elif self._allowance.free and not seen.census.unsure:
-            wait = max(self._step / 2, 2 * shortest)
+        observer, unsure = self._observer, self._observer.detector.unsure
+        if observer.chat_sequences or observer.chat.all_announced:
+            wait = 2 * observer.costs.fixed
+        elif self.chat_gone and not unsure:
+            wait = max(observer.step_s / 2, 2 * TUNING.shortest_poll_s)
         else:
-            wait = fixed / 2  # only a reading tells that a chat has come
-        wait = min(max(wait, shortest), longest)
-        if self._allowance.free or seen.census.unsure:
+            # Only a reading can tell that a chat has come.
+            wait = observer.costs.fixed / 2
+        wait = min(max(wait, TUNING.shortest_poll_s), TUNING.longest_poll_s)
+        if self.chat_gone or unsure:
             return wait
-        return max(wait, min(SPARING * seen.eyes.strain, 2 * longest))
+        sparing = TUNING.page_delay_weight * observer.source.page_delay_s
+        return max(wait, min(sparing, 2 * TUNING.longest_poll_s))
 
     def chat_keeps_out(self, adapter: str) -> bool:
-        return self._seen.reserves.chat_keeps_out(adapter, self._flights)
+        return self._observer.reserves.chat_keeps_out(adapter, self._running)
 
     @property
     def chat_gone(self) -> bool:
-        return self._allowance.free
+        return self._budget.chat_gone
 
     @property
-    def appetite(self) -> int:
-        """About how much work to have ready."""
-        return max(2 * LOOK_AHEAD, len(self._flights.by_work) // 2, self._stock)
+    def claim_size(self) -> int:
+        """About how many requests to have ready."""
+        return max(2 * TUNING.look_ahead, len(self._running) // 2, self._turn_requests)
 
     def learned(self) -> dict[str, Any]:
         """JSON for the next governor of this backend."""
-        own = {"output_tokens": self._outputs.mean, "quiet_seconds": self._quiet}
-        return {"format": FORMAT, **own, **self._seen.learned()}
+        own = {"format": _LEARNED_FORMAT, "quiet_seconds": self._quiet_s}
+        return own | self._observer.learned()
 
     def latencies(self) -> tuple[Latency, Latency]:
         """Chat's TTFT and TPOT: measured by the gateway, or else estimated from the metrics."""
-        return self._seen.chat.ttft_total, self._seen.chat.tpot_total
+        return self._observer.chat.ttft_total, self._observer.chat.tpot_total
 
     def status(self) -> Status:
-        seen, chat, blind = self._seen, self._seen.chat, self._sight in BLIND
-        gap, alone = chat.gap.value, chat.gap_alone.value
-        open_sequences = self._flights.resident_sequences or self._flights.sequences
+        chat, by_timings = self._observer.chat, self._by_timings
+        tpot, alone = None if by_timings else chat.tpot.value, chat.tpot_alone.value
         status = Status(
             reason=self._reason,
-            sight=Sight.GATEWAY if seen.chat.all_announced and not blind else self._sight,
-            open_sequences=open_sequences,
-            limit=self._timings.limit if blind else self._limit(),
-            chat_sequences=len(chat.open) if blind else seen.chat_sequences,
+            sight=Sight.GATEWAY if chat.all_announced and not by_timings else self._sight,
+            open_sequences=self._running.decode_sequences or self._running.sequences,
+            limit=self._timing_limiter.limit if by_timings else self._sequence_limit(),
+            chat_sequences=len(chat.open) if by_timings else self._observer.chat_sequences,
             chat_ttft=sum(chat.ttfts) / len(chat.ttfts) if chat.ttfts else None,
-            chat_tpot=None if blind else gap,
-            slowdown=gap / alone if gap and alone and not blind else None,
+            chat_tpot=tpot,
+            slowdown=tpot / alone if tpot and alone else None,
             pauses=self._pauses,
             wasted_tokens=self._wasted_tokens,
         )
         return status if chat.proved else status.without_chat()
 
     @property
-    def _step(self) -> float:
-        flights = self._flights
-        load = StepLoad(0, flights.resident_sequences, flights.context_tokens)
-        return self._seen.costs.step(load)
+    def _by_timings(self) -> bool:
+        return self._sight is not Sight.METRICS
 
-    def _limit(self) -> int:
-        """The allowance, as a number of sequences like those that are open."""
-        flights, seen = self._flights, self._seen
-        sequences = max(1, flights.resident_sequences)
-        each = seen.costs.resident(sequences, flights.context_tokens) / sequences
-        each /= seen.reserves.sample.ranks
-        slots = seen.reserves.slots_for_us(self.policy, seen.chat_sequences)
-        return int(min(self._allowance.per_step / each, slots, self._backoff.limit))
+    def _sequence_limit(self) -> int:
+        """The budget, as a number of sequences like those that are open."""
+        observer, sequences = self._observer, max(1, self._running.decode_sequences)
+        each_s = observer.costs.decoding(sequences, self._running.context_tokens) / sequences
+        slots = observer.reserves.batch_slots(self.policy, observer.chat_sequences)
+        fitting = self._budget.step_s * observer.sample.ranks / each_s
+        return int(min(fitting, slots, self._backoff.limit))
 
-    def _allow(self, now: float) -> Allowance:
-        seen, chat, costs = self._seen, self._seen.chat, self._seen.costs
+    def _current_budget(self, now: float) -> Budget:
+        observer, chat, costs = self._observer, self._observer.chat, self._observer.costs
+        # Chat can drop out of one reading, so it counts as present for a step and a poll more.
+        present_s = costs.fixed + 0.03
         if chat.last_seen == -inf:
-            chat.last_seen = now - max(self._quiet, 3 * costs.fixed + 0.05)
-        quiet = self._quiet = now - chat.last_seen
-        # Chat can drop out of one reading, and what we cannot see may be chat.
-        if seen.chat_sequences or quiet < costs.fixed + 0.03 or seen.eyes.stale(now):
+            chat.last_seen = now - max(self._quiet_s, 3 * costs.fixed + 0.05)
+        self._quiet_s = now - chat.last_seen
+        # What we cannot see may be chat.
+        if observer.chat_sequences or self._quiet_s < present_s or observer.source.is_stale(now):
             return beside_chat(self.policy, costs, chat, now)
-        strain, ahead = seen.eyes.strain, seen.queue.steps_ahead
+        page_delay_s, ahead = observer.source.page_delay_s, observer.queue_delay.steps_ahead
         in_turns = self._turns.turn is not Turn.NONE
-        return between_chats(self.policy, costs, chat, now, strain, ahead, in_turns)
+        return between_chats(self.policy, costs, chat, now, page_delay_s, ahead, in_turns)
 
-    def _clear(self, now: float) -> list[Action]:
-        """Pause all that loses nothing by it, since chat has come to a full engine.
-
-        Full steps alone cannot tell a step's fixed part from what our sequences add. Keeping those
-        that seem to fit could keep nearly all, and then no smaller step would correct the mistake.
-        """
-        self._reason = self._allowance.reason
-        return [self._pause(now, f) for f in self._victims(now) if f.work.resumable]
-
-    def _give_way(self, now: float) -> list[Action]:
-        relief = Relief(self._seen, self._admission, self.policy, self._allowance)
-        actions: list[Action] = []
-        if self._seen.chat.unanswered:
-            actions += [self._withdraw(now, flight) for flight in relief.slices_in_the_way()]
-        for flight, reason in relief.needed(partial(self._victims, now), now >= self._settled_at):
+    def _preempt(self, now: float, clear: bool) -> list[Action]:
+        """`clear` says that chat has come to a full engine."""
+        pauses: list[Action] = []
+        if clear:
+            # Full steps alone cannot tell a step's fixed part from what our sequences add. Keeping
+            # those that seem to fit could keep nearly all, and no smaller step would correct that.
+            self._reason = self._budget.reason
+            pauses += [self._pause(now, one) for one in self._pausable(now) if one.work.resumable]
+        current = now >= self._pauses_show_at
+        excess = preemption.excess(self._observer, self.policy, self._budget, now, current)
+        for request, reason in excess:
             self._reason = reason
-            actions.append(self._pause(now, flight))
-        return actions
+            pauses.append(self._pause(now, request))
+        return pauses
 
-    def _victims(self, now: float, forced: bool = False) -> list[Flight]:
-        step = (self._timings.recent or 1.0) if self._sight in BLIND else self._step
-        return victims(self._flights, self._seen.costs, self._outputs, now, step, forced)
+    def _pausable(self, now: float) -> list[Request]:
+        step_s = (self._timing_limiter.tpot or 1.0) if self._by_timings else self._observer.step_s
+        return preemption.candidates(self._observer, now, step_s)
 
-    def _take_turns(self, now: float, waiting: Iterable[Work], stall: float) -> list[Action]:
-        turns, flights = self._turns, self._flights
+    def _take_turns(self, now: float, waiting: Iterable[Work], slice_s: float) -> list[Action]:
+        turns, running = self._turns, self._running
         self._reason = Reason.PACING
-        if late := turns.overdue(now):
-            return [self._withdraw(now, late)]
-        if turns.holding(now):
+        if turns.must_wait:
             return []
-        if flights.resident_sequences and turns.turn is not Turn.PREFILL:
-            self._stock = STOCK_ROUNDS * max(self._limit(), flights.resident_sequences)
+        if running.decode_sequences and turns.turn is not Turn.PREFILL:
+            at_once = max(self._sequence_limit(), running.decode_sequences)
+            self._turn_requests = TUNING.turn_prompts_ahead * at_once
         rest = iter(waiting)
-        ready = list(islice(rest, self.appetite))
-        work = turns.advance(now, ready, len(ready) < self.appetite, self.policy)
+        ready = list(islice(rest, self.claim_size))
+        work = turns.advance(now, ready, len(ready) < self.claim_size, self.policy)
         if turns.turn is not Turn.PREFILL:
             return self._admit(now, chain(ready, rest))
-        if work is None or flights.by_work:
-            return [self._pause(now, flight) for flight in self._victims(now)]
-        verdict = self._refusal(now) or self._admission.lone_slice(work, self.policy, stall)
-        if isinstance(verdict, Reason):
-            self._reason = verdict
+        if work is None or running:
+            return [self._pause(now, request) for request in self._pausable(now)]
+        verdict = self._backoff.blocks(now, running.sequences)
+        prefill = verdict or self._admission.admit_slice(work, self.policy, slice_s)
+        if isinstance(prefill, Reason):
+            self._reason = prefill
             return []
-        return [self._send(now, work, *verdict)]
+        return [self._send(now, work, prefill)]
 
     def _admit(self, now: float, waiting: Iterable[Work]) -> list[Action]:
         actions: list[Action] = []
-        passed = 0
+        passed_over = 0
         self._reason = Reason.NO_WORK
         for work in waiting:
-            verdict = self._refusal(now) or self._admission.consider(
-                work, self.policy, self._allowance
-            )
-            if not isinstance(verdict, Reason):
-                actions.append(self._send(now, work, *verdict))
+            blocked = self._backoff.blocks(now, self._running.sequences)
+            verdict = blocked or self._admission.admit(work, self.policy, self._budget)
+            if isinstance(verdict, Prefill):
+                actions.append(self._send(now, work, verdict))
                 continue
-            if not passed:
-                self._reason = verdict
-                actions += self._take_over(now, work, verdict)
-            if self._admission.closed(self._allowance) or verdict is Reason.OVERLOADED:
+            if not passed_over:
+                actions += self._make_room(now, work, verdict)
+            if self._admission.is_closed(self._budget) or verdict is Reason.OVERLOADED:
                 break
             if work.first_passed_over is None:
                 work.first_passed_over = now
-            passed += 1
-            if passed > LOOK_AHEAD or now - work.first_passed_over >= self.policy.passing_seconds:
+            passed_over += 1
+            waited_enough = now - work.first_passed_over >= self.policy.passing_seconds
+            if passed_over > TUNING.look_ahead or waited_enough:
                 break
         return actions
 
-    def _refusal(self, now: float) -> Reason | None:
-        backoff, flights = self._backoff, self._flights
-        if now < backoff.closed_until or flights.sequences + 1 > backoff.limit:
-            return Reason.OVERLOADED if now - backoff.refused_at < 30 else Reason.GROWING
-        return None
-
-    def _take_over(self, now: float, work: Work, refused: Reason) -> list[Action]:
-        """Pause one less urgent request for `work`, and then wait to see what that freed."""
-        flights = self._flights
-        if now < self._settled_at or refused is Reason.GROWING:
+    def _make_room(self, now: float, work: Work, reason: Reason) -> list[Action]:
+        """Note why `work` waits. Pause one less urgent request, and see later what that freed."""
+        self._reason = reason
+        if now < self._pauses_show_at or reason is Reason.GROWING:
             return []
-        if not any(
-            count and level > work.precedence for level, count in flights.precedences.items()
-        ):
+        if max(+self._running.precedences, default=-inf) <= work.precedence:
             return []
-        for flight in self._victims(now):
-            if flight.work.precedence > work.precedence:
-                return [self._pause(now, flight)]
-        return []
+        less_urgent = [one for one in self._pausable(now) if one.work.precedence > work.precedence]
+        return [self._pause(now, request) for request in less_urgent[:1]]
 
-    def _decide_blind(self, now: float, waiting: Iterable[Work]) -> list[Action]:
-        timings, flights, policy = self._timings, self._flights, self.policy
-        timings.update(now, policy.slowdown, policy.tpot_seconds)
+    def _limit_by_timings(self, now: float, waiting: Iterable[Work]) -> list[Action]:
+        limiter, running = self._timing_limiter, self._running
+        limiter.update(now, self.policy.slowdown, self.policy.tpot_seconds)
         actions: list[Action] = []
-        if excess := max(0, len(flights.by_work) - timings.limit):
-            order = self._victims(now)
+        if (excess := len(running) - limiter.limit) > 0:
             # A limit found by trial wavers, so only a deep cut is worth throwing tokens away.
-            deep = 2 * excess >= len(flights.by_work) and timings.slow
-            actions += [self._pause(now, f) for f in order[:excess] if f.work.resumable or deep]
+            deep = 2 * excess >= len(running) and limiter.slow
+            chosen = self._pausable(now)[:excess]
+            actions += [self._pause(now, one) for one in chosen if one.work.resumable or deep]
         self._reason = Reason.NO_WORK
-        for work in islice(waiting, timings.limit + 1):
-            refused = self._refusal(now)
-            if len(flights.by_work) >= timings.limit:
-                refused = refused or (Reason.ENGINE_SLOW if timings.slow else Reason.PACING)
-            elif self._seen.chat.unanswered:
-                refused = refused or Reason.CHAT_ACTIVE
-            if refused:
-                self._reason = refused
-                return actions + self._take_over(now, work, refused)
-            actions.append(self._send(now, work, work.prompt_tokens, None))
+        for work in islice(waiting, limiter.limit + 1):
+            blocked = self._backoff.blocks(now, running.sequences) or limiter.blocks(len(running))
+            if blocked or self._observer.chat.unanswered:
+                return actions + self._make_room(now, work, blocked or Reason.CHAT_ACTIVE)
+            actions.append(self._send(now, work, Prefill(work.prompt_tokens)))
         return actions
 
-    def _send(self, now: float, work: Work, prefill_tokens: int, upto: int | None) -> Action:
-        idle = not self._flights.by_work and not self._seen.chat_sequences
-        busy = self._seen.reserves.sample.running > 0
-        flight = Flight(work, now, prefill_tokens, upto, idle, busy)
-        if flight.silent:
-            flight.unseen_tokens = int(
-                work.sequences * self._outputs.remaining(0, work.max_tokens) / 2
-            )
+    def _send(self, now: float, work: Work, prefill: Prefill) -> Action:
         work.first_passed_over = None
-        self._flights.add(flight)
-        self._seen.census.sent(flight)
-        self._seen.evidence.sent(flight)
-        return Start(work) if upto is None else Slice(work, upto)
+        self._observer.sent(Request(work, now, prefill.tokens, prefill.upto))
+        return Start(work) if prefill.upto is None else Slice(work, prefill.upto)
 
-    def _answered(self, now: float, flight: Flight) -> None:
-        self._flights.answered(flight, now)
-        self._seen.prefilled(flight, now)
-        self._seen.evidence.answered(now, flight)
-        self._backoff.accepted(flight.sequences, self._flights.sequences)
+    def _answered(self, now: float, request: Request) -> None:
+        self._observer.answered(now, request)
+        self._backoff.accepted(request.sequences, self._running.sequences)
 
-    def _done(self, now: float, flight: Flight, generated: int) -> None:
-        work = flight.work
-        if flight.answered_at is None:
-            self._answered(now, flight)
-            if not flight.silent:
-                self._seen.census.first_token(flight)
-        if flight.upto is not None:
-            self._admission.cached(work, flight.upto)
+    def _done(self, now: float, request: Request, generated: int) -> None:
+        observer, work = self._observer, request.work
+        if request.answered_at is None:
+            self._answered(now, request)
+            if not request.unstreamed:
+                observer.detector.first_token(request)
+        if request.upto is not None:
+            observer.cache.computed(work, request.upto)
             return
         tokens = max(generated, work.generated) / work.sequences
-        if flight.resident:
-            self._outputs.add(tokens)
-        if self._sight in BLIND and (not work.streams or not flight.resident):
-            seconds = (now - flight.sent_at) / max(1.0, tokens)
-            self._timings.add(now, seconds, flight.sent_at, len(self._flights.by_work))
+        if request.decodes:
+            observer.answer_lengths.add(tokens)
+        if self._by_timings and not (work.streams and request.decodes):
+            tpot = (now - request.sent_at) / max(1.0, tokens)
+            self._timing_limiter.add(tpot, request.sent_at, len(self._running))
 
-    def _pause(self, now: float, flight: Flight) -> Pause:
-        work = flight.work
-        self._pauses += flight.upto is None
-        self._settled_at = now + 3 * self._step + 0.05
-        self._close(now, flight)
-        if flight.answered_at is not None:
-            self._admission.cached(work, work.prompt_tokens + work.generated * work.resumable - 1)
+    def _pause(self, now: float, request: Request) -> Pause:
+        observer, work, begun = self._observer, request.work, request.answered_at is not None
+        self._pauses += 1
+        self._pauses_show_at = now + TUNING.abort_steps * observer.step_s + 0.05
+        observer.closed(now, request, finished=False)
         if not work.resumable:
-            self._wasted_tokens += generated_by(flight, now, self._step)
+            self._wasted_tokens += request.generated(now, observer.step_s)
             # One that had not begun has lost nothing.
-            work.restarts += flight.answered_at is not None
+            work.restarts += begun
             work.generated = 0
+        if begun:
+            observer.cache.computed(work, work.length - 1)
         return Pause(work)
-
-    def _withdraw(self, now: float, flight: Flight) -> Pause:
-        """Close a slice for a chat's sake. The next first token is then that chat's."""
-        self._close(now, flight, queued=True)
-        return Pause(flight.work)
-
-    def _close(
-        self, now: float, flight: Flight, *, finished: bool = False, queued: bool = False
-    ) -> None:
-        self._flights.remove(flight)
-        self._seen.census.closed(flight, now, queued)
-        self._seen.evidence.closed(now, flight, finished)

@@ -105,9 +105,9 @@ class Pacing:
         """Whether chat holds all the LoRA slots that this adapter may take."""
         return adapter is not None and not self.by_plugin and self._outside.chat_keeps_out(adapter)
 
-    def held(self) -> list[Work]:
+    def withheld(self) -> list[Work]:
         """The open requests that the engine is holding back for now."""
-        return self._inside.held()
+        return self._inside.withheld()
 
     @property
     def poll_interval(self) -> float:
@@ -118,8 +118,8 @@ class Pacing:
         return self._current.chat_gone
 
     @property
-    def appetite(self) -> int:
-        return self._current.appetite
+    def claim_size(self) -> int:
+        return self._current.claim_size
 
     def learned(self) -> dict[str, Any]:
         # With the plugin, our own governor has not been looking.

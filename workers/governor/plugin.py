@@ -11,7 +11,7 @@ from math import inf
 from app.backends.pacing import Reason, Sight, Status
 from app.contract.policy import Policy
 from slackwater_vllm.report import Mode
-from workers.governor.limits import Backoff
+from workers.governor.backoff import Backoff
 from workers.governor.signals import EngineSample, Latency, PluginSample
 from workers.governor.work import Action, Ending, Start, Work
 
@@ -39,8 +39,7 @@ class PluginGovernor:
         self._sequences: Counter[int] = Counter()
         """Those that are open, by precedence."""
         self._limit = _LEAST_QUEUE
-        self._backoff = Backoff()
-        self._backoff.limit = inf
+        self._backoff = Backoff(limit=inf)
         self._reason = Reason.GROWING
         self._totals = self._recent = Latency(), Latency()
         self._has_read = False
@@ -86,7 +85,7 @@ class PluginGovernor:
             self._reason = Reason.CHAT_OVER_BOUND
         return actions
 
-    def held(self) -> list[Work]:
+    def withheld(self) -> list[Work]:
         """The open requests that the last step left out, as far as its count can tell."""
         others = max(0, self.plugin.batch_requests - self._sequences.total())
         room, held = self.plugin.batch_running - others, []
@@ -106,7 +105,7 @@ class PluginGovernor:
         return self.plugin.mode is Mode.NO_CHAT
 
     @property
-    def appetite(self) -> int:
+    def claim_size(self) -> int:
         return max(2 * _LEAST_QUEUE, self._limit // 2)
 
     def latencies(self) -> tuple[Latency, Latency]:
@@ -128,10 +127,10 @@ class PluginGovernor:
         )
 
     def _refusal(self, now: float, work: Work, sent: int) -> Reason | None:
-        plugin, backoff = self.plugin, self._backoff
+        plugin = self.plugin
         if not self.is_configured:
             return Reason.GROWING
-        if now < backoff.closed_until or self._sequences.total() + 1 > backoff.limit:
+        if self._backoff.blocks(now, self._sequences.total()):
             return Reason.OVERLOADED
         if plugin.mode is Mode.CHAT_OVER_BOUND and self._open:
             # One request stays, so that the engine keeps stepping and says when that is over.

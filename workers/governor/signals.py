@@ -127,3 +127,9 @@ class EngineSample:
     adapters: frozenset[str] = frozenset()
     """Those that have any request. vLLM does not say which of them run and which wait."""
     plugin: PluginSample | None = None
+
+    @property
+    def cache_tokens(self) -> int:
+        """What the KV caches of all ranks can hold. It is zero on a server for embeddings."""
+        tokens = self.kv_tokens or 0
+        return tokens * self.ranks if tokens > (self.block_size or 0) else 0

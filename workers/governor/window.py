@@ -85,5 +85,5 @@ class Window:
         steps, kv_tokens = self.steps, self.after.kv_tokens or 0
         context = kv_tokens * (self.before.kv_usage + self.after.kv_usage) / 2 if self.gaps else 0.0
         sequences, with_prefill = self.gaps / steps, min(1.0, self.first_tokens / steps)
-        company = 1 - (1 - with_prefill) / max(1.0, sequences)
-        return StepLoad(self.prefilled / steps, sequences, context, company)
+        batched = 1 - (1 - with_prefill) / max(1.0, sequences)
+        return StepLoad(self.prefilled / steps, sequences, context, batched)

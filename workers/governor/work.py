@@ -36,6 +36,16 @@ class Work:
     restarts: int = 0
     first_passed_over: float | None = None
 
+    @property
+    def length(self) -> int:
+        """The tokens of the prompt and of the output so far."""
+        return self.prompt_tokens + self.generated
+
+    @property
+    def decodes(self) -> bool:
+        """Whether it stays in the engine for more than its prefill."""
+        return self.max_tokens not in (0, 1)
+
 
 @dataclass(frozen=True, slots=True)
 class Start:

@@ -4,13 +4,10 @@ from bisect import bisect_right
 from collections import deque
 from math import exp, inf
 
+from app.backends.costs import Costs
 from app.gateway.signals import ChatAnswered, ChatArrived, ChatEvent
 from workers.governor.signals import Latency
-
-MEMORY = 600.0  # seconds for which an arrival says something about the next
-FIRST_LOOK = 3.0  # seconds without chat before an unknown engine counts as free
-PATIENCE = 15.0  # the same, at least, for an engine that has had chat
-RECENT, USUAL = 2.0, 45.0  # seconds over which latency is averaged
+from workers.governor.tuning import TUNING
 
 
 class Mean:
@@ -30,57 +27,50 @@ class Mean:
         return self._sum / self.weight if self.weight else None
 
 
-class Rhythm:
+class Arrivals:
     """How long the engine had been without chat when each recent chat arrived."""
 
     def __init__(self, had_chat: bool) -> None:
-        self._arrivals: deque[tuple[float, float]] = deque(maxlen=2000)
-        self._sorted: list[float] | None = []
-        self._patience = PATIENCE if had_chat else FIRST_LOOK
-        self._longest_return = 0.0
+        self.ever = had_chat
+        """Whether this engine is known to serve chat."""
+        self._quiets: deque[tuple[float, float]] = deque(maxlen=2000)
+        self._sorted: list[float] = []
+        self._longest_s, self._changed = 0.0, False
 
     def __len__(self) -> int:
-        return len(self._arrivals)
+        return len(self._quiets)
 
-    def arrived(self, now: float, after: float, count: int) -> None:
-        self._patience = PATIENCE
-        self._arrivals.append((now, after))
-        self._arrivals.extend([(now, 0.0)] * (min(count, 100) - 1))
-        self._sorted = None
+    def add(self, now: float, quiet_s: float, count: int) -> None:
+        self.ever = self._changed = True
+        self._quiets.append((now, quiet_s))
+        self._quiets.extend([(now, 0.0)] * (min(count, 100) - 1))
 
-    def share_after(self, now: float, quiet: float) -> float:
-        """The share of chats that come after a longer quiet than this; zero if chat has gone."""
-        arrivals = self._arrivals
-        while arrivals and arrivals[0][0] < now - MEMORY:
-            arrivals.popleft()
-            self._sorted = None
-        if self._sorted is None:
-            self._sorted = sorted(after for _, after in arrivals)
+    def share_after(self, now: float, quiet_s: float) -> float:
+        """The share of chats that come after a longer quiet than this."""
+        self._forget(now)
+        later = len(self._sorted) - bisect_right(self._sorted, quiet_s)
+        return (later + 1) / (len(self._sorted) + 1)
+
+    def gone_after_s(self, now: float) -> float:
+        """The quiet after which chat is taken to have gone."""
+        self._forget(now)
+        least = TUNING.least_quiet_s if self.ever else TUNING.first_quiet_s
+        return max(least, 2 * self._longest_s)
+
+    def _forget(self, now: float) -> None:
+        while self._quiets and self._quiets[0][0] < now - TUNING.arrival_memory_s:
+            self._quiets.popleft()
+            self._changed = True
+        if self._changed:
+            quiets = [quiet_s for _, quiet_s in self._quiets]
+            self._sorted, self._changed = sorted(quiets), False
             # The quiet before the first of them was not a pause in this traffic.
-            self._longest_return = max([after for _, after in arrivals][1:], default=0.0)
-        if quiet > self._gone_after:
-            return 0.0
-        later = len(arrivals) - bisect_right(self._sorted, quiet)
-        return (later + 1) / (len(arrivals) + 1)
-
-    def time_after(self, quiet: float) -> float:
-        """The share of the time that is spent in a longer quiet than this, the present one too."""
-        longer = self._sorted[bisect_right(self._sorted, quiet) :] if self._sorted else []
-        span = self._arrivals[-1][0] - self._arrivals[0][0] if self._arrivals else 0.0
-        return (sum(longer) - quiet * len(longer)) / (span + quiet)
-
-    def overdue(self, quiet: float) -> float:
-        """By how many times its longest likely absence chat has stayed away."""
-        return max(0.0, quiet / self._gone_after - 1) if self._patience == PATIENCE else inf
-
-    @property
-    def _gone_after(self) -> float:
-        return max(self._patience, 2 * self._longest_return)
+            self._longest_s = max(quiets[1:], default=0.0)
 
 
-class Chat:
+class ChatStatistics:
     def __init__(self, had_chat: bool, prompts: list[float]) -> None:
-        self.rhythm = Rhythm(had_chat)
+        self.arrivals = Arrivals(had_chat)
         self.prompts = deque(prompts, maxlen=200)
         """Uncached prompt tokens of recent chats."""
         self.ttfts: deque[float] = deque(maxlen=100)
@@ -88,39 +78,38 @@ class Chat:
         self.proved = False
         """Whether there is evidence of chat. Without it, nothing is added to the totals."""
         self.ttft_total = self.tpot_total = Latency()
-        self.gap = Mean(RECENT)
+        self.tpot = Mean(TUNING.recent_s)
         """Chat's time per token."""
-        self.gap_alone = Mean(RECENT)
+        self.tpot_alone = Mean(TUNING.recent_s)
         """The same with our share left out."""
-        self.usual_gap_alone = Mean(USUAL)
-        self.own_share = Mean(RECENT)
+        self.usual_tpot_alone = Mean(TUNING.usual_s)
+        self.time_share = Mean(TUNING.recent_s)
         """The share of the engine's time that goes to chat's own tokens."""
-        self.sequences = Mean(USUAL / 4)
+        self.sequences = Mean(TUNING.usual_s / 4)
         """How many run at once, when any do."""
-        self.answer_tokens = Mean(USUAL)
-        """Of a chat, on average."""
+        self.answer_tokens = Mean(TUNING.usual_s)
         self._tokens_since_arrival = 0.0
-        self.reused = Mean(USUAL)
+        self.cached_tokens = Mean(TUNING.usual_s)
         """The tokens that a chat finds in the prefix cache."""
         self.last_seen = -inf
         self.open: dict[str, float] = {}
         """What the gateway is forwarding, and since when."""
         self.unanswered: dict[str, float] = {}
-        """With the delay that our work is thought to cause each."""
-        self.announced = Mean(MEMORY / 10)
+        """Those that have no first token yet, with the delay that we are thought to cause each."""
+        self.announced = Mean(TUNING.arrival_memory_s / 10)
         """The share of arrivals that the gateway told of beforehand."""
         self._prompt_sizes: tuple[float, float] | None = None
 
-    def seen(self, now: float, arrivals: int = 0, since: float | None = None) -> None:
+    def seen(self, now: float, arrivals: int = 0, was_idle: bool = False) -> None:
         if arrivals:
             self.answer_tokens.add(self._tokens_since_arrival / arrivals, arrivals, arrivals)
             self._tokens_since_arrival = 0.0
-            self.rhythm.arrived(now, max(0.0, (since or now) - self.last_seen), arrivals)
+            self.arrivals.add(now, max(0.0, now - self.last_seen) if was_idle else 0.0, arrivals)
         self.last_seen = now
 
     def told(self, now: float, event: ChatEvent, our_delay: float) -> None:
         if isinstance(event, ChatArrived):
-            self.seen(now, 1, self.last_seen if self.open else now)
+            self.seen(now, 1, was_idle=not self.open)
             self.open[event.id] = now
             self.unanswered[event.id] = our_delay
             return
@@ -131,8 +120,8 @@ class Chat:
             return
         self.open.pop(event.id, None)
         if event.tpot and self.all_announced:
-            gap, alone = self.gap.value, self.gap_alone.value
-            share = alone / gap if gap and alone else 1.0
+            tpot, alone = self.tpot.value, self.tpot_alone.value
+            share = alone / tpot if tpot and alone else 1.0
             self.tpot_total = self.tpot_total.plus(event.tpot, event.tpot * share, event.tokens - 1)
 
     def answered(self, ttft: float, our_delay: float, count: int = 1) -> None:
@@ -148,8 +137,13 @@ class Chat:
 
     @property
     def all_announced(self) -> bool:
-        """Nearly all chat comes through the gateway."""
+        """Whether nearly all chat comes through the gateway."""
         return (self.announced.value or 0.0) > 0.9
+
+    def depends_on_cache(self, costs: Costs) -> bool:
+        """Whether chat lives on long cached prefixes, which every token that we store evicts."""
+        cached, computed = self.cached_tokens.value or 0.0, self.prompt_sizes[0]
+        return cached > 4 * computed and cached * costs.prefill > 8 * costs.fixed
 
     def add_prompt(self, tokens: float) -> None:
         self.prompts.append(tokens)
@@ -163,21 +157,21 @@ class Chat:
         return self._prompt_sizes
 
     def stepped(
-        self, gap: float, ours: float, fixed: float, steps: float, sequences: float
+        self, tpot: float, ours: float, fixed: float, steps: float, sequences: float
     ) -> None:
-        """Chat sat through steps of `gap` seconds, of which `ours` were our doing."""
-        elapsed = gap * steps
+        """Chat sat through steps of `tpot` seconds, of which `ours` were our doing."""
+        elapsed = tpot * steps
         self._tokens_since_arrival += steps * sequences
         self.sequences.add(sequences, steps, elapsed)
-        self.gap.add(gap, steps, elapsed)
-        self.own_share.add(1 - (fixed + ours) / gap, elapsed, elapsed)
+        self.tpot.add(tpot, steps, elapsed)
+        self.time_share.add(1 - (fixed + ours) / tpot, elapsed, elapsed)
         # Chat's tokens fill the same share of the time with or without us. The rest of the time
         # is the fixed part of each step and our share, which is how we stretch every step.
-        alone = gap * fixed / (fixed + ours)
-        self.gap_alone.add(alone, steps, elapsed)
-        self.usual_gap_alone.add(alone, steps, elapsed)
+        alone = tpot * fixed / (fixed + ours)
+        self.tpot_alone.add(alone, steps, elapsed)
+        self.usual_tpot_alone.add(alone, steps, elapsed)
         if self.proved and not self.all_announced:
-            self.tpot_total = self.tpot_total.plus(gap, alone, steps)
+            self.tpot_total = self.tpot_total.plus(tpot, alone, steps)
 
 
 def percentile(values: deque[float], share: float) -> float:
