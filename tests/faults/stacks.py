@@ -23,7 +23,7 @@ from workers.runtime.duties import ALIVE_FILE
 from workers.runtime.parts import _SHORT_SLOTS
 
 _SUSPECT_WAIT_SECONDS = 6
-_TRIES_TO_CATCH_A_TRANSACTION = 200
+_SECONDS_TO_CATCH_A_TRANSACTION = 3
 # The byte of SQLite's `-shm` file that a writer locks.
 _WRITE_LOCK_BYTE = 120
 _DATA_FILES = ("slackwater.db", "wake-ups.db", "redis.sock", "redis.log", "lock", ALIVE_FILE)
@@ -129,12 +129,15 @@ class Stack:
     def freeze_in_transaction(self, process):
         """Whether it was caught holding a write lock. If not, it runs on."""
         with self.connected() as ask:
-            for _ in range(_TRIES_TO_CATCH_A_TRANSACTION):
-                processes.freeze([process])
+            deadline = time.monotonic() + _SECONDS_TO_CATCH_A_TRANSACTION
+            while time.monotonic() < deadline:
+                # Transactions are too short and too rare to be hit by freezing at random.
                 if self._holds_write_lock(process, ask):
-                    return True
-                processes.wake([process])
-                time.sleep(0.003)
+                    processes.freeze([process])
+                    if self._holds_write_lock(process, ask):
+                        return True
+                    processes.wake([process])
+                time.sleep(0.0002)
         return False
 
     def ask(self, query):

@@ -93,8 +93,11 @@ def between_chats(
     # median's slack to those that arrive at an idle engine.
     idle, mean = chat.arrivals.share_after(now, 0.0), TUNING.median_slack_used * median_slack
     unspent = max(0.0, mean - (steps_ahead + 1) * beside) * (1 - idle) / idle
-    delay = min(mean + unspent, TUNING.tail_slack_used * tail_slack) - page_delay_s / 2
-    tail_slack -= page_delay_s / 2
+    delay = min(mean + unspent, TUNING.tail_slack_used * tail_slack)
+    # So few chats end a quiet this long that the 95th percentile has room for all of them.
+    if (exposed := chat.arrivals.share_after(now, quiet_s)) <= TUNING.rare_chats:
+        delay = median_slack / 2 / exposed
+    delay, tail_slack = delay - page_delay_s / 2, tail_slack - page_delay_s / 2
 
     step_s, turn = step_for(delay), None
     if step_s < fixed and delay > 0:
@@ -105,8 +108,7 @@ def between_chats(
             best = fixed * (steps_ahead / (steps_ahead + 1)) ** 0.5
             within_tail = step_for(TUNING.tail_slack_used * tail_slack)
             step_s = max(step_s, min(TUNING.decode_turn_share * best, within_tail))
-    likely = chat.arrivals.share_after(now, quiet_s) > TUNING.few_chats
-    if likely and (steps_ahead > 1 or not chat.all_announced):
+    if exposed > TUNING.few_chats and (steps_ahead > 1 or not chat.all_announced):
         # A chat's first tokens come at our pace too, until our pauses have taken effect.
         answer_s = fixed * (chat.answer_tokens.value or 0.0)
         step_s = min(step_s, beside + TUNING.early_step_share * answer_s)

@@ -33,6 +33,8 @@ class Tuning:
     """Each step before our pauses take effect may add this share to a chat's whole answer."""
     few_chats: float = 0.05
     """So small a share of the chats hardly moves their median, and needs no such care."""
+    rare_chats: float = 0.015
+    """Delaying so small a share does not move the 95th percentile, which frees long lulls."""
     chat_batching_share: float = 0.7
     """A chat's prompt pays this share of the batching overhead even without us."""
     longest_step: float = 16.0
