@@ -13,7 +13,7 @@ from app.access.auth import protect
 from app.batches import endpoints as batches
 from app.batches import suspect_endpoints as suspects
 from app.contract import endpoints as contract
-from app.dashboard import assets
+from app.dashboard import assets, tables
 from app.dashboard import endpoints as dashboard
 from app.files import endpoints as files
 from app.files.uploads import endpoints as uploads
@@ -66,7 +66,7 @@ def create_app(services: Services) -> FastAPI:
     app.state.services = services
     for_users = (files, uploads, batches, check, webhooks)
     for_operators = (backends, suspects, contract, history, keys, audit, monitoring)
-    for subject in (*for_users, *for_operators, dashboard, assets):
+    for subject in (*for_users, *for_operators, dashboard, tables, assets):
         app.include_router(subject.router)
     app.mount("/dashboard/static", assets.static)
     protect(app, services)

@@ -8,7 +8,7 @@ from slackwater._job import Job, get_batch
 from slackwater._result import Result
 from slackwater._rows import Row
 from slackwater._source import Source, is_file
-from slackwater._submit import submit_batch
+from slackwater._submit import submit_batch, submit_table
 from slackwater._threads import from_loop, from_thread, in_thread
 
 P = ParamSpec("P")
@@ -22,6 +22,16 @@ def _awaitable(
     @functools.wraps(method)
     async def call(self: "AsyncJob", /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await in_thread(lambda: method(self._job, *args, **kwargs))
+
+    return call
+
+
+def _starting(
+    method: Callable[Concatenate[Job, P], Job],
+) -> Callable[Concatenate["AsyncJob", P], Async["AsyncJob"]]:
+    @functools.wraps(method)
+    async def call(self: "AsyncJob", /, *args: P.args, **kwargs: P.kwargs) -> "AsyncJob":
+        return AsyncJob(await in_thread(lambda: method(self._job, *args, **kwargs)))
 
     return call
 
@@ -54,10 +64,13 @@ class AsyncJob:
     pause = _awaitable(Job.pause)
     resume = _awaitable(Job.resume)
     extend = _awaitable(Job.extend)
+    to_table = _awaitable(Job.to_table)
+    to_numpy = _awaitable(Job.to_numpy)
+    retry = _starting(Job.retry)
+    rerun = _starting(Job.rerun)
 
-    async def retry(self, *, truncated: bool = False, name: str | None = None) -> "AsyncJob":
-        """Start a batch of the failed and unfinished requests, and the `truncated` if asked."""
-        return AsyncJob(await in_thread(lambda: self._job.retry(truncated=truncated, name=name)))
+    def _repr_html_(self) -> str | None:
+        return self._job._repr_html_()
 
 
 def _submitting(
@@ -77,9 +90,13 @@ def _submitting(
 submit_batch_async = _submitting(submit_batch)
 
 
-async def get_batch_async(
-    id_or_name: str, *, base_url: str | None = None, api_key: str | None = None
-) -> AsyncJob:
-    """Attach to a batch by its id, or by the name that it was submitted under."""
-    job = await in_thread(lambda: get_batch(id_or_name, base_url=base_url, api_key=api_key))
-    return AsyncJob(job)
+def _in_thread(function: Callable[P, Job]) -> Callable[P, Async[AsyncJob]]:
+    @functools.wraps(function, assigned=["__doc__"])
+    async def call(*args: P.args, **kwargs: P.kwargs) -> AsyncJob:
+        return AsyncJob(await in_thread(lambda: function(*args, **kwargs)))
+
+    return call
+
+
+submit_table_async = _in_thread(submit_table)
+get_batch_async = _in_thread(get_batch)

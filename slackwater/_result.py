@@ -29,16 +29,33 @@ class Result:
     """The backend's whole reply; `None` when there was none."""
     embeddings: list[list[float]] | None = field(default=None, repr=False)
     """The vector of each input, in order."""
+    parsed: Any = None
+    """The answer as an instance of the class that was given as `response_format`."""
+    choices: list[str | None] | None = field(default=None, repr=False)
+    """The text of each choice. The three fields below are of the first."""
+    tool_calls: list[dict[str, Any]] | None = field(default=None, repr=False)
+    logprobs: Any = field(default=None, repr=False)
+    reasoning: str | None = field(default=None, repr=False)
+    usage: dict[str, Any] | None = field(default=None, repr=False)
+    reused: bool = field(default=False, repr=False)
+    """Whether the answer was taken from an earlier batch."""
 
 
 def parse_result(line: Mapping[str, Any]) -> Result:
     response = line.get("response") or {}
     body = response.get("body")
     if succeeded(line):
-        text, finish_reason = _answer(body or {})
-        vectors = _embeddings(body or {}, line.get("slackwater") or {})
-        first = vectors[0] if vectors else None
-        return Result(line["custom_id"], text, first, finish_reason, body=body, embeddings=vectors)
+        reply, ours = body or {}, line.get("slackwater") or {}
+        vectors = _embeddings(reply, ours)
+        return Result(
+            line["custom_id"],
+            embedding=vectors[0] if vectors else None,
+            embeddings=vectors,
+            body=body,
+            usage=reply.get("usage"),
+            reused="reused_from" in ours,
+            **(_of_response(reply) if reply.get("object") == "response" else _of_choices(reply)),
+        )
     error = line.get("error") or (body or {}).get("error") or {}
     problem = Problem(
         code=f"http_{response['status_code']}" if response else error["code"],
@@ -51,22 +68,38 @@ def succeeded(line: Mapping[str, Any]) -> bool:
     return bool(line.get("response")) and line["response"]["status_code"] == 200
 
 
-def _answer(body: Mapping[str, Any]) -> tuple[str | None, str | None]:
-    if body.get("choices"):
-        choice = body["choices"][0]
-        text = choice["message"].get("content") if "message" in choice else choice.get("text")
-        return text, choice.get("finish_reason")
-    if body.get("object") == "response":
-        texts = [
-            part["text"]
-            for item in body.get("output") or []
-            if item.get("type") == "message"
-            for part in item["content"]
-            if part.get("type") == "output_text"
-        ]
-        finish_reason = "length" if body.get("status") == "incomplete" else "stop"
-        return "".join(texts) if texts else None, finish_reason
-    return None, None
+def _of_choices(body: Mapping[str, Any]) -> dict[str, Any]:
+    if not (choices := body.get("choices")):
+        return {}
+    texts = [c["message"].get("content") if "message" in c else c.get("text") for c in choices]
+    message = choices[0].get("message", {})
+    return {
+        "text": texts[0],
+        "choices": texts,
+        "finish_reason": choices[0].get("finish_reason"),
+        "tool_calls": message.get("tool_calls") or None,
+        "logprobs": choices[0].get("logprobs"),
+        # Older releases of vLLM use the second name.
+        "reasoning": message.get("reasoning") or message.get("reasoning_content"),
+    }
+
+
+def _of_response(body: Mapping[str, Any]) -> dict[str, Any]:
+    items = body.get("output") or []
+    parts = [part for item in items for part in item.get("content") or ()]
+
+    def joined(kind: str) -> str | None:
+        texts = [part["text"] for part in parts if part.get("type") == kind]
+        return "".join(texts) if texts else None
+
+    return {
+        "text": (text := joined("output_text")),
+        "choices": [text],
+        "finish_reason": "length" if body.get("status") == "incomplete" else "stop",
+        "tool_calls": [item for item in items if item.get("type") == "function_call"] or None,
+        "logprobs": [token for part in parts for token in part.get("logprobs") or ()] or None,
+        "reasoning": joined("reasoning_text"),
+    }
 
 
 def _embeddings(body: Mapping[str, Any], ours: Mapping[str, Any]) -> list[list[float]] | None:

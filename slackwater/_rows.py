@@ -3,11 +3,15 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import IO, Any, TypeAlias
 
+from slackwater._schema import AnswerSchema
+
 Row: TypeAlias = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+Write: TypeAlias = Callable[[bytes], object]
 
 CHAT = "/v1/chat/completions"
 # `input` is missing on purpose: embeddings, responses and classify all take it.
@@ -25,46 +29,46 @@ PROMPT_FIELD_BY_ROUTE = {
 }
 
 
-def write_rows(
-    rows: Iterable[Row], out: IO[bytes], endpoint: str | None, shared: Mapping[str, Any]
-) -> None:
-    """Write a JSONL line for each row. Without `endpoint`, the first row decides it."""
-    encoder = _Encoder(endpoint, shared)
+def write_rows(rows: Iterable[Row], write: Write, encoder: "Encoder") -> None:
     for index, row in enumerate(rows):
-        out.write(encoder.encode(row, f"Row {index} (counting from 0)") + b"\n")
+        write(encoder.encode(row, f"Row {index} (counting from 0)") + b"\n")
     if not encoder.count:
         raise ValueError("There are no requests to submit.")
 
 
-def rewrite_file(
-    file: IO[bytes], out: IO[bytes], endpoint: str | None, shared: Mapping[str, Any]
-) -> None:
+def rewrite_file(file: IO[bytes], write: Write, encoder: "Encoder", first: int | None) -> None:
     """Each row stays on its line, so that the service's errors point into the user's file."""
     # It loads every decompressor, which few users of the SDK need and some Pythons lack.
     from slackwater._reading import Limits, Problem, read_values
 
     # Sizes are for the service to refuse, whose operator may have raised them.
     limits = Limits(max_file_bytes=sys.maxsize, max_line_bytes=sys.maxsize)
-    encoder, written = _Encoder(endpoint, shared), 1
-    for found in read_values(file, limits):
+    written = 1
+    for found in islice(read_values(file, limits), first):
         if isinstance(found, Problem):
             raise ValueError(f"Line {found.line}: {found.message}")
         line, row = found
-        out.write(b"\n" * (line - written) + encoder.encode(row, f"Line {line}"))
+        write(b"\n" * (line - written) + encoder.encode(row, f"Line {line}"))
         written = line
-    out.write(b"\n")
+    write(b"\n")
 
 
 @dataclass(slots=True)
-class _Encoder:
+class Encoder:
     endpoint: str | None
+    """If it is None, the first row decides."""
     shared: Mapping[str, Any]
+    schema: AnswerSchema | None = None
+    system: str | None = None
     count: int = 0
 
     def encode(self, row: Row, place: str) -> bytes:
         try:
             self.endpoint = self.endpoint or _endpoint_of(row)
-            line = _line(row, self.endpoint, self.shared)
+            format_fields = self.schema.request_fields(self.endpoint) if self.schema else {}
+            line = _line(row, self.endpoint, {**self.shared, **format_fields})
+            if self.system:
+                _add_system(line["body"], self.endpoint, self.system)
             if line.get("custom_id") is None:
                 line["custom_id"] = str(self.count)
             self.count += 1
@@ -107,6 +111,15 @@ def _line(row: Row, endpoint: str, shared: Mapping[str, Any]) -> dict[str, Any]:
     own = {"model": line.get("model")}, body, extra if isinstance(extra, Mapping) else {}
     lacking = {k: v for k, v in shared.items() if all(part.get(k) is None for part in own)}
     return {"method": "POST", "url": endpoint, **line, "body": {**body, **lacking}}
+
+
+def _add_system(body: dict[str, Any], endpoint: str, system: str) -> None:
+    if endpoint.endswith("/responses"):
+        body.setdefault("instructions", system)
+    elif "messages" in body:
+        body["messages"] = [{"role": "system", "content": system}, *body["messages"]]
+    else:
+        raise ValueError(f"{endpoint} takes no system prompt; put that text in the prompt")
 
 
 def _unquoted(body: object) -> Mapping[str, Any]:

@@ -1,13 +1,13 @@
-"""Opens whatever was submitted as a file that can be read again, for an upload may break."""
+"""Tells a file from rows, and opens it so that it can be read again."""
 
 import contextlib
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any, TypeAlias, TypeGuard, cast
+from typing import IO, TypeAlias, TypeGuard
 
-from slackwater._rows import Row, rewrite_file, write_rows
+from slackwater._rows import Row
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes] | IO[str]
 Source: TypeAlias = File | Iterable[Row]
@@ -22,8 +22,10 @@ def is_file(source: object) -> TypeGuard[File]:
     # Iterating over these gives keys or column names, which would pass for prompts.
     if isinstance(source, Mapping):
         raise TypeError("Expected many requests, not one dict. Put it in a list.")
-    if hasattr(source, "iterrows"):
-        raise TypeError('Pass one column of the data frame, or its to_dict("records").')
+    if hasattr(source, "iterrows") or hasattr(source, "schema"):
+        raise TypeError(
+            "This is a table. Use submit_table(), or pass one column of the data frame."
+        )
     return False
 
 
@@ -32,25 +34,6 @@ def filename(source: Source) -> str:
     if is_file(source) and isinstance(name, str | os.PathLike):
         return Path(name).name.encode(errors="replace").decode()
     return "requests.jsonl"
-
-
-@contextlib.contextmanager
-def open_source(
-    source: Source, endpoint: str | None, shared: Mapping[str, Any]
-) -> Iterator[IO[bytes]]:
-    """A file goes to the service as it is, unless there is something to add to its rows."""
-    if is_file(source) and not shared:
-        with open_file(source) as file:
-            yield file
-        return
-    with tempfile.TemporaryFile() as lines:
-        if is_file(source):
-            with open_file(source) as file:
-                rewrite_file(file, lines, endpoint, shared)
-        else:
-            write_rows(cast("Iterable[Row]", source), lines, endpoint, shared)
-        lines.seek(0)
-        yield lines
 
 
 @contextlib.contextmanager

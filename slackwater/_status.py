@@ -54,6 +54,8 @@ class Status:
     """The file's bad lines if the batch failed, or else the commonest errors of its requests."""
     batch: dict[str, Any] = field(repr=False)
     """The service's whole Batch object."""
+    reused: int = 0
+    """How many of the completed answers were taken from an earlier batch."""
 
     @property
     def done(self) -> bool:
@@ -79,6 +81,7 @@ def parse_status(batch: dict[str, Any]) -> Status:
         warnings=(*admission, *ours["warnings"]),
         errors=_errors(batch),
         batch=batch,
+        reused=ours.get("reused", 0),
     )
 
 

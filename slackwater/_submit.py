@@ -1,20 +1,14 @@
-"""From requests to a running job."""
+"""From requests or a table to a running job."""
 
-import difflib
-import hashlib
-from collections.abc import Iterable, Mapping
-from typing import IO, Any
+from collections.abc import Mapping
+from typing import Any
 
 from slackwater._connection import Connection
-from slackwater._errors import SlackwaterError
-from slackwater._job import Job, find_named
-from slackwater._source import Source, filename, open_source
-from slackwater._status import parse_status
-from slackwater._upload import discard, upload
-
-# In a named batch's metadata: tells a script's second run from a different job of the same name.
-DIGEST_KEY = "input_sha256"
-OPTIONS = ["endpoint", "queue_class", "name", "completion_window", "base_url", "api_key"]
+from slackwater._inputs import Template
+from slackwater._job import Job, start_job
+from slackwater._source import Source
+from slackwater._tables.opening import open_table
+from slackwater._tables.prompts import Prompt
 
 
 def submit_batch(
@@ -27,6 +21,8 @@ def submit_batch(
     name: str | None = None,
     completion_window: str = "24h",
     metadata: Mapping[str, str] | None = None,
+    first: int | None = None,
+    group_prefixes: bool = False,
     base_url: str | None = None,
     api_key: str | None = None,
     **params: Any,
@@ -44,65 +40,63 @@ def submit_batch(
             attaches to the batch that is there, so a script can simply be run again.
         completion_window: After this long, such as `30m` or `7d`, what is unfinished expires.
         metadata: Kept with the batch.
+        first: Submit only so many rows, to try them.
+        group_prefixes: Run requests that begin alike one after another, so that the engine
+            computes what they share once. Results stay in input order.
         base_url: The service. By default `SLACKWATER_URL`, or else `http://127.0.0.1:8080`.
         api_key: By default `SLACKWATER_API_KEY`.
-        **params: Added to each body that lacks them, such as `max_tokens=100`.
+        **params: Added to each body that lacks them, such as `max_tokens=100`. With a pydantic
+            class as `response_format`, each result has an instance as its `parsed`.
     """
-    _refuse_misspelt(params)
-    connection = Connection(base_url, api_key)
-    shared = {"model": model, **params} if model else params
-    metadata = dict(metadata or {})
-    if queue_class:
-        metadata["queue_class"] = queue_class
-
-    with open_source(requests, endpoint, shared) as file:
-        if name:
-            metadata[DIGEST_KEY] = _digest(file)
-            if earlier := _attach(connection, name, metadata[DIGEST_KEY]):
-                return earlier
-        file_id = upload(connection, file, filename(requests))
-    try:
-        batch = connection.post(
-            "/v1/batches",
-            input_file_id=file_id,
-            endpoint=endpoint,
-            completion_window=completion_window,
-            metadata=metadata or None,
-            slackwater={"name": name} if name else None,
-        )
-    except SlackwaterError as error:
-        if error.status_code and error.status_code < 500:  # refused, so nothing uses the upload
-            discard(connection, file_id)
-        raise
-    job = Job(connection, batch["id"])
-    job._warn(parse_status(batch))
-    return job
+    return start_job(
+        Connection(base_url, api_key),
+        requests,
+        Template.of({"model": model, "endpoint": endpoint, **params}),
+        first,
+        queue_class=queue_class,
+        name=name,
+        completion_window=completion_window,
+        metadata=metadata,
+        group_prefixes=group_prefixes,
+    )
 
 
-def _attach(connection: Connection, name: str, digest: str) -> Job | None:
-    earlier = find_named(connection, name)
-    if earlier is None:
-        return None
-    if (earlier.batch["metadata"] or {}).get(DIGEST_KEY) != digest:
-        raise SlackwaterError(
-            f"The name {name!r} belongs to {earlier.id}, which has other requests. "
-            "Choose another name.",
-            409,
-        )
-    return Job(connection, earlier.id)
+def submit_table(
+    table: Any,
+    prompt: Prompt,
+    *,
+    system: str | None = None,
+    model: str | None = None,
+    endpoint: str | None = None,
+    queue_class: str | None = None,
+    name: str | None = None,
+    completion_window: str = "24h",
+    metadata: Mapping[str, str] | None = None,
+    first: int | None = None,
+    group_prefixes: bool = False,
+    base_url: str | None = None,
+    api_key: str | None = None,
+    **params: Any,
+) -> Job:
+    """Start a batch with one request for each row. `Job.to_table` adds the answers to the rows.
 
-
-def _digest(file: IO[bytes]) -> str:
-    digest = hashlib.sha256()
-    while piece := file.read(1 << 20):
-        digest.update(piece)
-    return digest.hexdigest()
-
-
-def _refuse_misspelt(params: Iterable[str]) -> None:
-    """vLLM ignores a field that it does not know, so a misspelt option would pass unnoticed."""
-    for param in params:
-        close = difflib.get_close_matches(param, OPTIONS, cutoff=0.85)
-        if close or param == "url":
-            meant = close[0] if close else "base_url or endpoint"
-            raise TypeError(f"submit_batch() has no option {param!r}. Did you mean {meant}?")
+    Args:
+        table: A pandas, Polars or Arrow table, a list of dicts, or the path of a CSV, TSV or
+            Parquet file.
+        prompt: A template that names columns in braces, such as `"Classify: {text}"`. Or a
+            function from a row, as a dict, to a prompt, a list of messages or a body.
+        system: The system prompt, which is the same for all rows.
+        **params: As for `submit_batch`, like the other options. `response_format` takes a
+            pydantic class or a JSON Schema, and each of its fields becomes a column.
+    """
+    return start_job(
+        Connection(base_url, api_key),
+        open_table(table),
+        Template.of({"model": model, "endpoint": endpoint, "system": system, **params}, prompt),
+        first,
+        queue_class=queue_class,
+        name=name,
+        completion_window=completion_window,
+        metadata=metadata,
+        group_prefixes=group_prefixes,
+    )

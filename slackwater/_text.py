@@ -41,6 +41,8 @@ def remarks(status: Status) -> list[str]:
     said = []
     if status.failed:
         said.append(f"{status.failed:,} failed")
+    if status.reused:
+        said.append(f"{status.reused:,} reused")
     if status.truncated:
         said.append(f"{status.truncated:,} truncated")
     if status.requests_per_second and not status.done:

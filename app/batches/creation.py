@@ -16,7 +16,7 @@ from app.access.caller import Caller
 from app.batches.admission import admit
 from app.batches.quotas import unpacking_room
 from app.batches.repository import find_by_name, get_batch
-from app.batches.schemas import CreateBatch, RetryBatch
+from app.batches.schemas import CreateBatch, CreateOptions, RetryBatch
 from app.batches.window import window_seconds
 from app.contract.document import Contract
 from app.contract.live import live_contract
@@ -27,7 +27,7 @@ from app.infra.db import now
 from app.infra.ids import new_id
 from app.infra.services import Services
 from app.inputs.reading import ENDPOINTS, Request, canonical_endpoint, read_requests
-from app.ledger.lifecycle import ENDED
+from app.ledger.lifecycle import ACTIVE, ENDED, Status
 from app.ledger.models import BYTES_PER_TOKEN, Batch
 
 # Validation reports only so many problems, so a later line changes nothing that the user sees.
@@ -45,15 +45,19 @@ def create(services: Services, caller: Caller, wanted: CreateBatch, key: str | N
         message = f"{file.id} has the purpose {file.purpose!r}. Upload it with purpose 'batch'."
         raise InvalidRequest(message, param="input_file_id")
     endpoint = _checked(wanted.endpoint) if wanted.endpoint else _first_endpoint(services, file.key)
-    expiry = wanted.output_expires_after
+    expiry, options = wanted.output_expires_after, wanted.slackwater or CreateOptions()
     contract = live_contract(services).current()
 
     with services.db.write() as session:
         get_file(session, caller.tenant, file.id, lock=True)
         if earlier := _repeat_of(session, caller, key, fingerprint):
             return earlier
+        if options.reuse_from:
+            _require_stopped(get_batch(session, caller.tenant, options.reuse_from))
         batch = Batch(
-            name=wanted.slackwater.name if wanted.slackwater else None,
+            name=options.name,
+            reuse_from=options.reuse_from,
+            group_prefixes=options.group_prefixes,
             idempotency_key=key,
             fingerprint=fingerprint,
             endpoint=endpoint,
@@ -79,7 +83,10 @@ def retry(
         source = get_batch(session, caller.tenant, batch_id, lock=True)
         if earlier := _repeat_of(session, caller, key, fingerprint):
             return earlier
-        count = _count_to_retry(source, wanted.truncated)
+        if wanted.max_tokens and not source.endpoint.endswith(("/completions", "/responses")):
+            raise InvalidRequest(f"{source.endpoint} generates no tokens.", param="max_tokens")
+        truncated = wanted.truncated or wanted.max_tokens is not None
+        count = _count_to_retry(source, truncated)
         batch = Batch(
             name=wanted.name,
             idempotency_key=key,
@@ -91,12 +98,20 @@ def retry(
             user_metadata=source.user_metadata,
             output_seconds=source.output_seconds,
             retry_of=source.id,
-            retry_truncated=wanted.truncated,
+            retry_truncated=truncated,
+            retry_max_tokens=wanted.max_tokens,
+            group_prefixes=source.group_prefixes,
         )
         _add(session, contract, caller, batch)
         record(session, caller, "batch.retry", batch.id)
     services.broker.wake(Task.INGEST, batch.id)
     return batch
+
+
+def _require_stopped(source: Batch) -> None:
+    """Or what it has yet to answer would run twice."""
+    if source.status in ACTIVE:
+        raise Conflict(f"{source.id} is {source.status}. Wait for it to end, or cancel it.")
 
 
 def _count_to_retry(source: Batch, truncated: bool) -> int:
@@ -117,7 +132,10 @@ def _count_to_retry(source: Batch, truncated: bool) -> int:
 def _add(session: Session, contract: Contract, caller: Caller, batch: Batch) -> None:
     window = window_seconds(batch.completion_window)
     if batch.name and (namesake := find_by_name(session, caller.tenant, batch.name)):
-        raise Conflict(f"{namesake.id} already has the name {batch.name!r}.", code="name_taken")
+        if not _gives_up_its_name(namesake):
+            raise Conflict(f"{namesake.id} already has the name {batch.name!r}.", code="name_taken")
+        namesake.name = None
+        session.flush()
     asked_class = (batch.user_metadata or {}).get("queue_class")
     admission = admit(session, contract, caller, asked_class, batch.estimated_tokens)
     batch.id = new_id("batch_")
@@ -128,6 +146,12 @@ def _add(session: Session, contract: Contract, caller: Caller, batch: Batch) -> 
     batch.created_at = now(session)
     batch.expires_at = batch.created_at + window
     session.add(batch)
+
+
+def _gives_up_its_name(batch: Batch) -> bool:
+    """One that was cancelled, or that ended before it started, will never have all its answers."""
+    cancelled = batch.status in (Status.CANCELLING, Status.CANCELLED)
+    return cancelled or (batch.status in ENDED and not batch.total)
 
 
 def _fingerprint(wanted: BaseModel, *context: Any) -> str:

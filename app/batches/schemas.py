@@ -1,6 +1,7 @@
 """What the batch routes take and return."""
 
 import json
+from operator import not_
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
@@ -24,10 +25,20 @@ class _Ours(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-class CreateOptions(_Ours):
+def _optional(description: str, default: Any = None) -> Any:
+    """Unless it is set it is left out of a request's fingerprint, as it was before it existed."""
+    return Field(default=default, description=description, exclude_if=not_)
+
+
+class _Named(_Ours):
     name: Name | None = Field(
         default=None, description="Unique in the tenant. Finds the batch again."
     )
+
+
+class CreateOptions(_Named):
+    reuse_from: Name | None = _optional("A batch whose answers are kept for equal requests.")
+    group_prefixes: bool = _optional("Run requests that begin alike one after another.", False)
 
 
 class CreateBatch(BaseModel):
@@ -49,9 +60,12 @@ class ExtendBatch(_Ours):
     completion_window: _Window
 
 
-class RetryBatch(CreateOptions):
+class RetryBatch(_Named):
     truncated: bool = Field(
         default=False, description="Also repeat answers that hit their token limit."
+    )
+    max_tokens: Annotated[int, Field(ge=1, lt=2**31)] | None = _optional(
+        "Raises each request's token limit to this. It implies `truncated`."
     )
     completion_window: _Window | None = None
 
@@ -82,10 +96,13 @@ class Additions(BaseModel):
     truncated: int = Field(description="Answers that hit their token limit.")
     empty: int = Field(description="Answers with neither text nor a tool call.")
     resumed: int = Field(description="Answers that were paused, and then continued.")
+    reused: int = Field(description="Answers that were taken from `reuse_from`.")
     wasted_tokens: int
     common_errors: list[ErrorGroup]
     validation_errors: int = Field(description="The total. `errors` lists the first 100.")
     retry_of: str | None
+    reuse_from: str | None
+    group_prefixes: bool
     admission: dict[str, Any] | None = Field(description="What a full class did with it.")
     contract_versions: list[int]
 

@@ -86,11 +86,11 @@ def _describe(services: Services, session: Session, batch: Batch) -> BatchSuspec
         backends=sorted(names.values()),
         accused=[
             AccusedRequest(
-                index=one.position,
+                index=index,
                 custom_id=custom_id.encode(errors="replace").decode(),
                 backend=names.get(one.backend_id),
                 crashes=one.crashes,
             )
-            for one, custom_id in suspects.accused(session, services.storage, batch)
+            for one, custom_id, index in suspects.accused(session, services.storage, batch)
         ],
     )

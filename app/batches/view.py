@@ -98,6 +98,9 @@ def _additions(
         common_errors=batch.error_groups,
         validation_errors=batch.problem_count,
         retry_of=batch.retry_of,
+        reuse_from=batch.reuse_from,
+        reused=batch.reused,
+        group_prefixes=batch.group_prefixes,
         admission=batch.admission,
         contract_versions=live_contract(services).versions_during(batch.created_at, ended_at),
     )
@@ -152,6 +155,11 @@ def _warnings(batch: Batch, backends: list[Backend], eta: float | None, moment: 
         )
     if batch.input_warning:
         warnings.append(batch.input_warning)
+    if batch.reuse_from and batch.total and not batch.reused:
+        warnings.append(
+            f"No answer of {batch.reuse_from} could be reused. Either every request differs, "
+            "perhaps in its model or parameters, or that batch's files have been deleted."
+        )
     if batch.empty:
         warnings.append(
             f"Empty answers: {batch.empty:,}. With a reasoning model, `max_tokens` or a `stop` "

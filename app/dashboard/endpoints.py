@@ -16,6 +16,7 @@ from app.contract.live import contract_of, live_contract
 from app.contract.parsing import differences
 from app.contract.permissions import job_classes
 from app.contract.versions import find_version
+from app.dashboard.tables import MAX_TABLE_BYTES
 from app.dashboard.timeline import Timeline, timeline
 from app.files.endpoints import download_file
 from app.history.endpoints import Since
@@ -39,6 +40,7 @@ class Viewer(BaseModel):
     classes: list[str]
     default_class: str
     max_file_bytes: int
+    max_table_bytes: int
     version: str
 
 
@@ -61,6 +63,7 @@ def viewer(
         classes=job_classes(contract, caller),
         default_class=contract.default_class,
         max_file_bytes=services.settings.max_file_bytes,
+        max_table_bytes=min(MAX_TABLE_BYTES, services.settings.max_file_bytes),
         version=_VERSION,
     )
 

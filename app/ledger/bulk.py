@@ -38,7 +38,7 @@ def fetch(session: Session, query: Select[*tuple[Any, ...]]) -> list[list[Any]]:
     return sorted(orjson.loads(session.connection().scalar(select(cast(gathered, Text))) or "[]"))
 
 
-def table(session: Session, names: Sequence[str], rows: Sequence[Sequence[int]]) -> Subquery:
+def table(session: Session, names: Sequence[str], rows: Sequence[Sequence[int | None]]) -> Subquery:
     """These rows, to join or insert.
 
     Join on a whole primary key. PostgreSQL takes a batch that is newer than its statistics for a
@@ -48,7 +48,7 @@ def table(session: Session, names: Sequence[str], rows: Sequence[Sequence[int]])
     values: list[ColumnElement[Any]]
     if on_postgresql(session):
         row = func.jsonb_array_elements(cast(packed, JSONB)).table_valued("value").c.value
-        values = [row.op("->")(literal_column(str(n))) for n in range(len(names))]
+        values = [row.op("->>")(literal_column(str(n))) for n in range(len(names))]
     else:
         row = func.json_each(packed).table_valued("value").c.value
         values = [func.json_extract(row, literal_column(f"'$[{n}]'")) for n in range(len(names))]

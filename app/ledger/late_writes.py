@@ -14,5 +14,5 @@ def discard_late_writes(services: Services, batch_id: str) -> None:
         batch = session.scalar(ended)
     if batch and batch.input_key is None:
         services.storage.delete_folder(input_folder(batch_id))
-    if batch and batch.results_deleted:
+    if batch and (batch.results_deleted or not batch.total):
         services.storage.delete_folder(results_folder(batch_id))

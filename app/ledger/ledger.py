@@ -26,7 +26,16 @@ from app.ledger.intake import claimable, may_work, ramp_limit
 from app.ledger.late_writes import discard_late_writes
 from app.ledger.leases import Lease, LeaseLost, hold
 from app.ledger.lifecycle import CLOSING, ENDED, Status
-from app.ledger.models import IS_CLAIMED, IS_PENDING, Batch, Lane, Request, State, Suspect
+from app.ledger.models import (
+    FILE_INDEX,
+    IS_CLAIMED,
+    IS_PENDING,
+    Batch,
+    Lane,
+    Request,
+    State,
+    Suspect,
+)
 from app.ledger.outcomes import Outcome
 from app.ledger.results import within
 
@@ -46,7 +55,7 @@ _RUNNABLE = (
 _IS_DUE = or_(Request.not_before.is_(None), Request.not_before <= NOW)
 _CLAIM_COLUMNS = (
     *(Request.position, Request.lane, Request.attempts),
-    *(Request.input_offset, Request.input_length),
+    *(Request.input_offset, Request.input_length, FILE_INDEX),
 )
 
 
@@ -79,6 +88,8 @@ class Claim:
     """Failed attempts so far."""
     crashes: int | None = None
     """For a suspect, at how many it was open."""
+    index: int = 0
+    """In the file."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +117,7 @@ class _Row(NamedTuple):
     attempts: int
     offset: int
     length: int
+    file_index: int
     crashes: int | None
 
 
@@ -160,7 +172,7 @@ def open_batches(db: Database, backend: str, models: Collection[str]) -> list[Op
 def claim(
     services: Services, lease: Lease, batch: OpenBatch, limit: int, suspect_places: int = 0
 ) -> list[Claim]:
-    """Take up to `limit` of the batch's earliest eligible requests, in file order.
+    """Take up to `limit` of the batch's earliest eligible requests, in order.
 
     Large lines make a claim shorter, so only an empty one means that nothing is eligible now.
     If this raises, requests may have been claimed all the same: call `return_strays`.
@@ -198,6 +210,7 @@ def claim(
             size=row.length,
             attempts=row.attempts,
             crashes=row.crashes,
+            index=row.file_index,
         )
         for row, line in zip(rows, map(json.loads, lines), strict=True)
     ]
@@ -297,8 +310,8 @@ def commit(
     stored = {}
     for batch_id, change in changes.items():
         entries = [
-            segments.Entry(one.claim.position, one.claim.lane, one.claim.custom_id, one.outcome)
-            for one in change.finished
+            segments.Entry(claim.position, claim.lane, claim.custom_id, outcome, claim.index)
+            for claim, outcome in ((one.claim, one.outcome) for one in change.finished)
         ]
         stored[batch_id] = segments.store(services.storage, batch_id, entries, lease.backend.name)
 

@@ -3,7 +3,7 @@
 from enum import IntEnum
 from typing import Any
 
-from sqlalchemy import ForeignKey, Index, Integer, SmallInteger, UniqueConstraint, text
+from sqlalchemy import ForeignKey, Index, Integer, SmallInteger, UniqueConstraint, false, func, text
 from sqlalchemy.orm import Mapped, mapped_column
 
 from app.infra.db import Base, Serial
@@ -41,6 +41,10 @@ class Batch(Base):
     retry_of: Mapped[str | None] = mapped_column(index=True)
     """The batch that this one takes its requests from, in place of a file."""
     retry_truncated: Mapped[bool] = mapped_column(default=False)
+    retry_max_tokens: Mapped[int | None]
+    reuse_from: Mapped[str | None]
+    """The batch whose answers it takes over, for the requests that are the same."""
+    group_prefixes: Mapped[bool] = mapped_column(default=False, server_default=false())
 
     queue_class: Mapped[str]
     backend: Mapped[str | None]
@@ -97,6 +101,7 @@ class Batch(Base):
     suspects: Mapped[int] = mapped_column(default=0, server_default="0")
     truncated: Mapped[int] = mapped_column(default=0)
     empty: Mapped[int] = mapped_column(default=0, server_default="0")
+    reused: Mapped[int] = mapped_column(default=0, server_default="0")
     resumed: Mapped[int] = mapped_column(default=0)
     input_tokens: Mapped[int] = mapped_column(default=0)
     output_tokens: Mapped[int] = mapped_column(default=0)
@@ -148,6 +153,7 @@ class State(IntEnum):
 IS_PENDING = text(f"state = {State.PENDING}")
 IS_CLAIMED = text(f"state = {State.CLAIMED}")
 _HAS_RESULT = text("result_number IS NOT NULL")
+_IS_GROUPED = text("file_index IS NOT NULL")
 
 
 class Request(Base):
@@ -173,11 +179,19 @@ class Request(Base):
             sqlite_where=_HAS_RESULT,
             postgresql_where=_HAS_RESULT,
         ),
+        Index(
+            "ix_requests_file_order",
+            *("batch_number", "file_index"),
+            sqlite_where=_IS_GROUPED,
+            postgresql_where=_IS_GROUPED,
+        ),
     )
 
     batch_number: Mapped[int] = mapped_column(primary_key=True)
     position: Mapped[int] = mapped_column(primary_key=True)
-    """From 0, in file order. It never changes, so whatever comes back is in its old place."""
+    """From 0, in the order of sending. It never changes, so what comes back is in its old place."""
+    file_index: Mapped[int | None]
+    """Its place in the file, if the batch groups prefixes. Otherwise that is `position`."""
     lane: Mapped[int] = mapped_column(Integer)
     input_offset: Mapped[int]
     input_length: Mapped[int]
@@ -209,6 +223,9 @@ class Suspect(Base):
     """It was open at the crash for which its batch is held."""
     stranded_at: Mapped[float | None]
     """Since when its backend has been unable to run it."""
+
+
+FILE_INDEX = func.coalesce(Request.file_index, Request.position).label("file_order")
 
 
 def input_folder(batch_id: str) -> str:

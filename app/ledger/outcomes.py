@@ -18,6 +18,15 @@ class Answer:
     """About how many bytes the body came in."""
     encoding: dict[str, Any] = field(default_factory=dict)
     """The request's `embed_dtype` and `endianness`, if it had any."""
+    reused_from: str | None = None
+
+    @classmethod
+    def reused(cls, line: dict[str, Any], batch_id: str) -> "Answer":
+        """From a line that `result_line` made for that batch."""
+        reply, ours = line["response"], line["slackwater"]
+        encoding = {name: ours[name] for name in ("embed_dtype", "endianness") if name in ours}
+        outcome = reply["status_code"], reply["body"], reply["request_id"]
+        return cls(*outcome, encoding=encoding, reused_from=batch_id)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,12 +41,14 @@ Outcome = Answer | Unanswered
 
 
 def result_line(
-    batch_id: str, position: int, custom_id: str, outcome: Outcome, backend: str | None
+    batch_id: str, index: int, custom_id: str, outcome: Outcome, backend: str | None
 ) -> bytes:
-    ours: dict[str, Any] = {"index": position, "backend": backend, "resumed": False}
+    ours: dict[str, Any] = {"index": index, "backend": backend, "resumed": False}
     response = error = None
     if isinstance(outcome, Answer):
         ours |= {"resumed": outcome.resumed, **outcome.encoding}
+        if outcome.reused_from:
+            ours["reused_from"] = outcome.reused_from
         response = {
             "status_code": outcome.status_code,
             "request_id": outcome.request_id,
@@ -47,7 +58,7 @@ def result_line(
         error = {"code": outcome.code, "message": outcome.message}
     return dump_line(
         {
-            "id": f"batch_req_{batch_id[-16:]}{position:08x}",
+            "id": f"batch_req_{batch_id[-16:]}{index:08x}",
             "custom_id": custom_id,
             "response": response,
             "error": error,

@@ -17,6 +17,7 @@ class NewRequest(NamedTuple):
     lane: int
     input_offset: int
     input_length: int
+    file_index: int | None = None
 
 
 def add(session: Session, requests: Sequence[NewRequest]) -> None:

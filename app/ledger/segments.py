@@ -38,6 +38,8 @@ class Entry:
     lane: int
     custom_id: str
     outcome: Outcome
+    index: int
+    """In the file."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +63,7 @@ def store(
     content = bytearray()
     stored = []
     for entry in entries:
-        line = result_line(batch_id, entry.position, entry.custom_id, entry.outcome, backend)
+        line = result_line(batch_id, entry.index, entry.custom_id, entry.outcome, backend)
         stored.append(Stored(entry, segment, len(content), len(line)))
         content += line
     storage.put(segment_key(batch_id, segment), bytes(content))

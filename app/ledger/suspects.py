@@ -20,7 +20,7 @@ from app.infra.db import Database, now
 from app.infra.storage import Storage
 from app.ledger import segments
 from app.ledger.lifecycle import Status
-from app.ledger.models import Batch, Lane, Request, State, Suspect
+from app.ledger.models import FILE_INDEX, Batch, Lane, Request, State, Suspect
 from app.ledger.outcomes import Unanswered
 
 log = logging.getLogger(__name__)
@@ -99,8 +99,8 @@ def fail(session: Session, storage: Storage, batch: Batch) -> None:
     if batch.held_at is None:
         raise Conflict("The batch is not held, so it has no suspects to fail.", code="not_held")
     entries = [
-        segments.Entry(suspect.position, suspect.lane, custom_id, _FAILED)
-        for suspect, custom_id in accused(session, storage, batch)
+        segments.Entry(suspect.position, suspect.lane, custom_id, _FAILED, index)
+        for suspect, custom_id, index in accused(session, storage, batch)
     ]
     moment = now(session)
     segments.record(session, batch, segments.store(storage, batch.id, entries, None), moment)
@@ -110,16 +110,19 @@ def fail(session: Session, storage: Storage, batch: Batch) -> None:
         batch.move(Status.FINALIZING, moment)
 
 
-def accused(session: Session, storage: Storage, batch: Batch) -> list[tuple[Suspect, str]]:
-    """Those that were open at the crash that held the batch, each with its `custom_id`."""
+def accused(session: Session, storage: Storage, batch: Batch) -> list[tuple[Suspect, str, int]]:
+    """Those that were open at the crash that held the batch, with `custom_id` and file index."""
     rows = session.execute(
-        select(Suspect, Request.input_offset, Request.input_length)
+        select(Suspect, Request.input_offset, Request.input_length, FILE_INDEX)
         .join(Request, ITS_REQUEST)
         .where(_of(batch), Suspect.accused, Request.state == State.PENDING)
         .order_by(Suspect.position)
     ).all()
     lines = storage.read_spans(batch.input_key or "", [(row[1], row[2]) for row in rows])
-    return [(row[0], json.loads(line)["custom_id"]) for row, line in zip(rows, lines, strict=True)]
+    return [
+        (row[0], json.loads(line)["custom_id"], row[3])
+        for row, line in zip(rows, lines, strict=True)
+    ]
 
 
 def review(db: Database, patience: float) -> None:

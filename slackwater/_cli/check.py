@@ -1,6 +1,5 @@
 """`slackwater check`: the service's own reader, run here or there, without inference."""
 
-import sys
 from pathlib import Path
 from typing import IO, Any
 
@@ -8,34 +7,39 @@ import click
 
 from slackwater._cli import options
 from slackwater._cli.output import print_json
-from slackwater._cli.registry import expose_server_packages
+from slackwater._cli.registry import expose_server_packages, has_server
 from slackwater._connection import Connection
-from slackwater._source import open_file
+from slackwater._estimate import check_there
+from slackwater._inputs import Template, request_file
+from slackwater._tables.opening import open_table
 from slackwater._text import duration, printable
-from slackwater._upload import discard, upload
 
 
 @click.command()
 @options.file_argument
-@options.endpoint_option
+@options.request_options
 @click.option("--offline", is_flag=True, help="Ask no service, even if SLACKWATER_URL is set.")
 @options.client_options
-def check(file: Path, endpoint: str | None, offline: bool, url: str | None, as_json: bool) -> None:
+def check(file: Path, offline: bool, url: str | None, as_json: bool, **choices: Any) -> None:
     """Report every bad line of FILE, without running it.
 
     With --url or SLACKWATER_URL, also unknown models, prompts that exceed the context, token
-    totals and the likely duration.
+    totals and the likely duration. For a table, findings count its rows from 1.
     """
-    source = sys.stdin.buffer if str(file) == "-" else file
-    with open_file(source) as stream:
-        if url and not offline:
-            report = _check_there(Connection(url), stream, endpoint)
+    if offline and not has_server():
+        raise click.UsageError("slackwater-client has no offline check. Leave out --offline.")
+    requests, prompt, keywords = options.sdk_arguments(file, choices)
+    first = keywords.pop("first", None)
+    template = Template.of(keywords, prompt)
+    with request_file(open_table(requests) if prompt else requests, template, first) as made:
+        if offline or (not url and has_server()):
+            report = _check_here(made.file, template.endpoint)
         else:
-            report = _check_here(stream, endpoint)
+            report = check_there(Connection(url), made.file, template.endpoint)
     if as_json:
         print_json(report)
     else:
-        for line in _describe(report, file):
+        for line in _describe(report, file, ", row " if prompt else ":"):
             click.echo(printable(line))
     if not report["ok"]:
         raise click.exceptions.Exit(1)
@@ -48,20 +52,12 @@ def _check_here(stream: IO[bytes], endpoint: str | None) -> Any:
     return check_file(stream, endpoint).model_dump(mode="json")
 
 
-def _check_there(connection: Connection, stream: IO[bytes], endpoint: str | None) -> Any:
-    file_id = upload(connection, stream, "check.jsonl")
-    try:
-        return connection.post("/slackwater/v1/check", input_file_id=file_id, endpoint=endpoint)
-    finally:
-        discard(connection, file_id)
-
-
-def _describe(report: dict[str, Any], file: Path) -> list[str]:
+def _describe(report: dict[str, Any], file: Path, before_number: str) -> list[str]:
     """Findings are written as a compiler's, which editors can jump to."""
     lines = []
     for kind, label in [("problem", "error"), ("warning", "warning")]:
         for found in report[f"{kind}s"]:
-            place = f"{file}:{found['line']}" if found["line"] else file
+            place = f"{file}{before_number}{found['line']}" if found["line"] else file
             lines.append(f"{place}: {label}: {found['message']}")
         if unlisted := report[f"{kind}_count"] - len(report[f"{kind}s"]):
             lines.append(f"... and {unlisted:,} more {label}s")

@@ -6,30 +6,35 @@ from typing import Any
 
 import click
 
-from slackwater import _text
+from slackwater import _job, _text
 from slackwater._cli import options
 from slackwater._cli.output import print_batches, print_json, print_result, print_status
-from slackwater._connection import Connection
 from slackwater._errors import BatchFailedError
-from slackwater._job import Job, format_line, get_batch, save_lines
+from slackwater._job import Job, get_batch
 from slackwater._result import parse_result
-from slackwater._status import Status, is_total_loss, parse_status
-from slackwater._submit import submit_batch
+from slackwater._status import Status, is_total_loss
+from slackwater._submit import submit_batch, submit_table
+from slackwater._tables.fingerprint import METADATA_KEY
+from slackwater._tables.opening import TABLE_SUFFIXES
+from slackwater._tables.saving import format_line, save_lines
 
 EXIT_INCOMPLETE = 3
-LARGEST_PAGE = 100
 
 
 @click.command()
 @options.file_argument
 @options.submit_options
+@click.option("--reuse", metavar="BATCH", help="Run only what this earlier batch has not answered.")
 @options.wait_option
 @options.output_option
 @options.client_options
 def submit(
     file: Path, wait: bool, output: Path | None, url: str | None, as_json: bool, **choices: Any
 ) -> None:
-    """Submit FILE (- for standard input) and print the batch's id."""
+    """Submit FILE and print the batch's id.
+
+    FILE holds requests (- for standard input), or with --prompt a CSV, TSV or Parquet table.
+    """
     job = _submit(url, file, output, choices)
     _announce(job, wait or output is not None, output, as_json)
 
@@ -37,7 +42,7 @@ def submit(
 @options.reports_errors
 def run_file(base_url: str, file: Path, out: Path, **choices: Any) -> None:
     """What `slackwater run` does once its service is up."""
-    _conclude(_follow(_submit(base_url, Path(file), Path(out), choices), Path(out)))
+    _conclude(*_follow(_submit(base_url, Path(file), Path(out), choices), Path(out)))
 
 
 @click.command()
@@ -47,7 +52,7 @@ def run_file(base_url: str, file: Path, out: Path, **choices: Any) -> None:
 def status(batch: str, wait: bool, url: str | None, as_json: bool) -> None:
     """Show how BATCH (an id or a name) is doing, and why it waits."""
     job = get_batch(batch, base_url=url)
-    now = _follow(job, None) if wait else job.status()
+    now = _follow(job, None)[0] if wait else job.status()
     print_status(now, as_json)
     if wait or is_total_loss(now):
         _conclude(now)
@@ -58,19 +63,11 @@ def status(batch: str, wait: bool, url: str | None, as_json: bool) -> None:
 @options.client_options
 def list_batches(limit: int, url: str | None, as_json: bool) -> None:
     """List batches, newest first."""
-    connection = Connection(url)
-    batches: list[dict[str, Any]] = []
-    while len(batches) < limit:
-        after = batches[-1]["id"] if batches else None
-        size = min(limit - len(batches), LARGEST_PAGE)
-        page = connection.get("/v1/batches", limit=size, after=after)
-        batches += page["data"]
-        if not page["has_more"]:
-            break
+    batches = _job.list_batches(limit, base_url=url)
     if as_json:
-        print_json(batches)
+        print_json([status.batch for status in batches])
     elif batches:
-        print_batches([parse_status(batch) for batch in batches])
+        print_batches(batches)
     else:
         click.echo("No batches yet. Start one with `slackwater submit FILE`.", err=True)
 
@@ -88,15 +85,31 @@ def list_batches(limit: int, url: str | None, as_json: bool) -> None:
 @click.option("--start", type=click.IntRange(min=0), default=0, help="Skip this many results.")
 @click.option("--wait/--no-wait", default=True, help="Wait for the rest, or stop at what is there.")
 @click.option("--merged", is_flag=True, help="For a retry: the original with the new outcomes.")
+@click.option(
+    "--table",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="With -o: the table that was submitted, to which the answers are added.",
+)
 @options.client_options
-def results(batch: str, output: Path | None, url: str | None, as_json: bool, **which: Any) -> None:
+def results(
+    batch: str,
+    output: Path | None,
+    table: Path | None,
+    url: str | None,
+    as_json: bool,
+    **which: Any,
+) -> None:
     """Print the results of BATCH as they come, failures included.
 
     They are JSONL, except on a terminal without --json.
     """
     job = get_batch(batch, base_url=url)
     lines = job._lines(**which)
-    if output:
+    if table or (output and output.suffix.lower() in TABLE_SUFFIXES):
+        if not output or (which["order"], which["start"], which["wait"]) != ("input", 0, True):
+            raise click.UsageError("A table is written to -o, whole and in input order.")
+        job.save(output, merged=which["merged"], table=table)
+    elif output:
         save_lines(lines, output)
     elif as_json or not sys.stdout.isatty():
         for line in lines:
@@ -144,52 +157,63 @@ def extend(batch: str, window: str, url: str | None, as_json: bool) -> None:
 @click.command()
 @options.batch_argument
 @click.option("--truncated", is_flag=True, help="Also those whose answer was cut short.")
+@click.option(
+    "--max-tokens", type=click.IntRange(min=1), help="Raise their limit. It implies --truncated."
+)
 @options.name_option
 @options.wait_option
 @options.client_options
-def retry(
-    batch: str, truncated: bool, name: str | None, wait: bool, url: str | None, as_json: bool
-) -> None:
+def retry(batch: str, wait: bool, url: str | None, as_json: bool, **choices: Any) -> None:
     """Start a batch of the failed and unfinished requests of BATCH, and print its id."""
-    job = get_batch(batch, base_url=url).retry(truncated=truncated, name=name)
+    job = get_batch(batch, base_url=url).retry(**choices)
     _announce(job, wait, None, as_json)
 
 
 def _submit(url: str | None, file: Path, output: Path | None, choices: dict[str, Any]) -> Job:
-    if str(file) == "-":
-        return submit_batch(sys.stdin.buffer, base_url=url, **choices)
-    if output and output.exists() and output.samefile(file):
+    if output and output.exists() and str(file) != "-" and output.samefile(file):
         raise click.UsageError(f"The results would overwrite the requests in {file}.")
-    return submit_batch(file, base_url=url, **choices)
+    requests, prompt, keywords = options.sdk_arguments(file, choices)
+    if earlier := keywords.pop("reuse", None):
+        job = get_batch(earlier, base_url=url)
+        if prompt is None and METADATA_KEY in (job.status().batch["metadata"] or {}):
+            raise click.UsageError(f"{earlier} was made from a table. Give its --prompt again.")
+        return job.rerun(requests, prompt, **keywords)
+    if prompt is None:
+        return submit_batch(requests, base_url=url, **keywords)
+    return submit_table(requests, prompt, base_url=url, **keywords)
 
 
 def _announce(job: Job, wait: bool, output: Path | None, as_json: bool) -> None:
     if not as_json:
         click.echo(job.id)
-    now = _follow(job, output) if wait else job.status()
+    now, bad_rows = _follow(job, output) if wait else (job.status(), 0)
     if as_json:
         print_json(now.batch)
     if wait or is_total_loss(now):
-        _conclude(now)
+        _conclude(now, bad_rows)
 
 
-def _follow(job: Job, output: Path | None) -> Status:
+def _follow(job: Job, output: Path | None) -> tuple[Status, int]:
+    """How it ended, and how many rows of the table that was saved have an error."""
     try:
         ended = job.wait()
     except BatchFailedError as error:
         ended = error.status
-    if output and ended.state != "failed":
-        save_lines(job._lines(), output)
-    return ended
+    if output is None or ended.state == "failed":
+        return ended, 0
+    return ended, job._save(output, False, job._table)
 
 
-def _conclude(ended: Status) -> None:
+def _conclude(ended: Status, bad_rows: int = 0) -> None:
     """Exit with 0 only if every request has its answer."""
     if is_total_loss(ended):
         raise BatchFailedError(ended)
-    if ended.state == "completed" and not ended.failed:
+    if ended.state == "completed" and not (ended.failed or bad_rows):
         return
-    click.echo(f"Batch {ended.id} {ended.state}; {ended.failed:,} without an answer:", err=True)
+    count = max(ended.failed, bad_rows)
+    click.echo(f"Batch {ended.id} {ended.state}; {count:,} without an answer:", err=True)
+    if unusable := count - ended.failed:
+        click.echo(f"  {unusable:,} x The answer is unusable; see the `error` column.", err=True)
     for problem in ended.errors:
         click.echo(f"  {_text.printable(problem)}", err=True)
     raise click.exceptions.Exit(EXIT_INCOMPLETE)

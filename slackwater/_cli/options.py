@@ -1,7 +1,9 @@
 """What the client commands share: their flags, and how they fail."""
 
 import functools
+import json
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,8 @@ import click
 
 from slackwater._connection import DEFAULT_URL
 from slackwater._errors import SlackwaterError
+from slackwater._tables.opening import TABLE_SUFFIXES
+from slackwater._tables.saving import check_format
 from slackwater._text import printable_lines
 
 Function = Callable[..., Any]
@@ -28,13 +32,13 @@ def reports_errors(function: Function) -> Function:
             return function(*args, **kwargs)
         except BrokenPipeError:
             raise  # as in `slackwater results | head`: click ends quietly
-        except (SlackwaterError, OSError, ValueError) as error:
+        except (SlackwaterError, OSError, ValueError, ModuleNotFoundError) as error:
             raise click.ClickException(printable_lines(error)) from error
 
     return command
 
 
-def _pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+def _pairs(given: tuple[str, ...]) -> dict[str, str]:
     if any("=" not in pair for pair in given):
         raise click.BadParameter("expected KEY=VALUE")
     return dict(pair.split("=", 1) for pair in given)
@@ -44,7 +48,38 @@ def writable(ctx: click.Context, param: click.Parameter, path: Path | None) -> P
     """Found out now, rather than when the batch has run for hours."""
     if path and not path.exists() and not os.access(path.parent, os.W_OK):
         raise click.BadParameter(f"cannot write to the folder {path.parent}")
+    try:
+        check_format(path or Path())
+    except (ValueError, ModuleNotFoundError) as error:
+        raise click.BadParameter(str(error)) from error
     return path
+
+
+def _json_file(path: str) -> Any:
+    try:
+        return json.loads(Path(path).read_bytes())
+    except (OSError, ValueError) as error:
+        raise click.BadParameter(f"{path}: {error}") from error
+
+
+def _params(given: tuple[str, ...]) -> dict[str, Any]:
+    def value(text: str) -> Any:
+        try:
+            return json.loads(text)
+        except ValueError:
+            return text
+
+    return {key: value(text) for key, text in _pairs(given).items()}
+
+
+def _if_given(*names: str, convert: Callable[[Any], Any] = lambda v: v, **kwargs: Any) -> Function:
+    """An option that reaches the command only if it is used, so that the SDK's default holds."""
+
+    def keep(ctx: click.Context, param: click.Parameter, value: Any) -> None:
+        if value:
+            ctx.params[param.name or ""] = convert(value)
+
+    return click.option(*names, expose_value=False, callback=keep, **kwargs)
 
 
 client_options = stacked(
@@ -72,11 +107,34 @@ output_option = click.option(
     "--output",
     type=click.Path(dir_okay=False, writable=True, readable=False, path_type=Path),
     callback=writable,
-    help="Write the results to this file when the batch has ended.",
+    help="Write the results to this .jsonl, .csv, .tsv or .parquet file at the end.",
 )
-submit_options = stacked(
+request_options = stacked(
     endpoint_option,
     click.option("--model", help="For each line that names none."),
+    _if_given("--prompt", metavar="TEMPLATE", help="For a table: a prompt with {column} in it."),
+    _if_given("--system", metavar="TEXT", help="For a table: the system prompt."),
+    _if_given(
+        "--schema",
+        "response_format",
+        metavar="FILE",
+        convert=_json_file,
+        help="For a table: the JSON Schema of an answer. Its fields become columns.",
+    ),
+    _if_given("--max-tokens", type=click.IntRange(min=1), help="For each line that sets none."),
+    _if_given(
+        "--param",
+        "params",
+        multiple=True,
+        metavar="KEY=VALUE",
+        convert=_params,
+        help="Any other field of a request, such as temperature=0. May be repeated.",
+    ),
+    _if_given("--first", type=click.IntRange(min=1), metavar="N", help="Only the first N rows."),
+)
+submit_options = stacked(
+    request_options,
+    _if_given("--group-prefixes", is_flag=True, help="Run requests that begin alike together."),
     click.option("--queue-class", metavar="CLASS", help="Such as review, batch or background."),
     name_option,
     click.option(
@@ -91,7 +149,25 @@ submit_options = stacked(
         "--metadata",
         multiple=True,
         metavar="KEY=VALUE",
-        callback=_pairs,
+        callback=lambda ctx, param, given: _pairs(given),
         help="Kept with the batch. May be repeated.",
     ),
 )
+
+
+def sdk_arguments(file: Path, choices: dict[str, Any]) -> tuple[Any, str | None, dict[str, Any]]:
+    """The requests, the prompt and the keywords that FILE and `request_options` stand for."""
+    keywords = dict(choices)
+    prompt, params = keywords.pop("prompt", None), keywords.pop("params", {})
+    if prompt is None and (file.suffix.lower() in TABLE_SUFFIXES and not _is_json(file)):
+        raise click.UsageError("A table needs a prompt, such as --prompt 'Classify: {text}'")
+    if prompt is None and keywords.keys() & {"system", "response_format"}:
+        raise click.UsageError("--system and --schema go with a table and its --prompt.")
+    given = {key: value for key, value in keywords.items() if value is not None}
+    return sys.stdin.buffer if str(file) == "-" and not prompt else file, prompt, params | given
+
+
+def _is_json(file: Path) -> bool:
+    """Requests are read whatever their file is named."""
+    with file.open("rb") as content:
+        return content.read(64).lstrip().startswith((b"{", b"["))

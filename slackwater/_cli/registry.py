@@ -13,6 +13,10 @@ class Entry(NamedTuple):
     summary: str  # repeated here so that `slackwater --help` imports no command
     function: str | None = None  # where it is not named as the command is
 
+    @property
+    def needs_server(self) -> bool:
+        return not self.module.startswith("slackwater.")
+
 
 JOBS = "slackwater._cli.jobs"
 SECTIONS = {
@@ -23,7 +27,7 @@ SECTIONS = {
     },
     "Work with batches": {
         "check": Entry("slackwater._cli.check", "Report every bad line of a file."),
-        "submit": Entry(JOBS, "Submit a file."),
+        "submit": Entry(JOBS, "Submit a file of requests, or a table."),
         "status": Entry(JOBS, "Show how a batch is doing, and why it waits."),
         "list": Entry(JOBS, "List batches.", function="list_batches"),
         "results": Entry(JOBS, "Print or save a batch's results."),
@@ -58,11 +62,19 @@ SECTIONS = {
 COMMANDS = {name: entry for section in SECTIONS.values() for name, entry in section.items()}
 
 
+_PACKAGE = Path(__file__).resolve().parent.parent
+_IS_CHECKOUT = (_PACKAGE.parent / "pyproject.toml").exists() and not (_PACKAGE / "_server").exists()
+_SERVER = _PACKAGE.parent if _IS_CHECKOUT else _PACKAGE / "_server"
+
+
+def has_server() -> bool:
+    """False in `slackwater-client`."""
+    return _SERVER.is_dir()
+
+
 def expose_server_packages() -> None:
     """Put the server's packages ahead of any `app` or `workers` of the user's, in this process."""
-    package = Path(__file__).resolve().parent.parent
-    bundled = package / "_server"
-    sys.path.insert(0, str(bundled if bundled.is_dir() else package.parent))
+    sys.path.insert(0, str(_SERVER))
 
 
 class LazyGroup(click.Group):
@@ -73,7 +85,11 @@ class LazyGroup(click.Group):
         entry = COMMANDS.get(cmd_name)
         if entry is None:
             return None
-        if not entry.module.startswith("slackwater."):
+        if entry.needs_server:
+            if not has_server():
+                raise click.UsageError(
+                    f"`{cmd_name}` is not part of slackwater-client. Install slackwater instead."
+                )
             expose_server_packages()
         module = importlib.import_module(entry.module)
         command: click.Command = getattr(module, entry.function or cmd_name.replace("-", "_"))
@@ -82,5 +98,7 @@ class LazyGroup(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, COMMANDS))
         for title, section in SECTIONS.items():
-            with formatter.section(title):
-                formatter.write_dl([(name.ljust(width), e.summary) for name, e in section.items()])
+            usable = {n: e for n, e in section.items() if has_server() or not e.needs_server}
+            if usable:
+                with formatter.section(title):
+                    formatter.write_dl([(n.ljust(width), e.summary) for n, e in usable.items()])

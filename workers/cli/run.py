@@ -34,7 +34,7 @@ _STOP_SECONDS = 4.5
     required=True,
     type=click.Path(dir_okay=False, writable=True, readable=False, path_type=Path),
     callback=writable,
-    help="Where the results go, in input order and failures included.",
+    help="The .jsonl, .csv, .tsv or .parquet file for the results, failures included.",
 )
 @submit_options
 @contract_option

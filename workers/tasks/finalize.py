@@ -59,7 +59,9 @@ def _fail_unfinished(step: steps.Step, outcome: Unanswered) -> None:
     for page in read_inputs(step.services, step.batch, [State.PENDING]):
         step.check()
         entries = [
-            segments.Entry(row.position, row.lane, json.loads(row.line)["custom_id"], outcome)
+            segments.Entry(
+                row.position, row.lane, json.loads(row.line)["custom_id"], outcome, row.index
+            )
             for row in page
         ]
         stored = segments.store(step.services.storage, step.batch.id, entries, backend=None)

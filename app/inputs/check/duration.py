@@ -20,14 +20,14 @@ _ASSUMED_SLOTS = 32
 
 def from_history(session: Session, model: str, load: Load) -> float | None:
     """At the pace of the latest batches, which gave way to chat as this one will."""
-    started = select(Batch).where(Batch.completed > 0, ~Batch.paused)
+    started = select(Batch).where(Batch.completed > Batch.reused, ~Batch.paused)
     latest = session.scalars(started.order_by(Batch.number.desc()).limit(_BATCHES_SEARCHED))
     history = [batch for batch in latest if batch.models == [model]][:_BATCHES_USED]
     output = sum(batch.output_tokens for batch in history)
     work = sum(batch.input_tokens for batch in history) + _OUTPUT_WEIGHT * output
     if not work:
         return None
-    usual_answer = output / sum(batch.completed for batch in history)
+    usual_answer = output / sum(batch.completed - batch.reused for batch in history)
     expected = load.input_tokens + _OUTPUT_WEIGHT * load.expected_output(usual_answer)
     return expected / work * _busy_seconds(history, now(session))
 

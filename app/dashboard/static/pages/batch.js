@@ -131,10 +131,19 @@ function actions(view, batch) {
             h("input", { type: "checkbox", name: "truncated" }),
             `Also repeat ${plural(truncated, "answer")} that hit the token limit`,
           ),
+        truncated > 0 &&
+          field(
+            "New token limit",
+            h("input", { name: "max_tokens", type: "number", min: 1 }),
+            "Optional. With the same limit, they will probably be cut short again.",
+          ),
       ],
       confirm: "Retry",
       async action(fields) {
-        const next = await post(`${ours}/retry`, { truncated: "truncated" in fields });
+        const next = await post(`${ours}/retry`, {
+          truncated: "truncated" in fields,
+          max_tokens: Number(fields.max_tokens) || null,
+        });
         location.hash = `#/batches/${next.id}`;
       },
     });

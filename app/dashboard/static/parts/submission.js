@@ -14,8 +14,8 @@ export function dropZone(view) {
     "div.drop-zone",
     h(
       "div",
-      h("b", "Drop a JSONL file here to run it"),
-      h("p.muted", "One request a line, as in OpenAI's Batch API. It may be compressed."),
+      h("b", "Drop a JSONL or CSV file here to run it"),
+      h("p.muted", "Requests as in OpenAI's Batch API, or a table with a prompt for its rows."),
     ),
     h("button.primary", { onclick: () => picker.click() }, "Choose a file"),
     picker,
@@ -41,11 +41,10 @@ async function offer(view, files) {
   if (!file) return;
   // The contract may have changed the classes since the page was loaded.
   const viewer = (await get("dashboard/viewer").catch(() => null)) ?? view.viewer;
-  if (file.size > viewer.max_file_bytes) {
-    return toast(
-      "bad",
-      `The file has ${bytes(file.size)}, and the limit is ${bytes(viewer.max_file_bytes)}.`,
-    );
+  const isTable = /\.[ct]sv$/i.test(file.name);
+  const limit = isTable ? viewer.max_table_bytes : viewer.max_file_bytes;
+  if (file.size > limit) {
+    return toast("bad", `The file has ${bytes(file.size)}, and the limit is ${bytes(limit)}.`);
   }
   const [closed, progress] = [new AbortController(), h("div")];
   const option = (name) => h("option", { selected: name === viewer.default_class }, name);
@@ -62,6 +61,7 @@ async function offer(view, files) {
     title: "Start a batch",
     content: [
       h("p", h("b", file.name), h("span.muted", ` ${bytes(file.size)}`)),
+      ...(isTable ? promptFields() : []),
       field(
         "Name",
         h("input", { name: "name", maxlength: 255, autocomplete: "off" }),
@@ -75,17 +75,40 @@ async function offer(view, files) {
       progress,
     ],
     confirm: "Start",
-    async action({ name, queue_class, window }) {
+    async action({ name, queue_class, window, prompt, model, max_tokens }) {
       // A name that is refused does not cost a second upload.
       stored ??= await upload(file, showProgress, closed.signal);
+      const requests = isTable
+        ? await post("dashboard/table", {
+            file_id: stored.id,
+            prompt,
+            model: model.trim() || null,
+            max_tokens: Number(max_tokens) || null,
+          })
+        : { file_id: stored.id };
       const batch = await post("v1/batches", {
-        input_file_id: stored.id,
+        input_file_id: requests.file_id,
         completion_window: window.trim(),
-        metadata: queue_class && { queue_class },
+        metadata: { ...requests.metadata, queue_class },
         slackwater: { name: name.trim() || null },
       });
       location.hash = `#/batches/${batch.id}`;
     },
   });
   dialog.addEventListener("close", () => closed.abort());
+}
+
+function promptFields() {
+  return [
+    field(
+      "Prompt",
+      h("textarea", { name: "prompt", rows: 4, required: true, placeholder: "Classify: {text}" }),
+      "Each row gets this prompt, with its cells in place of the column names in braces.",
+    ),
+    h(
+      "div.pair",
+      field("Model", h("input", { name: "model", placeholder: "The only one served" })),
+      field("Token limit", h("input", { name: "max_tokens", type: "number", min: 1, value: 256 })),
+    ),
+  ];
 }

@@ -1,0 +1,35 @@
+"""A table's way through the SDK. A fresh process runs it, so that nothing pads its memory."""
+
+import os
+import time
+from pathlib import Path
+
+import click
+
+from bench.throughput.usage import peak_megabytes
+from slackwater import submit_table
+from slackwater._extras import require
+
+
+def tickets(rows: int, folder: Path) -> Path:
+    path = folder / f"tickets-{rows}.parquet"
+    texts = [
+        f"Ticket {n} says that the tide table for port {n * 7919} is wrong. " * 3
+        for n in range(rows)
+    ]
+    table = require("pyarrow").table({"id": range(rows), "text": texts})
+    require("pyarrow.parquet").write_table(table, path)
+    return path
+
+
+def label(url: str, path: Path, rows: int, max_tokens: int) -> tuple[float, float]:
+    """The seconds that it took, and the peak of this process's memory."""
+    started, out = time.monotonic(), path.with_name("labelled.parquet")
+    job = submit_table(path, "Classify: {text}", max_tokens=max_tokens, base_url=url)
+    job.wait(progress=False)
+    job.save(out)
+    measured = time.monotonic() - started, peak_megabytes(os.getpid())
+    answers = require("pyarrow.parquet").read_table(out, columns=["answer"])["answer"]
+    if (answered := len(answers) - answers.null_count) != rows:
+        raise click.ClickException(f"{rows:,} rows went in, and {answered:,} have an answer.")
+    return measured

@@ -1,0 +1,101 @@
+"""What a batch is made from: requests or a table, and what is added to each."""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import IO, Any, cast
+
+from slackwater._params import check_params
+from slackwater._rows import Encoder, Row, Write, rewrite_file, write_rows
+from slackwater._schema import AnswerSchema
+from slackwater._source import Source, filename, is_file, open_file
+from slackwater._tables.fingerprint import METADATA_KEY, Fingerprint
+from slackwater._tables.prompts import Prompt, columns_used, requests_of
+from slackwater._tables.table import Table
+
+
+@dataclass(frozen=True, slots=True)
+class Template:
+    """All that makes a request of a row. A job keeps it, for `rerun`."""
+
+    params: Mapping[str, Any]
+    endpoint: str | None = None
+    schema: AnswerSchema | None = None
+    prompt: Prompt | None = None
+    """Set for a table, as is `system`."""
+    system: str | None = None
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any], prompt: Prompt | None = None) -> "Template":
+        return cls({}).changed(options, prompt)
+
+    def changed(self, options: Mapping[str, Any], prompt: Prompt | None) -> "Template":
+        params, prompt = dict(options), self.prompt if prompt is None else prompt
+        endpoint = params.pop("endpoint", None) or self.endpoint
+        system = None if prompt is None else params.pop("system", self.system)
+        if not params.get("model"):
+            params.pop("model", None)
+        check_params(params)
+        params, schema = {**self.params, **params}, self.schema
+        if "response_format" in options:
+            given, schema = params["response_format"], None
+            # With requests, OpenAI's own dict goes to the engine as it is, and nothing is parsed.
+            if isinstance(given, type) or (prompt is not None and _is_schema(given)):
+                schema = AnswerSchema.of(params.pop("response_format"))
+        return Template(params, endpoint, schema, prompt, system)
+
+
+@dataclass(frozen=True, slots=True)
+class RequestFile:
+    """It can be read again, for an upload may break."""
+
+    file: IO[bytes]
+    name: str
+    metadata: Mapping[str, str]
+    is_ours: bool
+    """Whether the SDK wrote it, as opposed to passing a user's file on."""
+
+
+@contextmanager
+def request_file(
+    source: Source | Table, template: Template, first: int | None
+) -> Iterator[RequestFile]:
+    """A file goes to the service as it is, unless there is something to change in it."""
+    if first is not None and first < 1:
+        raise ValueError(f"first must be 1 or more, not {first}.")
+    name = "requests.jsonl" if isinstance(source, Table) else filename(source)
+    if is_file(source) and not (template.params or template.schema or first):
+        with open_file(source) as file:
+            yield RequestFile(file, name, {}, is_ours=False)
+        return
+    with tempfile.TemporaryFile() as lines:
+        metadata = write_requests(source, template, first, lines.write)
+        lines.seek(0)
+        yield RequestFile(lines, name, metadata, is_ours=True)
+
+
+def write_requests(
+    source: Source | Table, template: Template, first: int | None, write: Write
+) -> dict[str, str]:
+    """Returns the metadata that the batch needs."""
+    encoder = Encoder(template.endpoint, template.params, template.schema, template.system)
+    if isinstance(source, Table):
+        prompt = cast("Prompt", template.prompt)
+        columns = columns_used(source, prompt, template.system)
+        fingerprint = Fingerprint(columns, is_head=first is not None)
+        rows = fingerprint.taken_from(islice(source.rows(columns), first))
+        write_rows(requests_of(rows, prompt), write, encoder)
+        return {METADATA_KEY: str(fingerprint)}
+    if is_file(source):
+        with open_file(source) as file:
+            rewrite_file(file, write, encoder, first)
+    else:
+        write_rows(islice(cast("Iterable[Row]", source), first), write, encoder)
+    return {}
+
+
+def _is_schema(given: Any) -> bool:
+    kind = given.get("type") if isinstance(given, Mapping) else None
+    return given is not None and kind not in ("text", "json_object", "structural_tag")
