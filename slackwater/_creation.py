@@ -36,7 +36,9 @@ def create_batch(
         if earlier := find_named(connection, name):
             is_same = (earlier.batch["metadata"] or {}).get(DIGEST_KEY) in digests
             if not _gives_up_its_name(earlier):
-                return earlier if is_same else _refuse_name(earlier)
+                if not is_same:
+                    raise _name_is_taken(earlier)
+                return earlier
             if is_same and earlier.completed:
                 reuse_from = reuse_from or earlier.id
     options = {"name": name, "group_prefixes": group_prefixes, "reuse_from": reuse_from}
@@ -66,8 +68,8 @@ def _gives_up_its_name(batch: Status) -> bool:
     return batch.state in ("cancelling", "cancelled") or (batch.done and not batch.total)
 
 
-def _refuse_name(earlier: Status) -> Status:
-    raise SlackwaterError(
+def _name_is_taken(earlier: Status) -> SlackwaterError:
+    return SlackwaterError(
         f"The name {earlier.name!r} belongs to {earlier.id}, which has other requests. Choose "
         "another name, or rerun that batch to keep its answers for the rows that are the same.",
         409,
@@ -76,7 +78,7 @@ def _refuse_name(earlier: Status) -> Status:
 
 def _digests(requests: RequestFile) -> list[str]:
     """The first is saved. Names from earlier releases have the last, which is of the bytes."""
-    of_bytes = hashlib.file_digest(requests.file, "sha256").hexdigest()  # type: ignore[arg-type]
+    of_bytes = hashlib.file_digest(requests.file, "sha256").hexdigest()  # type: ignore[call-overload]
     return [_in_any_order(requests.file), of_bytes] if requests.is_ours else [of_bytes]
 
 

@@ -101,9 +101,11 @@ class Export:
 
         limits = Limits(max_file_bytes=sys.maxsize, max_line_bytes=sys.maxsize)
         file_id = self._status.batch["input_file_id"]
-        with api.files.with_streaming_response.content(file_id) as reply:
-            with closing(read_values(_Download(reply.iter_bytes()), limits)) as values:
-                found = next(values, None)
+        with (
+            api.files.with_streaming_response.content(file_id) as reply,
+            closing(read_values(_Download(reply.iter_bytes()), limits)) as values,
+        ):
+            found = next(values, None)
         return found[1] if isinstance(found, tuple) else None
 
 

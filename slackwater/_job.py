@@ -40,8 +40,16 @@ _NEVER_STARTED = "Batch %s has no results: it was %s before it started. Submit i
 class Job:
     """A batch on the service. Get one from `submit_batch`, `submit_table` or `get_batch`."""
 
+    # A job that an earlier release pickled has neither.
+    _template = Template({})
+    _table: Table | None = None
+
     def __init__(
-        self, connection: Connection, batch_id: str, template: Template, table: Table | None = None
+        self,
+        connection: Connection,
+        batch_id: str,
+        template: Template = _template,
+        table: Table | None = None,
     ) -> None:
         self._connection, self._template, self._table = connection, template, table
         self._warned: set[str] = set()

@@ -22,7 +22,7 @@ def is_file(source: object) -> TypeGuard[File]:
     # Iterating over these gives keys or column names, which would pass for prompts.
     if isinstance(source, Mapping):
         raise TypeError("Expected many requests, not one dict. Put it in a list.")
-    if hasattr(source, "iterrows") or hasattr(source, "schema"):
+    if hasattr(source, "iterrows") or hasattr(type(source), "schema"):
         raise TypeError(
             "This is a table. Use submit_table(), or pass one column of the data frame."
         )

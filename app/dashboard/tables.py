@@ -23,9 +23,9 @@ router = APIRouter(prefix="/dashboard", include_in_schema=False)
 # The work is done in the API's own process, while the browser waits.
 MAX_TABLE_BYTES = 32 * 1024**2
 _MAX_REQUEST_BYTES = 8 * MAX_TABLE_BYTES
-_MAX_PLACEHOLDERS = 32
 _conversions = threading.BoundedSemaphore(1)
 _ELSEWHERE = "Submit it with `slackwater submit FILE --prompt`."
+_TOO_LARGE = f"The prompts may come to more than {_MAX_REQUEST_BYTES >> 20} MB. {_ELSEWHERE}"
 
 
 class TablePrompt(BaseModel):
@@ -46,8 +46,9 @@ def table_to_requests(form: TablePrompt, services: ServicesDep, caller: Authenti
         file = get_file(session, caller.tenant, form.file_id)
     if file.bytes > MAX_TABLE_BYTES:
         raise InvalidRequest(f"The table is larger than {MAX_TABLE_BYTES >> 20} MB. {_ELSEWHERE}")
-    if form.prompt.replace("{{", "").count("{") > _MAX_PLACEHOLDERS:
-        raise InvalidRequest(f"The prompt names more than {_MAX_PLACEHOLDERS} cells. {_ELSEWHERE}")
+    # One cell may be nearly the whole file, and its prompt is built in memory.
+    if form.prompt.count("{") * file.bytes > _MAX_REQUEST_BYTES:
+        raise InvalidRequest(_TOO_LARGE)
     params = form.model_dump(include={"model", "max_tokens"}, exclude_none=True)
     if not _conversions.acquire(blocking=False):
         raise ApiError(429, "Another table is being read. Try again shortly.", code="busy")
@@ -70,7 +71,5 @@ def table_to_requests(form: TablePrompt, services: ServicesDep, caller: Authenti
 
 def _write(draft: Draft, line: bytes) -> None:
     if draft.size + len(line) > _MAX_REQUEST_BYTES:
-        raise ValueError(
-            f"The prompts come to more than {_MAX_REQUEST_BYTES >> 20} MB. {_ELSEWHERE}"
-        )
+        raise InvalidRequest(_TOO_LARGE)
     draft.write(line)

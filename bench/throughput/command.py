@@ -18,7 +18,7 @@ _MEASUREMENTS: dict[str, Callable[[Plan], Iterator[Figure]]] = {
     for measure in (
         *(speed.rate, speed.start, speed.polling, speed.recovery, speed.fleet),
         *(crowding.small, crowding.refusals),
-        *(footprint.idle, footprint.large, footprint.scale, footprint.reader),
+        *(footprint.idle, footprint.large, footprint.scale, footprint.table, footprint.reader),
     )
 }
 _LISTING = "\n".join(f"{name:<9} {measure.__doc__}" for name, measure in _MEASUREMENTS.items())

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 
-from bench.throughput import usage
+from bench.throughput import tables, usage
 from bench.throughput.inputs import Input, chats, pictures, vectors
 from bench.throughput.plan import Figure, Plan
 from bench.throughput.reading import time_and_memory
@@ -22,6 +22,22 @@ def scale(plan: Plan) -> Iterator[Figure]:
         runs.append((seconds, peak))
         yield Figure(f"{lines:,} lines", seconds, "s")
         yield Figure("  the largest process", peak, "MB", at_most=_MOST_MEGABYTES)
+    yield from _growth(*runs)
+
+
+def table(plan: Plan) -> Iterator[Figure]:
+    """1,000,000 rows against 100,000, from one Parquet file to another."""
+    runs, spawn = [], multiprocessing.get_context("spawn")
+    for rows in (plan.scaled(100_000), 10 * plan.scaled(100_000)):
+        path = tables.tickets(rows, plan.folder)
+        with plan.service() as service, ProcessPoolExecutor(1, spawn) as fresh_process:
+            run = fresh_process.submit(tables.label, service.url, path, rows, plan.max_tokens)
+            seconds, peak = run.result()
+            service_peak = max(service.each_process(usage.peak_megabytes).values())
+        runs.append((seconds, peak))
+        yield Figure(f"{rows:,} rows", seconds, "s")
+        yield Figure("  the client", peak, "MB")
+        yield Figure("  the service's largest process", service_peak, "MB")
     yield from _growth(*runs)
 
 

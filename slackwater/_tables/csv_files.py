@@ -41,7 +41,9 @@ class CsvTable(Table):
         self._header_line, header = next(row for row in sample if _width(row[1]) >= usual)
         if len(header) == 1:
             self._separator = _NO_SEPARATOR
-        super().__init__(cell.strip() or f"column_{n}" for n, cell in enumerate(header, 1))
+        names = (cell.strip() for cell in header[: _width(header)])
+        super().__init__(name or f"column_{n}" for n, name in enumerate(names, 1))
+        self.label = f"The header in line {self._header_line} of {name}"
 
     def rows(self, columns: Sequence[str]) -> Iterator[Record]:
         records = (row for row in self._records() if row[0] > self._header_line)

@@ -21,7 +21,7 @@ class ArrowTable(Table):
         return ArrowTable(self._table.slice(0, count))
 
     def arrow_batches(self) -> Iterator[Any]:
-        return iter(self._table.to_batches(CHUNK_ROWS))
+        yield from self._table.to_batches(CHUNK_ROWS)
 
 
 class PandasTable(Table):
@@ -56,7 +56,7 @@ class PolarsTable(Table):
         self._frame = frame.clone()
 
     def rows(self, columns: Sequence[str]) -> Iterator[Record]:
-        return iter(self._frame[list(columns)].iter_rows(named=True))
+        yield from self._frame[list(columns)].iter_rows(named=True)
 
     def head(self, count: int) -> Table:
         return PolarsTable(self._frame.head(count))

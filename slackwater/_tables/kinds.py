@@ -1,4 +1,4 @@
-"""The type of a column of answers. It comes from the schema, so it is the same whichever rows fail."""
+"""The type of a column of answers. It comes from the schema, and not from the rows."""
 
 import json
 from collections.abc import Callable, Mapping

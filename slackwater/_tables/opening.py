@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,5 +43,5 @@ def _open_file(path: Path) -> Table:
         return ParquetTable(path)
     # Excel's "Unicode Text" is a TSV file that ends in .txt.
     if suffix in (*CSV_SUFFIXES, ".txt"):
-        return CsvTable(partial(path.open, "rb"), path.name)
+        return CsvTable(lambda: path.open("rb"), path.name)
     raise ValueError(f"{path.name} is not named as a table. Save it as .csv, .tsv or .parquet.")

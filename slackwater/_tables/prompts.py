@@ -33,7 +33,7 @@ def columns_used(table: Table, prompt: Prompt, system: str | None) -> list[str]:
     for name in used:
         if name not in table.columns:
             hint = " For a brace itself, write {{ or }}." if re.search(r'[":]|^$', name) else ""
-            raise ValueError(_lacks("The table", name, table.columns) + hint)
+            raise ValueError(_lacks(table.label, name, table.columns) + hint)
     return used
 
 

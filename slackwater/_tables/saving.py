@@ -20,9 +20,7 @@ _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".feather", ".arrow", ".npy")
 
 def check_format(path: Path) -> None:
     if (suffix := path.suffix.lower()) in _OTHER_FORMATS:
-        raise ValueError(
-            f"Results cannot be saved as {suffix}. Use .jsonl, .csv, .tsv or .parquet."
-        )
+        raise ValueError(f"Results cannot go to {suffix}. Use .jsonl, .csv, .tsv or .parquet.")
     if suffix in PARQUET_SUFFIXES:
         require("pyarrow")
 

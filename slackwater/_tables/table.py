@@ -18,6 +18,9 @@ CHUNK_ROWS = 512
 
 
 class Table(ABC):
+    label = "The table"
+    """What a message calls it when a column is missing."""
+
     def __init__(self, columns: Iterable[str]) -> None:
         self.columns = list(columns)
         if repeated := [name for name, count in Counter(self.columns).items() if count > 1]:

@@ -127,6 +127,31 @@ def test_upload_progress_back_off_pause_cancel_download_and_retry(page, stack, e
     expect(region(page, "gpu")).to_contain_text(re.compile(r"Time per output token.*~\d+ ms"))
 
 
+def test_a_csv_file_starts_with_a_prompt_and_a_missing_column_is_named(
+    page, stack, engine, complaints
+):
+    page.goto("/#/batches")
+    drop(page, "ports.csv", b"Ports;\r\nid;name\r\n007;Brest\r\n008;{id}\r\n")
+    page.get_by_role("textbox", name="Prompt").fill("Tides at {nmae}")
+    page.get_by_label("Token limit").fill("2")
+    button(page, "Start").click()
+    expect(page.get_by_role("dialog")).to_contain_text("no column 'nmae'. Did you mean 'name'?")
+    complaints.clear()
+
+    page.get_by_role("textbox", name="Prompt").fill("Tides at {name}")
+    button(page, "Start").click()
+    expect(status(page)).to_have_text("Completed")
+    batch_id = page.url.rpartition("/")[2]
+    assert len(stack.lines(batch_id)) == 2
+    assert any(b"Tides at {id}" in seen.raw for seen in engine.requests)
+
+    button(page, "Retry").click()
+    page.get_by_label("New token limit").fill("3")
+    button(page.get_by_role("dialog"), "Retry").click()
+    expect(page.get_by_role("link", name=batch_id)).to_be_visible()
+    assert stack.wait(page.url.rpartition("/")[2])["usage"]["output_tokens"] == 6
+
+
 def test_by_keyboard_alone_a_hold_stops_the_work_and_chat_is_still_watched(page, stack, engine):
     page.goto("/")
     switch = page.get_by_role("switch")

@@ -111,6 +111,39 @@ def test_a_file_completes_through_the_openai_client_and_the_sdk(programs, projec
             assert_answered_at_priority_10(project, vllm)
 
 
+def megabytes(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_light_client_is_small_and_runs_a_table(source, project, vllm_url):
+    venv.create(project / "env", symlinks=True)
+    package = f"git+{CHECKOUT.as_uri()}#subdirectory=client"
+    if source == "wheel":
+        build = [sys.executable, "-m", "build", "--outdir", project / "dist", CHECKOUT / "client"]
+        subprocess.run(build, check=True, capture_output=True)
+        (package,) = project.glob("dist/*.whl")
+    install = ["install", "--constraint", CHECKOUT / "constraints.txt", package]
+    subprocess.run([*PIP, "--python", project / "env/bin/python", *install], check=True)
+    assert megabytes(project / "env/lib") < 60
+
+    (project / "in.csv").write_text("id,text\n007,Hello\n")
+    (project / "out").mkdir()
+    with Stack(project / "out", vllm_url) as stack:
+
+        def run(line):
+            command = [project / "env/bin/slackwater", *line.split()]
+            env = clean_environment(SLACKWATER_URL=stack.url)
+            return subprocess.run(command, cwd=project, env=env, capture_output=True, text=True)
+
+        assert run("submit in.csv --prompt {text} --max-tokens 2 -o out.csv").returncode == 0
+        assert (project / "out.csv").read_text().startswith("id,text,answer,error\n007,Hello,")
+        assert "OK: 200 requests" in run("check in.jsonl").stdout
+        assert "pip install pyarrow" in run("submit in.jsonl -o out.parquet").stderr
+        assert "not part of slackwater-client" in run("serve").stderr
+        assert run("--version").returncode == 0
+
+
 def test_a_file_completes_through_slackwater_run(programs, project, vllm):
     command = [programs / "slackwater", "run", "in.jsonl", "--backend", vllm.url, "-o", "out.jsonl"]
     subprocess.run(command, cwd=project, env=clean_environment(HOME=str(project)), check=True)

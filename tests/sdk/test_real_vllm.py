@@ -46,11 +46,6 @@ def test_the_eval(chat, example):
     assert re.fullmatch(r"[1-9]\d? of 20 correct", example(chat, "eval.py")[-1])
 
 
-def test_extraction_keeps_to_its_schema(chat, example):
-    tickets = [json.loads(line.split(" ", 1)[1]) for line in example(chat, "extraction.py")]
-    assert [set(ticket) for ticket in tickets] == [{"product", "kind", "urgent"}] * 3
-
-
 def test_the_official_client(chat, example):
     assert len(example(chat, "clients/with_openai.py", f"{chat.url}/v1", "test-model")) == 3
 

@@ -48,6 +48,7 @@ class Ticket(BaseModel):
     authors: list[Author]
 
 
+USAGE = {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}
 TEXTS = ["a {text} b", "poison", "nonsense", "=1+1"]
 RECORDS = [{"id": f"00{n}", "text": text} for n, text in enumerate(TEXTS)]
 COLUMNS = ["id", "text", "said", "kind", "length", "urgent", "authors", "error"]
@@ -78,7 +79,14 @@ def asked(stack, engine, tmp_path, monkeypatch):
         cut = seen.body.get("max_tokens") == 1
         message = {"role": "assistant", "content": json.dumps(ticket)[: 5 if cut else None]}
         choice = {"index": 0, "message": message, "finish_reason": "length" if cut else "stop"}
-        return web.json_response({"object": "chat.completion", "choices": [choice]})
+        reply = {"id": "1", "created": 1, "model": engine.model, "usage": USAGE}
+        if not seen.body.get("stream"):
+            return web.json_response(reply | {"object": "chat.completion", "choices": [choice]})
+        choice["delta"] = choice.pop("message")
+        chunk = json.dumps(reply | {"object": "chat.completion.chunk", "choices": [choice]})
+        return web.Response(
+            text=f"data: {chunk}\n\ndata: [DONE]\n\n", content_type="text/event-stream"
+        )
 
     engine.intercept = answer
     monkeypatch.chdir(tmp_path)
@@ -266,6 +274,7 @@ def test_a_cancelled_or_failed_batch_gives_its_name_to_the_next(stack, engine):
     first = submit_batch(["quick", "slow"], name="again", max_tokens=1, seed=1)
     next(first.results())
     first.cancel()
+    first.wait()
     engine.stalls = None
     second = submit_batch(["quick", "slow"], name="again", max_tokens=1, seed=1)
     assert [(one.error, one.reused) for one in second.results()] == [(None, True), (None, False)]
