@@ -32,7 +32,10 @@ class CsvTable(Table):
     ) -> None:
         self._open_file, self._name, self._first = open_file, name, first
         csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-        self._separator = self._sniffed()
+        lines = self._lines_with_separators()
+        self._separator = separator = _sniffed(lines) or ("\t" if name.endswith(".tsv") else ",")
+        # Where a space follows every separator, it is not a part of any cell.
+        self._is_spaced = all(one.count(separator) == one.count(f"{separator} ") for one in lines)
         # A title is narrower than the table under it.
         sample = list(islice(self._records(strict=False), _SAMPLE_ROWS))
         if not sample:
@@ -40,7 +43,7 @@ class CsvTable(Table):
         usual = mode(_width(cells) for _, cells in reversed(sample))
         self._header_line, header = next(row for row in sample if _width(row[1]) >= usual)
         if len(header) == 1:
-            self._separator = _NO_SEPARATOR
+            self._separator, self._is_spaced = _NO_SEPARATOR, False
         names = (cell.strip() for cell in header[: _width(header)])
         super().__init__(name or f"column_{n}" for n, name in enumerate(names, 1))
         self.label = f"The header in line {self._header_line} of {name}"
@@ -64,20 +67,21 @@ class CsvTable(Table):
         for rows in chunks(self.rows(self.columns)):
             yield pyarrow.record_batch(by_column(self.columns, rows))
 
-    def _sniffed(self) -> str:
+    def _lines_with_separators(self) -> list[str]:
+        """The first few, without their quoted text, in which any separator may occur."""
         with self._text() as text:
-            # Quoted text and lines without a separator would only mislead the sniffer.
             lines = _QUOTED.sub("x", text.read(_SAMPLE_CHARACTERS)).split("\n")
-        telling = [line for line in lines if set(line) & set(_SEPARATORS)]
-        for start in (0, len(telling) // 2):
-            with suppress(csv.Error):
-                return csv.Sniffer().sniff("\n".join(telling[start:]), _SEPARATORS).delimiter
-        return "\t" if self._name.lower().endswith(".tsv") else ","
+        return [line for line in lines if set(line) & set(_SEPARATORS)][:_SAMPLE_ROWS]
 
     def _records(self, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
         """Each row that is not empty, with the line on which it starts."""
         with self._text() as text:
-            reader = csv.reader(self._checked(text), delimiter=self._separator, strict=strict)
+            reader = csv.reader(
+                self._checked(text),
+                delimiter=self._separator,
+                skipinitialspace=self._is_spaced,
+                strict=strict,
+            )
             line = 1
             try:
                 for cells in reader:
@@ -94,7 +98,8 @@ class CsvTable(Table):
         for number, line in zip(count(1), lines):
             if _BAD_BYTE.search(line):
                 raise ValueError(
-                    f"{self._name}, line {number}: this is not UTF-8 text. Save it as CSV UTF-8."
+                    f"{self._name}, line {number}: this is not UTF-8 text, or holds a NUL. "
+                    "Save it as CSV UTF-8."
                 )
             yield line
 
@@ -104,6 +109,14 @@ class CsvTable(Table):
             encoding = json.detect_encoding(file.read(4))
             file.seek(0)
             yield io.TextIOWrapper(file, encoding, errors="surrogateescape")
+
+
+def _sniffed(lines: list[str]) -> str | None:
+    # In a short file a title can confuse the sniffer, and the second half has none.
+    for start in (0, len(lines) // 2):
+        with suppress(csv.Error):
+            return csv.Sniffer().sniff("\n".join(lines[start:]), _SEPARATORS).delimiter
+    return None
 
 
 def _width(cells: Sequence[str]) -> int:

@@ -53,13 +53,14 @@ def test_each_form_gives_the_cells_as_typed(form, separator):
     ("content", "cells"),
     [
         ('text\n"a, b"\nc; d\ne, f\ng\n', [["text"], ["a, b"], ["c; d"], ["e, f"], ["g"]]),
+        ('a, b\n1, "x,y"\n2, z\n', [["a", "b"], ["1", "x,y"], ["2", "z"]]),
         (",text\n0,a\n1,b\n", [["column_1", "text"], ["0", "a"], ["1", "b"]]),
         ("a;b\n1,5;2,5\n3,5;4,5\n", [["a", "b"], ["1,5", "2,5"], ["3,5", "4,5"]]),
         ("id;text\n1;a 5\" disk\n2;it's\n", [["id", "text"], ["1", 'a 5" disk'], ["2", "it's"]]),
         ("a,b,c\n1,,\n2,,\n", [["a", "b", "c"], ["1", "", ""], ["2", "", ""]]),
         ("a,b\n1," + "x" * 200_000, [["a", "b"], ["1", "x" * 200_000]]),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_tables_that_could_mislead(content, cells):
     assert read(content) == cells
