@@ -94,8 +94,9 @@ def between_chats(
     idle, mean = chat.arrivals.share_after(now, 0.0), TUNING.median_slack_used * median_slack
     unspent = max(0.0, mean - (steps_ahead + 1) * beside) * (1 - idle) / idle
     delay = min(mean + unspent, TUNING.tail_slack_used * tail_slack)
-    # So few chats end a quiet this long that the 95th percentile has room for all of them.
-    if (exposed := chat.arrivals.share_after(now, quiet_s)) <= TUNING.rare_chats:
+    # The tail has room to delay only a few chats, so it is spent where that wins much time.
+    exposed = chat.arrivals.share_after(now, quiet_s)
+    if exposed <= TUNING.rare_chats and chat.arrivals.time_after(quiet_s) > TUNING.lull * exposed:
         delay = median_slack / 2 / exposed
     delay, tail_slack = delay - page_delay_s / 2, tail_slack - page_delay_s / 2
 

@@ -51,6 +51,12 @@ class Arrivals:
         later = len(self._sorted) - bisect_right(self._sorted, quiet_s)
         return (later + 1) / (len(self._sorted) + 1)
 
+    def time_after(self, quiet_s: float) -> float:
+        """The share of the time that is spent in a longer quiet than this."""
+        longer = self._sorted[bisect_right(self._sorted, quiet_s) :]
+        span = self._quiets[-1][0] - self._quiets[0][0] if self._quiets else 0.0
+        return (sum(longer) - quiet_s * len(longer)) / (span + quiet_s)
+
     def gone_after_s(self, now: float) -> float:
         """The quiet after which chat is taken to have gone."""
         self._forget(now)

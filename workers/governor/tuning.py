@@ -34,7 +34,9 @@ class Tuning:
     few_chats: float = 0.05
     """So small a share of the chats hardly moves their median, and needs no such care."""
     rare_chats: float = 0.015
-    """Delaying so small a share does not move the 95th percentile, which frees long lulls."""
+    """Delaying so small a share does not move the 95th percentile."""
+    lull: float = 3.0
+    """It is done in a quiet that holds so many times more of the time than of the chats."""
     chat_batching_share: float = 0.7
     """A chat's prompt pays this share of the batching overhead even without us."""
     longest_step: float = 16.0
