@@ -3,13 +3,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test check real-vllm test-plugin test-real test-scaled-out test-browser test-faults
+.PHONY: demo test test-slow check real-vllm test-plugin test-real test-scaled-out test-browser test-faults
 
 demo: $(READY)
 	$(BIN)/slackwater demo $(if $(BACKEND),--backend $(BACKEND))
 
 test: $(READY)
 	$(BIN)/pytest -q -n 3 --dist loadfile
+
+test-slow: $(READY)
+	$(BIN)/pytest -q -n 3 --dist loadfile -m 'slow and not (real_vllm or scaled_out)'
 
 test-scaled-out: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile -m 'scaled_out and not (browser or faults)'

@@ -9,6 +9,8 @@ from bench.engine import INSTANT
 from tests.support.engine import SimEngine
 from tests.support.stack import free_port
 
+pytestmark = pytest.mark.slow
+
 
 def run(folder, *arguments):
     result = CliRunner().invoke(bench, [*arguments, "-o", str(folder / "out.json")])

@@ -5,6 +5,7 @@ import threading
 from contextlib import contextmanager
 
 import httpx2
+import pytest
 from click.testing import CliRunner
 
 from bench.engine import CPU
@@ -12,6 +13,8 @@ from slackwater._cli import main
 from tests.support.engine import SimEngine
 from tests.support.policy import CONTRACT, chat_line, ok
 from tests.support.stack import Stack, chat_lines, wait_until
+
+pytestmark = pytest.mark.slow
 
 HARMFUL = """
 bound: {slowdown: 50}

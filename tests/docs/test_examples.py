@@ -104,8 +104,7 @@ class Reader:
         assert command, f"neither a command nor a known step of setting up: {line}"
         variable, words, path = command.groups()
         result = CliRunner().invoke(main, shlex.split(words), catch_exceptions=False)
-        # The simulated engine keeps to no schema, so those rows get errors.
-        assert result.exit_code == (3 if "--schema" in words else 0), f"{line}\n{result.output}"
+        assert result.exit_code == 0, f"{line}\n{result.output}"
         if variable:
             os.environ[variable] = result.stdout.strip()
         if path:

@@ -1,7 +1,10 @@
+import pytest
 from click.testing import CliRunner
 
 from bench.commands.demo import demo
 from tests.support.engine import SimEngine
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_demo_finishes_a_batch_and_says_that_it_is_simulated(tmp_path):

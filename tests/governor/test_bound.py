@@ -13,6 +13,8 @@ from bench.virtual import Fixed, Governed, NoBatch, World, full_rate, simulate
 from bench.workloads import LARGE_BATCH, SMALL_BATCH, chat_workload
 from tests.governor.watching import SMALL_GPU, watch
 
+pytestmark = pytest.mark.slow
+
 BOUND = 1.25
 
 

@@ -10,6 +10,8 @@ from bench.results import worst_slowdown
 from bench.virtual import Governed, NoBatch, simulate
 from bench.workloads import LARGE_BATCH, SMALL_BATCH, chat_workload
 
+pytestmark = pytest.mark.slow
+
 
 def test_turns_win_more_than_shared_steps_and_hold_the_bound():
     chats = chat_workload("steady", 400, rate=0.2)

@@ -17,6 +17,8 @@ from slackwater_vllm.policy.timing import Sample
 from slackwater_vllm.report import Mode
 from slackwater_vllm.settings import SALT_PREFIX, Settings
 
+pytestmark = pytest.mark.slow
+
 BOUND = 1.25
 
 

@@ -9,6 +9,8 @@ import pytest
 from tests.support.engine import SimEngine
 from tests.support.stack import Stack, chat_lines, clean_environment
 
+pytestmark = pytest.mark.slow
+
 RELEASES = ["f203fbe"]
 CHECKOUT = Path(__file__).parents[2]
 CONTRACT = "bound:\n  slowdown: 1.5\n"

@@ -1,5 +1,7 @@
 """Which failures the SDK repeats, and for how long."""
 
+from types import SimpleNamespace
+
 import httpx2
 import openai
 import pytest
@@ -11,6 +13,8 @@ from slackwater import SlackwaterError, _connection
 def pauses(monkeypatch):
     taken = []
     monkeypatch.setattr(_connection, "sleep", lambda seconds: seconds and taken.append(seconds))
+    # Its patience then runs out by the pauses alone, and not by how slow this machine is.
+    monkeypatch.setattr(_connection, "time", SimpleNamespace(monotonic=lambda: len(taken) / 1000))
     return taken
 
 

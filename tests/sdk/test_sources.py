@@ -11,7 +11,8 @@ import pandas as pd
 import pytest
 
 from slackwater import submit_batch
-from slackwater._source import filename, open_source
+from slackwater._inputs import Template, request_file
+from slackwater._source import filename
 from tests.reading.test_forms import LAYOUTS
 from tests.support.batch_files import read
 from tests.support.batch_files import row as request_line
@@ -21,8 +22,8 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def uploaded(source, endpoint=None, **shared):
-    with open_source(source, endpoint, shared) as file:
-        return file.read()
+    with request_file(source, Template(shared, endpoint), None) as made:
+        return made.file.read()
 
 
 def lines(source, endpoint=None, **shared):
@@ -150,8 +151,8 @@ def test_a_shared_parameter_never_replaces_a_row_s_own_wherever_that_stands():
 
 def test_a_generator_is_not_held_in_memory():
     tracemalloc.start()
-    with open_source(("x" * 10_000 for _ in range(500)), None, {}) as file:
-        size = file.seek(0, os.SEEK_END)
+    with request_file(("x" * 10_000 for _ in range(500)), Template({}), None) as made:
+        size = made.file.seek(0, os.SEEK_END)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < size / 10

@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 from sqlalchemy import func, select, update
 
+from app.batches import indexing
 from app.infra.broker import SHORT_QUEUE, Broker, Task, create_celery
 from app.infra.storage import Storage, Writer
 from app.ledger import leases, results
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.both_stacks
 
 @pytest.fixture(autouse=True)
 def small_pages(monkeypatch):
-    for module in (results, ingest, finalize):
+    for module in (results, indexing, finalize):
         monkeypatch.setattr(module, "PAGE_ROWS", 3)
 
 

@@ -25,7 +25,7 @@ from tests.support.stack import (
 from workers.cli.startup import prepared
 from workers.runtime import embedded
 
-pytestmark = pytest.mark.timeout(240)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(240)]
 
 
 def ids(lines):

@@ -166,9 +166,10 @@ class Rig:
 
     def until(self, condition, skip_s=0):
         def holds():
-            ended = self.running and self.running.done()
+            # One that has ended well may have done what the engine has yet to notice.
+            if self.running and self.running.done() and self.running.exception():
+                assert condition(), f"the dispatcher ended: {self.running.exception()!r}"
             value = condition()
-            assert value or not ended, f"the dispatcher ended: {self.running.exception()!r}"
             if skip_s and not value:
                 self.advance(skip_s)
             return value
