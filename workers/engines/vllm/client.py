@@ -9,18 +9,14 @@ import secrets
 import ssl
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import closing
 from http import HTTPStatus
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar
 
-import aiohttp
 import orjson
-from aiohttp import StreamReader
-from aiohttp.http import HttpProcessingError
-from yarl import URL
 
 from app.infra.jsonlines import dump_line
 from app.ledger.outcomes import Answer
+from workers.engines.vllm.connections import Connection, NotConnected, Pool
 from workers.engines.vllm.failures import Failure, Kind, check_answer, check_whole, from_reply
 from workers.engines.vllm.metrics import SHORT_PAGE, WHOLE_PAGE, parse_metrics
 from workers.governor.signals import EngineSample
@@ -30,40 +26,16 @@ T = TypeVar("T")
 
 # For routes that the API server answers by itself, without waiting for the engine.
 _QUICK_SECONDS = 10.0
-_CONNECT_SECONDS = 10.0
-_WATCH_SECONDS = 1.0
-# vLLM closes an idle connection after 5 s, and a request sent just then would look like a crash.
-_KEEPALIVE_SECONDS = 2.0
-# A proxy's cookies and policies can exceed aiohttp's default of 8 kB.
-_MAX_HEADER_BYTES = 64 * 1024
-_HEADERS = {
-    "User-Agent": "slackwater",
-    # Compressing each scrape would cost the API server time that chat is waiting for.
-    "Accept-Encoding": "identity",
-    "Content-Type": "application/json",
-}
-_NOTHING_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL)
+# Compressing each scrape would cost the API server time that chat is waiting for.
+_HEADERS = (
+    "User-Agent: slackwater\r\nAccept: */*\r\nAccept-Encoding: identity\r\n"
+    "Content-Type: application/json\r\n"
+)
 
 
 def new_request_id(purpose: str = "batch") -> str:
     """Fresh for each attempt. The purpose tells our requests apart in the engine's log."""
     return f"slackwater-{purpose}-{secrets.token_hex(16)}"
-
-
-class _Reply(aiohttp.ClientResponse):
-    def watch(self) -> None:
-        """On a malformed chunk aiohttp drops the connection, and leaves the reader waiting."""
-        if self.connection and self.connection.transport:
-            asyncio.get_running_loop().call_later(_WATCH_SECONDS, self.watch)
-        elif self.connection and not self.content.exception():
-            self.content.set_exception(HttpProcessingError())
-
-    def close(self) -> None:
-        # aiohttp would first send the rest of the request, and vLLM would work on meanwhile.
-        # A reply that has ended has no connection: that is back in the pool.
-        if self.connection and self.connection.transport:
-            self.connection.transport.abort()
-        super().close()
 
 
 class Client:
@@ -74,33 +46,24 @@ class Client:
         self.api_key = api_key
         self.refuses_priority = False
         self._has_short_page = True
-        self._base = str(URL(url)).rstrip("/")
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(
-                limit=0, ssl=tls, keepalive_timeout=_KEEPALIVE_SECONDS, use_dns_cache=False
-            ),
-            timeout=aiohttp.ClientTimeout(total=None, connect=_CONNECT_SECONDS),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            response_class=_Reply,
-            max_field_size=_MAX_HEADER_BYTES,
-        )
+        self._pool = Pool(url, tls)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._session.close()
+        self._pool.close()
 
     async def post(self, path: str, body: Body, priority: int | None, request_id: str) -> Body:
         return (await self.answer(path, body, priority, request_id)).body
 
     async def post_to_rank(self, path: str, body: Body, rank: int, request_id: str) -> None:
         """Send to one data-parallel rank, and ignore the answer."""
-        header = {"X-data-parallel-rank": str(rank)}
-        await self._exchange(path, body, request_id, StreamReader.read, header)
+        header = f"X-data-parallel-rank: {rank}\r\n"
+        await self._exchange(path, body, request_id, Connection.read_all, header)
 
     async def answer(self, path: str, body: Body, priority: int | None, request_id: str) -> Answer:
-        raw = await self._with_priority(path, body, priority, request_id, StreamReader.read)
+        raw = await self._with_priority(path, body, priority, request_id, Connection.read_all)
         return Answer(200, check_whole(path, check_answer(_parse(raw))), request_id, size=len(raw))
 
     async def stream(
@@ -113,10 +76,10 @@ class Client:
     ) -> None:
         """Hand over each event up to `[DONE]`, or hang up when `on_event` returns True."""
 
-        async def read_events(reply: StreamReader) -> None:
+        async def read_events(reply: Connection) -> None:
             done, rest = False, b""
             # Read on past `[DONE]`, so that the connection can be used again.
-            while received := await reply.readany():
+            while received := await reply.read():
                 *lines, rest = (rest + received).split(b"\n")
                 for line in lines:
                     if not line.startswith(b"data:"):
@@ -191,7 +154,7 @@ class Client:
     async def _quickly(self, path: str, body: Body | None = None) -> bytes:
         try:
             async with asyncio.timeout(_QUICK_SECONDS):
-                return await self._exchange(path, body, None, StreamReader.read)
+                return await self._exchange(path, body, None, Connection.read_all)
         except TimeoutError as error:
             route = path.partition("/?")[0]
             raise Failure(Kind.UNREACHABLE, f"{route} did not answer in time.") from error
@@ -202,7 +165,7 @@ class Client:
         body: Body,
         priority: int | None,
         request_id: str,
-        read: Callable[[StreamReader], Awaitable[T]],
+        read: Callable[[Connection], Awaitable[T]],
     ) -> T:
         if priority is not None and not self.refuses_priority:
             try:
@@ -218,52 +181,36 @@ class Client:
         path: str,
         body: Body | None,
         request_id: str | None,
-        read: Callable[[StreamReader], Awaitable[T]],
-        more_headers: dict[str, str] | None = None,
+        read: Callable[[Connection], Awaitable[T]],
+        more_headers: str = "",
     ) -> T:
         """`read` takes the body of a 200."""
-        headers, sent = self._headers(request_id) | (more_headers or {}), time.monotonic()
+        headers, sent = self._headers(request_id) + more_headers, time.monotonic()
         try:
-            sending = self._session.request(
-                "GET" if body is None else "POST",
-                URL(self._base + path, encoded=True),
-                data=None if body is None else dump_line(body),
-                headers=headers,
-                allow_redirects=False,
-            )
-            with closing(await sending) as reply:
-                cast(_Reply, reply).watch()
+            sending = self._pool.send(path, headers, None if body is None else dump_line(body))
+            with await sending as reply:
+                await reply.head()
                 if reply.status == HTTPStatus.OK:
-                    return await read(reply.content)
+                    return await read(reply)
                 raise from_reply(
                     reply.status,
-                    _parse(await reply.read()),
+                    _parse(await reply.read_all()),
                     seconds=time.monotonic() - sent,
-                    retry_after=reply.headers.get("Retry-After", "").strip(),
+                    retry_after=reply.headers.get(b"retry-after", b"").decode("latin-1").strip(),
                 )
-        except _NOTHING_SENT as error:
-            cause = getattr(error, "os_error", None) or error
-            message = f"Cannot connect to {URL(self.url).host_port_subcomponent}: {cause}"
-            raise Failure(Kind.UNREACHABLE, message) from error
-        except (aiohttp.ClientResponseError, HttpProcessingError) as error:
-            raise _broke("the reply is not valid HTTP") from error
-        except (aiohttp.ServerDisconnectedError, aiohttp.ClientPayloadError) as error:
-            raise _broke("the server closed it") from error
-        except (aiohttp.ClientError, OSError) as error:
-            raise _broke(str(error)) from error
+        except NotConnected as error:
+            raise Failure(Kind.UNREACHABLE, str(error)) from error
+        except OSError as error:
+            raise Failure(Kind.FAULT, f"The connection to the backend broke ({error}).") from error
 
-    def _headers(self, request_id: str | None) -> dict[str, str]:
-        headers = _HEADERS | {"X-Request-Id": request_id} if request_id else _HEADERS
+    def _headers(self, request_id: str | None) -> str:
+        headers = f"{_HEADERS}X-Request-Id: {request_id}\r\n" if request_id else _HEADERS
         if not self.api_key:
             return headers
         if not self.api_key.isprintable():
             message = "Its API key has a line break or a control character."
             raise Failure(Kind.REJECTED, message, status=HTTPStatus.UNAUTHORIZED.value)
-        return headers | {"Authorization": f"Bearer {self.api_key}"}
-
-
-def _broke(cause: str) -> Failure:
-    return Failure(Kind.FAULT, f"The connection to the backend broke ({cause}).")
+        return f"{headers}Authorization: Bearer {self.api_key}\r\n"
 
 
 def is_ids(value: Any) -> bool:
