@@ -8,7 +8,7 @@ from typing import IO
 from slackwater._connection import Connection
 from slackwater._errors import SlackwaterError
 from slackwater._inputs import RequestFile
-from slackwater._status import Status, parse_status
+from slackwater._status import Status, metadata_of, parse_status
 from slackwater._upload import discard, upload
 
 # In a named batch's metadata: tells a script's second run from a different job of the same name.
@@ -34,7 +34,7 @@ def create_batch(
         digests = _digests(requests)
         metadata[DIGEST_KEY] = digests[0]
         if earlier := find_named(connection, name):
-            is_same = (earlier.batch["metadata"] or {}).get(DIGEST_KEY) in digests
+            is_same = metadata_of(earlier).get(DIGEST_KEY) in digests
             if not _gives_up_its_name(earlier):
                 if not is_same:
                     raise _name_is_taken(earlier)

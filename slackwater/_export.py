@@ -1,7 +1,6 @@
 """A batch's results as a table, a matrix or a file."""
 
 import logging
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import tee
@@ -11,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from slackwater._connection import Connection
 from slackwater._errors import SlackwaterError
 from slackwater._lines import Line
-from slackwater._result import Result, parse_result
-from slackwater._schema import AnswerSchema
-from slackwater._status import Status, parse_status
+from slackwater._result import Result
+from slackwater._schema import AnswerSchema, parse_results
+from slackwater._status import Status, metadata_of, parse_status
 from slackwater._tables.answers import AnswerColumns, to_matrix
 from slackwater._tables.fingerprint import submitted_rows
 from slackwater._tables.saving import save_answers, save_table
@@ -64,12 +63,11 @@ class Export:
         return new.failed
 
     def _results(self) -> Iterator[Result]:
-        results = map(parse_result, self._lines)
-        return map(self._schema.applied, results) if self._schema else results
+        return parse_results(self._lines, self._schema)
 
     def _rows_of(self, table: Table) -> Table:
         original = self._original()
-        return submitted_rows(table, original.batch["metadata"] or {}, original.total)
+        return submitted_rows(table, metadata_of(original), original.total)
 
     def _original(self) -> Status:
         status = self._status
@@ -97,13 +95,12 @@ class Export:
             return None  # The engine has refused it too, and each row says so.
 
     def _first_request(self, api: "OpenAI") -> Any:
-        from slackwater._reading import Limits, read_values
+        from slackwater._reading import ANY_SIZE, read_values
 
-        limits = Limits(max_file_bytes=sys.maxsize, max_line_bytes=sys.maxsize)
         file_id = self._status.batch["input_file_id"]
         with (
             api.files.with_streaming_response.content(file_id) as reply,
-            closing(read_values(_Download(reply.iter_bytes()), limits)) as values,
+            closing(read_values(_Download(reply.iter_bytes()), ANY_SIZE)) as values,
         ):
             found = next(values, None)
         return found[1] if isinstance(found, tuple) else None

@@ -19,10 +19,10 @@ from slackwater._inputs import Template, request_file
 from slackwater._lines import Line, Order, read_lines, read_merged
 from slackwater._notebook import as_html
 from slackwater._progress import job_progress
-from slackwater._result import Result, parse_result, succeeded
-from slackwater._schema import AnswerSchema
+from slackwater._result import Result, succeeded
+from slackwater._schema import AnswerSchema, parse_results
 from slackwater._source import Source
-from slackwater._status import Status, is_total_loss, parse_status
+from slackwater._status import Status, is_total_loss, metadata_of, parse_status
 from slackwater._tables.fingerprint import METADATA_KEY
 from slackwater._tables.opening import TABLE_SUFFIXES, open_table
 from slackwater._tables.prompts import Prompt
@@ -107,8 +107,7 @@ class Job:
                 its latest outcome.
         """
         lines = self._lines(order=order, start=start, wait=wait, merged=merged)
-        results, schema = map(parse_result, self._loud_if_all_failed(lines)), self._template.schema
-        return map(schema.applied, results) if schema else results
+        return parse_results(self._loud_if_all_failed(lines), self._template.schema)
 
     def to_table(self, table: Any = None) -> Any:
         """Wait, and return the submitted rows with a column for each answer field and `error`.
@@ -187,7 +186,7 @@ class Job:
         """
         earlier = self.status()
         template = self._template.changed(params, prompt)
-        if template.prompt is None and METADATA_KEY in (earlier.batch["metadata"] or {}):
+        if template.prompt is None and METADATA_KEY in metadata_of(earlier):
             raise TypeError("This job does not have the prompt. Pass it: job.rerun(table, prompt)")
         was_grouped = earlier.batch["slackwater"]["group_prefixes"]
         return start_job(
@@ -195,7 +194,7 @@ class Job:
             requests if template.prompt is None else open_table(requests),
             replace(template, endpoint=template.endpoint or earlier.batch["endpoint"]),
             first,
-            queue_class=queue_class or (earlier.batch["metadata"] or {}).get("queue_class"),
+            queue_class=queue_class or metadata_of(earlier).get("queue_class"),
             name=name,
             completion_window=completion_window or earlier.batch["completion_window"],
             metadata=metadata,

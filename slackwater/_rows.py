@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -39,12 +38,10 @@ def write_rows(rows: Iterable[Row], write: Write, encoder: "Encoder") -> None:
 def rewrite_file(file: IO[bytes], write: Write, encoder: "Encoder", first: int | None) -> None:
     """Each row stays on its line, so that the service's errors point into the user's file."""
     # It loads every decompressor, which few users of the SDK need and some Pythons lack.
-    from slackwater._reading import Limits, Problem, read_values
+    from slackwater._reading import ANY_SIZE, Problem, read_values
 
-    # Sizes are for the service to refuse, whose operator may have raised them.
-    limits = Limits(max_file_bytes=sys.maxsize, max_line_bytes=sys.maxsize)
     written = 1
-    for found in islice(read_values(file, limits), first):
+    for found in islice(read_values(file, ANY_SIZE), first):
         if isinstance(found, Problem):
             raise ValueError(f"Line {found.line}: {found.message}")
         line, row = found
@@ -65,8 +62,9 @@ class Encoder:
     def encode(self, row: Row, place: str) -> bytes:
         try:
             self.endpoint = self.endpoint or _endpoint_of(row)
-            format_fields = self.schema.request_fields(self.endpoint) if self.schema else {}
-            line = _line(row, self.endpoint, {**self.shared, **format_fields})
+            if self.schema and not self.count:  # Its fields depend on the endpoint.
+                self.shared = {**self.shared, **self.schema.request_fields(self.endpoint)}
+            line = _line(row, self.endpoint, self.shared)
             if self.system:
                 _add_system(line["body"], self.endpoint, self.system)
             if line.get("custom_id") is None:

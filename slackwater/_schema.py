@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from slackwater._result import Result
+from slackwater._lines import Line
+from slackwater._result import Result, parse_result
 from slackwater._status import Problem
 
 if TYPE_CHECKING:
@@ -97,6 +98,11 @@ class AnswerSchema:
         # With an empty registry, a `$ref` to a URL is never fetched.
         checker = jsonschema.validators.validator_for(self.json_schema)
         return checker(self.json_schema, registry=referencing.Registry())
+
+
+def parse_results(lines: Iterable[Line], schema: AnswerSchema | None) -> Iterator[Result]:
+    results = map(parse_result, lines)
+    return map(schema.applied, results) if schema else results
 
 
 def _first_fault(error: Exception) -> str:

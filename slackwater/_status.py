@@ -62,6 +62,10 @@ class Status:
         return self.state in ENDED
 
 
+def metadata_of(status: Status) -> dict[str, str]:
+    return status.batch["metadata"] or {}
+
+
 def parse_status(batch: dict[str, Any]) -> Status:
     ours, counts = batch["slackwater"], batch["request_counts"]
     admission = [ours["admission"]["message"]] if ours["admission"] else []

@@ -12,7 +12,7 @@ from slackwater._cli.output import print_batches, print_json, print_result, prin
 from slackwater._errors import BatchFailedError
 from slackwater._job import Job, get_batch
 from slackwater._result import parse_result
-from slackwater._status import Status, is_total_loss
+from slackwater._status import Status, is_total_loss, metadata_of
 from slackwater._submit import submit_batch, submit_table
 from slackwater._tables.fingerprint import METADATA_KEY
 from slackwater._tables.opening import TABLE_SUFFIXES
@@ -175,7 +175,7 @@ def _submit(url: str | None, file: Path, output: Path | None, choices: dict[str,
     requests, prompt, keywords = options.sdk_arguments(file, choices)
     if earlier := keywords.pop("reuse", None):
         job = get_batch(earlier, base_url=url)
-        if prompt is None and METADATA_KEY in (job.status().batch["metadata"] or {}):
+        if prompt is None and METADATA_KEY in metadata_of(job.status()):
             raise click.UsageError(f"{earlier} was made from a table. Give its --prompt again.")
         return job.rerun(requests, prompt, **keywords)
     if prompt is None:

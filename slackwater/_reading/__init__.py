@@ -4,6 +4,7 @@ Bytes pass through three stages, each in bounded memory: `unpacking` (compressio
 `text` (encodings, line endings) and `framing` (where each value starts and ends).
 """
 
+import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from pathlib import Path
@@ -15,7 +16,10 @@ from slackwater._reading.problems import Problem
 from slackwater._reading.text import utf8_text
 from slackwater._reading.unpacking import unpacked
 
-__all__ = ["Limits", "Problem", "Readable", "read_values"]
+__all__ = ["ANY_SIZE", "Limits", "Problem", "Readable", "read_values"]
+
+# In the SDK, sizes are for the service to refuse, whose operator may have raised them.
+ANY_SIZE = Limits(max_file_bytes=sys.maxsize, max_line_bytes=sys.maxsize)
 
 
 class Readable(Protocol):
