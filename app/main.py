@@ -1,8 +1,10 @@
 """The job API: all routes in one application, and the server that runs it."""
 
 import socket
-from contextlib import closing
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
 from importlib.metadata import version
+from typing import cast
 
 import uvicorn
 from fastapi import FastAPI
@@ -18,10 +20,13 @@ from app.dashboard import endpoints as dashboard
 from app.files import endpoints as files
 from app.files.uploads import endpoints as uploads
 from app.fleet import endpoints as backends
+from app.flex import endpoints as flex
+from app.flex.service import FlexService
 from app.history import endpoints as history
 from app.http.replies import shape_replies
 from app.http.shapes import ErrorReply
 from app.infra.services import Services
+from app.infra.sockets import allow_many_connections
 from app.inputs.check import endpoints as check
 from app.keys import endpoints as keys
 from app.observability import endpoints as monitoring
@@ -52,19 +57,28 @@ Once the service has keys, add `-H "Authorization: Bearer $KEY"`. This reference
 """
 
 
+@asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    yield
+    await app.state.flex.close()
+
+
 def create_app(services: Services) -> FastAPI:
     app = FastAPI(
         title="Slackwater",
-        summary="OpenAI's Files and Batches API, run in the slack of a vLLM server.",
+        summary="OpenAI's Batch API and flex tier, run in the slack of a vLLM server.",
         description=_WORKED_EXAMPLE,
         version=version("slackwater"),
         # FastAPI's own pages load their scripts from a CDN. The dashboard serves `/docs`.
         docs_url=None,
         redoc_url=None,
+        lifespan=_lifespan,
         responses={"4XX": {"model": ErrorReply, "description": "The request was refused."}},
     )
     app.state.services = services
-    for_users = (files, uploads, batches, check, webhooks)
+    app.state.flex = FlexService(services.settings, services.db, services.broker)
+    # Routes are tried in order, and those of flex are called most.
+    for_users = (flex, files, uploads, batches, check, webhooks)
     for_operators = (backends, suspects, contract, history, keys, audit, monitoring)
     for subject in (*for_users, *for_operators, dashboard, tables, assets):
         app.include_router(subject.router)
@@ -94,8 +108,16 @@ class _BoundedHeads(HttpToolsProtocol):
         super().on_message_complete()
 
 
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # Uvicorn would wait for the flex requests, and then answer each with a bare 500.
+        await cast(FastAPI, self.config.app).state.flex.close()
+        await super().shutdown(sockets)
+
+
 def run_api(settings: Settings, listener: socket.socket) -> None:
     """Serve until SIGTERM or SIGINT."""
+    allow_many_connections()
     with closing(Services.open(settings)) as services:
         config = uvicorn.Config(
             create_app(services),
@@ -107,4 +129,4 @@ def run_api(settings: Settings, listener: socket.socket) -> None:
             timeout_keep_alive=75,
             timeout_graceful_shutdown=2,
         )
-        uvicorn.Server(config).run([listener])
+        _Server(config).run([listener])

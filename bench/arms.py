@@ -12,9 +12,12 @@ KINDS = {
     "gateway": "Slackwater with gateway",
     "plugin": "Slackwater with plugin",
     "plugin-schema": "Slackwater with plugin, schemas",
+    "flex": "flex callers",
+    "plugin-flex": "flex callers with plugin",
 }
-WITH_PLUGIN = ("plugin", "plugin-schema")
-OURS = ("slackwater", "gateway", *WITH_PLUGIN)
+WITH_PLUGIN = ("plugin", "plugin-schema", "plugin-flex")
+FLEX = ("flex", "plugin-flex")
+OURS = ("slackwater", "gateway", "flex", *WITH_PLUGIN)
 BATCH_PRIORITY = 10
 
 
@@ -22,7 +25,7 @@ BATCH_PRIORITY = 10
 class Arm:
     kind: str
     limit: int = 0
-    """The most requests at once, where the arm is not Slackwater."""
+    """The most requests at once, where the arm is not a batch of Slackwater's."""
 
     @property
     def name(self) -> str:
@@ -39,5 +42,5 @@ def arms_of(kinds: list[str], sweep: list[int], flood: int) -> list[Arm]:
         if kind == "fixed":
             arms += [Arm(kind, limit) for limit in sweep]
         elif kind not in ("alone", "batch"):
-            arms.append(Arm(kind, flood if kind in ("flood", "errors") else 0))
+            arms.append(Arm(kind, flood if kind in ("flood", "errors", *FLEX) else 0))
     return arms

@@ -85,16 +85,17 @@ class _LocalOnly:
     def __init__(self, app: ASGIApp, services: Services) -> None:
         self._app = app
         self._services = services
+        self._is_open = True  # Keys are revoked and never deleted, so this turns false for good.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._app
-        if scope["type"] == "http":
+        if scope["type"] == "http" and self._is_open:
             request = Request(scope)
             peer = request.client.host if request.client else None
             cause = foreign_cause(peer, request.headers.get("host"), request.headers.get("origin"))
             if cause is not None:
-                is_open = await run_in_threadpool(_is_open, self._services)
-                if is_open:
+                self._is_open = await run_in_threadpool(_is_open, self._services)
+                if self._is_open:
                     answer = JSONResponse(ApiError(403, cause, code="foreign_request").body(), 403)
         await answer(scope, receive, send)
 

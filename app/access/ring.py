@@ -1,12 +1,15 @@
-"""From a secret to its caller: in SQL for the API, and in memory for the gateway."""
+"""From a secret to its caller: in SQL, or in memory for the gateway and for flex requests."""
 
 import hashlib
+from collections.abc import Mapping
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from app.access.caller import Caller
+from app.access.caller import LOCAL_CALLER, Caller
+from app.access.local import foreign_cause
 from app.access.models import ApiKey
+from app.http.errors import ApiError, Unauthenticated
 from app.infra.db import Database
 
 ENVIRONMENT_OPERATOR = Caller(name="SLACKWATER_OPERATOR_KEY", operator=True)
@@ -52,8 +55,16 @@ class KeyRing:
             self._callers = callers_by_hash(session, self._operator_key)
             self.is_open = not has_keys(session, self._operator_key)
 
-    def identify(self, authorization: str | None) -> Caller | None:
-        scheme, _, secret = (authorization or "").partition(" ")
-        if scheme.lower() != "bearer":
-            return None
-        return self._callers.get(hash_secret(secret.strip()))
+    def caller_of(self, peer: str | None, headers: Mapping[str, str]) -> Caller:
+        """Raise an `ApiError` for a request that has none."""
+        if self.is_open:
+            if cause := foreign_cause(peer, headers.get("Host"), headers.get("Origin")):
+                raise ApiError(403, cause, code="foreign_request")
+            return LOCAL_CALLER
+        # Anthropic's clients send their key in a header of their own.
+        given = headers.get("Authorization") or f"Bearer {headers.get('X-Api-Key', '')}"
+        scheme, _, secret = given.partition(" ")
+        caller = self._callers.get(hash_secret(secret.strip()))
+        if caller is None or scheme.lower() != "bearer":
+            raise Unauthenticated
+        return caller

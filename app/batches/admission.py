@@ -10,9 +10,9 @@ from app.backends.models import Backend
 from app.batches.quotas import check_batch_quotas
 from app.contract.document import Contract, QueueClass
 from app.contract.live import take_turn
-from app.contract.permissions import job_classes
+from app.contract.permissions import class_is_full, permitted_class
 from app.http.errors import ApiError, InvalidRequest
-from app.ledger.backlog import IS_ACTIVE, count_batches, queued_tokens
+from app.ledger.backlog import IS_ACTIVE, TAKES_ROOM, count_batches, queued_tokens
 from app.ledger.models import Batch
 
 _PARAM = "metadata.queue_class"
@@ -33,7 +33,7 @@ def admit(
 ) -> Admission:
     """Call it in the transaction that adds the batch, before adding it."""
     take_turn(session)
-    asked = name = _permitted_class(contract, caller, requested)
+    asked = name = permitted_class(contract, caller, requested, _PARAM)
     check_batch_quotas(session, caller, tokens)
 
     def notice(outcome: str, consequence: str) -> dict[str, str]:
@@ -73,21 +73,6 @@ def admit_waiting(session: Session, contract: Contract) -> None:
             full.add(name)
 
 
-def _permitted_class(contract: Contract, caller: Caller, requested: str | None) -> str:
-    allowed = job_classes(contract, caller)
-    if requested is None and allowed:
-        # A key without the default class gets its least urgent one, so that any client works.
-        return contract.default_class if contract.default_class in allowed else allowed[-1]
-    if requested is not None and requested in allowed:
-        return requested
-    choices = f"The classes allowed are: {', '.join(allowed) or 'none'}."
-    if requested is not None and requested not in contract.classes_for("jobs"):
-        message = f"There is no queue class {requested[:100]!r} for batches. {choices}"
-        raise InvalidRequest(message, code="unknown_queue_class", param=_PARAM)
-    message = f"This key may not use the queue class {requested or contract.default_class!r}."
-    raise ApiError(403, f"{message} {choices}", code="queue_class_not_allowed", param=_PARAM)
-
-
 def _is_full(session: Session, name: str, own: QueueClass, tokens: int) -> bool:
     ceiling = own.limits.queued_tokens
     if ceiling is None:
@@ -104,9 +89,7 @@ def _has_room(ceiling: int | None, held: int, tokens: int) -> bool:
 
 
 def _held(session: Session, name: str) -> int:
-    """A paused batch takes no room, or one tenant could close the class to all others."""
-    inside = Batch.admitted & ~Batch.paused & Batch.backend.is_(None)
-    return queued_tokens(session, Batch.queue_class == name, inside)
+    return queued_tokens(session, Batch.queue_class == name, TAKES_ROOM)
 
 
 def _waiting(session: Session, name: str) -> int:
@@ -114,16 +97,11 @@ def _waiting(session: Session, name: str) -> int:
 
 
 def _rejection(name: str, own: QueueClass, tokens: int) -> ApiError:
-    ceiling, seconds = own.limits.queued_tokens or 0, own.when_full.retry_after_seconds
+    ceiling = own.limits.queued_tokens or 0
     if tokens > ceiling and own.when_full.action != "queue":
         return InvalidRequest(
             f"This batch has about {tokens:,} tokens, and the queue class {name} holds "
             f"{ceiling:,} at most. Split the file, or use another class.",
             code="batch_too_large",
         )
-    return ApiError(
-        429,
-        f"The queue class {name} is full. Try again in {seconds} s, or use another class.",
-        code="queue_class_full",
-        headers={"Retry-After": str(seconds)},
-    )
+    return class_is_full(name, own)

@@ -49,10 +49,18 @@ class Limits(Part):
     """The largest `max_tokens`. A request that asks for more is refused."""
     timeout_seconds: Seconds | None = None
     """How long a request may stay open at the backend."""
+    # Left out, it stays out of the digest, by which a stored report names its contract.
+    wait_seconds: Annotated[Seconds | None, Field(exclude_if=lambda value: value is None)] = None
+    """How long a flex request may wait for the engine, in all. If left out, 540."""
+
+    @property
+    def flex_wait_seconds(self) -> float:
+        # OpenAI's clients give up after 600 s, and this leaves a minute for the answer.
+        return self.wait_seconds or 540.0
 
 
 class WhenFull(Part):
-    """What a full class does with a new batch, or with a new request at the gateway."""
+    """What a full class does with a new batch or request."""
 
     action: Literal["queue", "reject", "downgrade", "reroute"] = "queue"
     """Let it wait, answer 429, move it to a less urgent class, or send it to another backend."""
@@ -68,7 +76,7 @@ class QueueClass(Part):
     intent: Annotated[str, Field(max_length=500)] = ""
     """What the class is for. `contract show` prints it."""
     traffic: Literal["jobs", "gateway"] = "jobs"
-    """Whether the class takes batches, or live requests through the gateway."""
+    """Whether the class takes batches and flex requests, or live requests through the gateway."""
     priority: Annotated[int, Field(ge=0, le=1_000_000)]
     """Sent to vLLM, where lower is more urgent. Chat that goes straight to vLLM has 0."""
     min_share: Share = 0.0

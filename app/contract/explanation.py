@@ -65,6 +65,7 @@ def _classes(contract: Contract) -> Iterator[str]:
             (limits.queued_tokens, "{:,} queued tokens"),
             (limits.max_tokens, "{:,} tokens an answer"),
             (limits.timeout_seconds, "{:g} s a request"),
+            (limits.wait_seconds, "{:g} s of waiting for a flex request"),
         )
         sentences.append(f"At most {', '.join(ceilings)}." if ceilings else "No ceilings.")
         sentences += _present((limits.default_max_tokens, "max_tokens defaults to {:,}."))

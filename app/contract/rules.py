@@ -88,6 +88,8 @@ def _class_breaches(contract: Contract, name: str, own: QueueClass) -> Iterator[
             yield ("order",), "only a job class has an order"
         if limits.queued_tokens:
             yield ("limits", "queued_tokens"), "a gateway class is limited by open_requests"
+        if limits.wait_seconds:
+            yield ("limits", "wait_seconds"), "only a job class takes flex requests"
     if limits.max_tokens and (limits.default_max_tokens or 0) > limits.max_tokens:
         yield ("limits", "default_max_tokens"), f"it is above max_tokens, {limits.max_tokens}"
     yield from _when_full_breaches(contract, name, own)

@@ -12,11 +12,13 @@ from aiohttp import web
 from app.access.caller import LOCAL_CALLER, Caller
 from app.contract.document import Contract
 from app.contract.guard import check_prompt, guard_body, limit_output
+from app.flex.service import FlexService
 from app.gateway import access
 from app.gateway.admission import Admission, Ticket
 from app.gateway.chat import Chat
 from app.gateway.directory import Directory, Upstream
 from app.gateway.events import Publisher
+from app.gateway.flex import serve_flex
 from app.gateway.shaping import Incoming, backend_headers, end_to_end
 from app.http.errors import ApiError
 
@@ -33,8 +35,13 @@ class _Unreachable(Exception):
 
 class Proxy:
     def __init__(
-        self, directory: Directory, publisher: Publisher, session: aiohttp.ClientSession
+        self,
+        directory: Directory,
+        publisher: Publisher,
+        session: aiohttp.ClientSession,
+        flex: FlexService,
     ) -> None:
+        self._flex = flex
         self._directory, self._publisher, self._session = directory, publisher, session
         self._admission = Admission()
         self._shunned_until: dict[str, float] = {}
@@ -42,7 +49,12 @@ class Proxy:
 
     async def infer(self, request: web.Request) -> web.StreamResponse:
         contract = self._directory.contract.cached
-        caller, class_name, incoming = await self._receive(request, contract)
+        caller, incoming = await self._receive(request)
+        if incoming.body.get("service_tier") == "flex":
+            raw = incoming.raw
+            del incoming  # Its parsed body must not be kept for as long as the request waits.
+            return await serve_flex(self._flex, request, caller, raw)
+        class_name = access.admit(caller, contract, incoming.body.get("model"))
         untried = self._backends_for(incoming)
         while untried:
             ticket = await self._admission.enter(contract, class_name, self._preferred(untried))
@@ -60,7 +72,8 @@ class Proxy:
     async def tokenize(self, request: web.Request) -> web.StreamResponse:
         """These routes never reach the scheduler, so they are neither admitted nor announced."""
         contract = self._directory.contract.cached
-        caller, _, incoming = await self._receive(request, contract)
+        caller, incoming = await self._receive(request)
+        access.admit(caller, contract, incoming.body.get("model"))
         for backend in self._preferred(self._backends_for(incoming)):
             if not _is_transparent(caller, backend):
                 guard_body(contract.requests, caller.tenant, incoming.body)
@@ -70,7 +83,7 @@ class Proxy:
         raise _unreachable()
 
     async def models(self, request: web.Request) -> web.Response:
-        caller = access.identify(self._directory.keys, request)
+        caller = self._directory.keys.caller_of(request.remote, request.headers)
 
         async def listed(backend: Upstream) -> list[dict[str, Any]] | None:
             headers = backend_headers(request.headers, backend.key, caller is LOCAL_CALLER, None)
@@ -93,14 +106,9 @@ class Proxy:
         by_id = {card["id"]: card for cards in lists for card in cards or ()}
         return web.json_response({"object": "list", "data": list(by_id.values())})
 
-    async def _receive(
-        self, request: web.Request, contract: Contract
-    ) -> tuple[Caller, str, Incoming]:
-        caller = access.identify(self._directory.keys, request)
-        class_name = access.class_of(caller, contract)
-        incoming = Incoming.parse(request.path, request.headers, await request.read())
-        access.check_model(caller, incoming.body.get("model"))
-        return caller, class_name, incoming
+    async def _receive(self, request: web.Request) -> tuple[Caller, Incoming]:
+        caller = self._directory.keys.caller_of(request.remote, request.headers)
+        return caller, Incoming.parse(request.path, request.headers, await request.read())
 
     def _backends_for(self, incoming: Incoming) -> list[Upstream]:
         if backends := self._directory.serving(incoming.body.get("model")):

@@ -14,11 +14,14 @@ from aiohttp.typedefs import Handler
 
 from app.access.local import is_loopback
 from app.contract.guard import Refusal
+from app.flex.service import FlexService
 from app.gateway.directory import Directory
 from app.gateway.events import Publisher
 from app.gateway.proxy import Proxy
 from app.http.errors import ApiError
+from app.infra.broker import Broker
 from app.infra.db import Database
+from app.infra.sockets import allow_many_connections
 from app.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -73,7 +76,9 @@ def run_gateway(settings: Settings, port: int, drain_seconds: float = 1.0) -> No
 async def serving(settings: Settings, port: int, drain_seconds: float) -> AsyncIterator[int]:
     """Listen, and give the port."""
     publisher = Publisher(require_redis(settings))
-    with closing(Database(settings.database)) as db:
+    allow_many_connections()
+    with closing(Database(settings.database)) as db, closing(Broker(settings)) as broker:
+        flex = FlexService(settings, db, broker)
         directory = Directory(db, settings.operator_key)
         await asyncio.to_thread(directory.refresh)
         if directory.keys.is_open and not is_loopback(settings.host):
@@ -83,7 +88,7 @@ async def serving(settings: Settings, port: int, drain_seconds: float) -> AsyncI
             )
         async with _backend_session() as session:
             runner = web.AppRunner(
-                _application(settings, directory, publisher, session),
+                _application(settings, directory, publisher, session, flex),
                 handler_cancellation=True,
                 access_log=None,
                 # aiohttp waits this long twice before it cancels a handler.
@@ -99,6 +104,7 @@ async def serving(settings: Settings, port: int, drain_seconds: float) -> AsyncI
                 yield runner.addresses[0][1]
             finally:
                 stop.set()
+                await flex.close()
                 await runner.cleanup()
                 publishing.cancel()
                 await asyncio.wait([publishing])
@@ -123,13 +129,17 @@ def _backend_session() -> aiohttp.ClientSession:
 
 
 def _application(
-    settings: Settings, directory: Directory, publisher: Publisher, session: aiohttp.ClientSession
+    settings: Settings,
+    directory: Directory,
+    publisher: Publisher,
+    session: aiohttp.ClientSession,
+    flex: FlexService,
 ) -> web.Application:
     async def health(_: web.Request) -> web.Response:
         # Always 200: a load balancer must not take chat away because batch work is in trouble.
         return web.json_response({"database": directory.fresh, "redis": bool(publisher.connected)})
 
-    proxy = Proxy(directory, publisher, session)
+    proxy = Proxy(directory, publisher, session, flex)
     app = web.Application(middlewares=[_errors], client_max_size=settings.max_line_bytes)
     app.add_routes(web.post(path, proxy.infer) for path in INFERENCE_ROUTES)
     app.add_routes(web.post(path, proxy.tokenize) for path in TOKENIZER_ROUTES)

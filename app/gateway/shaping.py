@@ -8,13 +8,11 @@ from typing import Any
 
 from multidict import CIMultiDict
 
-from app.http.errors import ApiError, InvalidRequest
+from app.http.bodies import check_value_count
+from app.http.errors import InvalidRequest
 
 _PRIORITY_HEADER = "X-Vllm-Priority"
 _MESSAGES = "/v1/messages"
-# Parsed, each value takes up to 80 bytes, and every other chat waits meanwhile. Counting the marks
-# in text too is quick, and no model's context holds as many.
-_MAX_MARKS = 2_000_000
 
 _HOP_BY_HOP = frozenset(
     {"connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection"}
@@ -43,9 +41,7 @@ class Incoming:
 
     @classmethod
     def parse(cls, path: str, headers: Mapping[str, str], raw: bytes) -> "Incoming":
-        if sum(map(raw.count, b"[{,")) > _MAX_MARKS:
-            message = f"The body has more than {_MAX_MARKS:,} opening brackets and commas."
-            raise ApiError(413, message, code="too_many_values")
+        check_value_count(raw)
         # vLLM's own parser, so that the two cannot disagree about what a body asks for.
         try:
             body = json.loads(raw)

@@ -68,4 +68,32 @@ class Bucket(Base):
     chats: Mapped[float]
 
 
+class Usage(Base):
+    """What became of one tenant's requests in one class and period."""
+
+    __tablename__ = "history_usage"
+
+    step: Mapped[int] = mapped_column(primary_key=True)
+    start: Mapped[int] = mapped_column(primary_key=True)
+    tenant: Mapped[str] = mapped_column(primary_key=True)
+    queue_class: Mapped[str] = mapped_column(primary_key=True)
+    flex: Mapped[bool] = mapped_column(primary_key=True)
+
+    answers: Mapped[float]
+    failed: Mapped[float]
+    refused: Mapped[float]
+    """Flex requests that found no room, or waited for too long."""
+    withdrawn: Mapped[float]
+    """Flex requests whose callers left."""
+    input_tokens: Mapped[float]
+    output_tokens: Mapped[float]
+
+    # These are of the flex requests that were answered.
+    wait_seconds: Mapped[float]
+    waits_over_1s: Mapped[float]
+    waits_over_10s: Mapped[float]
+    waits_over_60s: Mapped[float]
+
+
+USAGE_FIGURES = tuple(column.name for column in Usage.__table__.columns if not column.primary_key)
 FIGURES = tuple(column.name for column in Sample.__table__.columns if not column.primary_key)

@@ -8,7 +8,7 @@ from typing import Any, Self
 from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import InstrumentedAttribute, Session
 
-from app.history.models import FIGURES, Bucket, Sample
+from app.history.models import FIGURES, Bucket, Sample, Usage
 from app.history.store import KEPT
 from app.http.durations import DAY, parse_duration
 
@@ -38,7 +38,7 @@ class Span:
         step = min(step for step, kept in KEPT.items() if kept >= seconds)
         return cls(int(end - seconds) // step * step, end, step)
 
-    def covers(self, table: type[Sample | Bucket]) -> ColumnElement[bool]:
+    def covers(self, table: type[Sample | Bucket | Usage]) -> ColumnElement[bool]:
         return (table.step == self.step) & (table.start >= self.start)
 
 

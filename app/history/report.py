@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from sqlalchemy.orm import Session
 
-from app.history.models import Bucket, Sample
+from app.history.models import Bucket, Sample, Usage
 from app.history.percentiles import Count, counts_by_backend, cumulative, percentile
 from app.history.reading import Span, Sums, sums_by
 from app.history.reasons import in_words, kind_of
-from app.history.schemas import ChatImpact, Impact, ImpactReport, ReasonTime
+from app.history.schemas import ChatImpact, FlexUsage, Impact, ImpactReport, ReasonTime
+from app.history.usage import usage_by
 from app.infra.db import now
 
 # The gateway is trusted once it has told of some chats, so a few seconds are always estimates.
@@ -30,6 +31,7 @@ def impact_report(session: Session, since: str) -> ImpactReport:
     for (backend, reason, loaded), sums in sums_by(session, span.covers(Sample), *groups):
         parts[backend].append(Part(reason, loaded, sums))
     counts = counts_by_backend(session, span.covers(Bucket))
+    flex = usage_by(session, span.covers(Usage) & Usage.flex, Usage.queue_class)
     return ImpactReport(
         start=span.start,
         end=int(span.end),
@@ -39,6 +41,7 @@ def impact_report(session: Session, since: str) -> ImpactReport:
             [count for own in counts.values() for count in own],
         ),
         backends=[impact_of(backend, own, counts[backend]) for backend, own in parts.items()],
+        flex=[_flex(name, sums) for (name,), sums in flex],
     )
 
 
@@ -69,6 +72,14 @@ def impact_of(backend: str | None, parts: Iterable[Part], counts: Sequence[Count
             for code, seconds in reasons.most_common()
             if code
         ],
+    )
+
+
+def _flex(queue_class: str, sums: Sums) -> FlexUsage:
+    counts = {name: round(value) for name, value in sums.items()}
+    mean_wait = sums.ratio("wait_seconds", "answers")
+    return FlexUsage.model_validate(
+        counts | {"queue_class": queue_class, "wait_seconds": mean_wait}
     )
 
 

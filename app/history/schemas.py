@@ -43,8 +43,21 @@ class Impact(BaseModel):
     reasons: list[ReasonTime] = Field(description="Why no more was sent, the longest first.")
 
 
+class FlexUsage(BaseModel):
+    queue_class: str
+    answers: int
+    failed: int
+    refused: int = Field(description="They found no room, or waited for too long.")
+    withdrawn: int = Field(description="Their callers left.")
+    input_tokens: int
+    output_tokens: int
+    wait_seconds: float | None = Field(description="The mean, of the answered requests.")
+    waits_over_10s: int
+
+
 class ImpactReport(BaseModel):
     start: int = Field(description="Rounded down to the resolution of history of that age.")
     end: int
     total: Impact
     backends: list[Impact]
+    flex: list[FlexUsage] = Field([], description="By class. The backends' figures include these.")

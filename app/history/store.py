@@ -4,13 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from sqlalchemy import delete, select
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
 from app.backends.models import Backend
-from app.history.models import FIGURES, Bucket, Sample
+from app.history.models import FIGURES, Bucket, Sample, Usage
 from app.http.durations import DAY
 from app.infra.db import Base, Database, now
 
@@ -48,8 +49,8 @@ def add(session: Session, backend: str, stretches: Iterable[Stretch]) -> None:
                 row[name] += value * share
             for bucket, chats in stretch.buckets.items():
                 buckets[step, start, backend, stretch.loaded, *bucket]["chats"] += chats * share
-    _add_rows(session, Sample, sums)
-    _add_rows(session, Bucket, buckets)
+    add_rows(session, Sample, sums)
+    add_rows(session, Bucket, buckets)
 
 
 def add_answers(
@@ -62,7 +63,7 @@ def add_answers(
     add(session, backend, [Stretch(moment - 0.001, moment, "", True, figures)])
 
 
-def _add_rows(session: Session, table: type[Base], rows: _Rows) -> None:
+def add_rows(session: Session, table: type[Base], rows: Mapping[Any, dict[str, float]]) -> None:
     if not rows:
         return
     connection, columns = session.connection(), table.__table__.columns
@@ -73,6 +74,10 @@ def _add_rows(session: Session, table: type[Base], rows: _Rows) -> None:
         insert.on_conflict_do_update(index_elements=names, set_=added),
         [dict(zip(names, key, strict=True)) | row for key, row in rows.items()],
     )
+
+
+def periods_at(moment: float) -> list[tuple[int, int]]:
+    return [(EVER, EVER), *((step, int(moment // step) * step) for step in KEPT)]
 
 
 def _periods(begin: float, end: float) -> Iterator[tuple[int, int, float]]:
@@ -88,9 +93,10 @@ def thin(db: Database) -> None:
     """Delete what has grown too old for its resolution, and the totals of removed backends."""
     with db.write() as session:
         moment = int(now(session))
-        for table in (Sample, Bucket):
+        for table in (Sample, Bucket, Usage):
             for step, kept in KEPT.items():
                 old = table.start < moment - kept - step
                 session.connection().execute(delete(table).where(table.step == step, old))
+        for table in (Sample, Bucket):
             removed = table.backend.not_in(select(Backend.name))
             session.connection().execute(delete(table).where(table.step == EVER, removed))

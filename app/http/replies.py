@@ -23,7 +23,10 @@ log = logging.getLogger(__name__)
 
 # FastAPI reads a JSON body whole, before it knows the caller.
 _MAX_BODY_BYTES = 2 * 1024**2
-_STREAMED_PATH = re.compile(r"/v1/files|/v1/uploads/[^/]+/parts")
+# These routes read their own bodies, within limits of their own.
+_STREAMED_PATH = re.compile(
+    r"/v1/(files|uploads/[^/]+/parts|(chat/)?completions|embeddings|responses)"
+)
 
 
 def shape_replies(app: FastAPI) -> None:

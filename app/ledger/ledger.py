@@ -71,6 +71,8 @@ class OpenBatch:
     """The models, among those asked about, for which it has unfinished requests."""
     unfinished: int
     """For those models, whether claimed or not, but for other backends' suspects."""
+    flex: bool = False
+    """It is not in the ledger, and stands for flex requests that come to the dispatcher unasked."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -40,6 +40,7 @@ from app.infra.db import now
 from app.infra.services import Services
 from app.ledger.lifecycle import ENDED, Status
 from app.ledger.models import Batch
+from app.observability.flex import flex_metrics
 from app.observability.parts import check_parts, is_watched
 from app.observability.queues import queue_depths
 from app.webhooks.models import Delivery
@@ -99,6 +100,7 @@ class Metrics(Collector):
         ):
             values = {depth.queue_class: getattr(depth, unit) for depth in depths}
             yield _gauge(f"queued_{unit}", text, "queue_class", values)
+        yield from flex_metrics(session, depths)
         waiting = session.scalar(select(func.count()).select_from(Delivery))
         yield _single("queued_webhooks", "Events that an endpoint has yet to accept.", waiting)
 

@@ -5,6 +5,8 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from app.contract.document import Contract
+from app.flex import queues as flex_queues
+from app.flex.models import FlexQueue
 from app.ledger.backlog import IS_ACTIVE, queued_tokens
 from app.ledger.models import Batch
 
@@ -15,6 +17,7 @@ class Depth(BaseModel):
     requests: int
     tokens: int
     """Of the prompts, estimated from their size."""
+    flex: flex_queues.Depth
 
 
 def queue_depths(session: Session, contract: Contract) -> list[Depth]:
@@ -22,12 +25,14 @@ def queue_depths(session: Session, contract: Contract) -> list[Depth]:
     unfinished = func.sum(Batch.total - Batch.completed - Batch.failed)
     query = select(Batch.queue_class, func.count(), unfinished).where(IS_ACTIVE)
     found = {name: counts for name, *counts in session.execute(query.group_by(Batch.queue_class))}
+    flex = flex_queues.depths_by(session, FlexQueue.queue_class)
     return [
         Depth(
             queue_class=name,
             batches=found.get(name, (0, 0))[0],
             requests=found.get(name, (0, 0))[1],
             tokens=queued_tokens(session, Batch.queue_class == name) if name in found else 0,
+            flex=flex[name],
         )
         for name in contract.classes_for("jobs")
     ]

@@ -11,7 +11,7 @@ import click
 
 from app.contract.document import Contract
 from bench import live, report
-from bench.arms import KINDS, WITH_PLUGIN, Arm, arms_of
+from bench.arms import FLEX, KINDS, WITH_PLUGIN, Arm, arms_of
 from bench.engine.profiles import PROFILES
 from bench.results import Run
 from bench.throughput.command import service
@@ -51,11 +51,13 @@ _COUNT = click.IntRange(1)
     "kinds",
     type=click.Choice(list(KINDS)),
     multiple=True,
-    help="[default: all but plugin-schema]",
+    help="[default: all but plugin-schema and those of flex]",
 )
 @click.option("--fixed", "sweep", type=_COUNT, multiple=True, help="A limit for the sweep.")
 @click.option(
-    "--flood", type=_COUNT, help="Requests at once in a flood. [default: twice the slots]"
+    "--flood",
+    type=_COUNT,
+    help="Requests at once in a flood, and flex callers. [default: twice the slots]",
 )
 @click.option("--seconds", type=_POSITIVE, default=900.0, help="Of chat, for each arm.")
 @click.option("--window", type=_POSITIVE, default=100.0, help="With --backend: an arm's turn.")
@@ -119,10 +121,13 @@ def _run(options: dict[str, Any], contract: Contract, small: bool) -> dict[Arm, 
     sweep = options["sweep"] or ((1, 4, 16) if small else (1, 2, 4, 8, 16, 32, 64, 128))
     flood = options["flood"] or (64 if small else 2 * profile.max_sequences)
     has_plugin = options["plugin_backend"] or not options["backend"]
-    usual = [kind for kind in KINDS if kind not in WITH_PLUGIN] + ["plugin"] * bool(has_plugin)
+    usual = [kind for kind in KINDS if kind not in WITH_PLUGIN + FLEX]
+    usual += ["plugin"] * bool(has_plugin)
     kinds = list(dict.fromkeys(options["kinds"] or usual))
     if not has_plugin and set(kinds) & set(WITH_PLUGIN):
         raise ValueError("on a real server, the plugin's arms need --plugin-backend")
+    if not options["backend"] and set(kinds) & set(FLEX):
+        raise ValueError("the arms of flex need --backend")
     arms = arms_of(kinds, sorted(set(sweep)), flood)
 
     if url := options["backend"]:

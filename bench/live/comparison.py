@@ -11,7 +11,7 @@ from itertools import islice
 from math import ceil
 from pathlib import Path
 
-from bench.arms import OURS, WITH_PLUGIN, Arm
+from bench.arms import FLEX, OURS, WITH_PLUGIN, Arm
 from bench.live import loads
 from bench.live.server import Server, connected
 from bench.results import ChatTiming, Run
@@ -91,12 +91,12 @@ def _load(
 ) -> AbstractAsyncContextManager[loads.Load]:
     if arm.kind not in OURS:
         return loads.direct(server, arm, bodies)
+    if arm.kind in FLEX:
+        return loads.flex(server, arm, bodies, Path(scratch, arm.kind), plan.contract)
     rate = max(run.batch_rate for run in runs.values() if run.seconds)
     tokens = sum(map(sum, islice(plan.batch.lines(plan.seed), 100))) / 100
     enough = 1000 + int(3 * rate * (plan.window + plan.warm_up) / tokens)
-    return loads.service(
-        server, arm, islice(bodies, enough), Path(scratch, arm.kind), plan.contract
-    )
+    return loads.batch(server, arm, islice(bodies, enough), Path(scratch, arm.kind), plan.contract)
 
 
 async def _play(

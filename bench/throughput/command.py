@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from bench.throughput import crowding, footprint, speed
+from bench.throughput import crowding, flex, footprint, speed
 from bench.throughput.plan import Figure, Plan
 
 _MEASUREMENTS: dict[str, Callable[[Plan], Iterator[Figure]]] = {
@@ -18,6 +18,7 @@ _MEASUREMENTS: dict[str, Callable[[Plan], Iterator[Figure]]] = {
     for measure in (
         *(speed.rate, speed.start, speed.polling, speed.recovery, speed.fleet),
         *(crowding.small, crowding.refusals),
+        *(flex.flex, flex.waiting),
         *(footprint.idle, footprint.large, footprint.scale, footprint.table, footprint.reader),
     )
 }

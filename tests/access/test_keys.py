@@ -13,6 +13,7 @@ from app.backends.repository import list_backends, save_models
 from app.contract.live import live_contract
 from app.contract.permissions import class_at_gateway
 from app.fleet.registry import register
+from app.http.errors import Unauthenticated
 from app.main import create_app
 from tests.support.policy import CONTRACT, KEYS, As, ok, refused
 from workers.tasks.ingest import ingest
@@ -60,14 +61,15 @@ def test_the_environments_key_closes_the_service_and_revoking_does_not_reopen_it
 def test_the_gateways_copy_follows_revocation(boss, services):
     ring, bot = KeyRing(services.db, None), boss.new_key("bot", gateway_class="agent")
     ring.refresh()
-    caller = ring.identify(bot.headers["Authorization"])
+    caller = ring.caller_of(None, bot.headers)
     assert (ring.is_open, class_at_gateway(live_contract(services).current(), caller)) == (
         False,
         "agent",
     )
     ok(boss.post(f"{KEYS}/bot/revoke"))
     ring.refresh()
-    assert ring.identify(bot.headers["Authorization"]) is None
+    with pytest.raises(Unauthenticated):
+        ring.caller_of(None, bot.headers)
 
 
 def test_an_unknown_or_forbidden_class_is_refused_with_the_allowed_ones(boss):

@@ -256,3 +256,36 @@ def test_nothing_starves(described, at_once):
     world = World(*(Job(str(n), 10**6, *fields) for n, fields in enumerate(described)))
     for _ in range(2):
         assert set(world.serve(200, at_once)) == set(world.jobs)
+
+
+def add_flex(world, tenant, count):
+    name = f"flex {tenant}"
+    world.jobs[name] = Job(name, lines=0, tenant=tenant)
+    batch = OpenBatch(name, 0, tenant, "batch", "", {0: "m"}, 0, flex=True)
+    queue = world.backlog.flex_queue(world.now, batch)
+    for at in range(count):
+        queue.add_one(world.now, Claim(name, at, 0, "", "", {}, 400, 0))
+
+
+def next_batches(world, count):
+    return [world.start().claim.batch_id for _ in range(count)]
+
+
+def test_flex_passes_its_own_tenants_lines_and_takes_no_other_tenants_share():
+    world = World(Job("ours", tenant="a"), Job("theirs", tenant="b"))
+    paused = world.start()
+    paused.queue.mark_waiting(paused)
+    world.start(skip=1)
+    add_flex(world, "a", 10)
+
+    assert Counter(next_batches(world, 20)) == {"flex a": 10, "theirs": 10}
+    assert "ours" in next_batches(world, 2)
+
+
+def test_in_order_of_arrival_flex_takes_the_place_of_its_tenants_oldest_batch():
+    contract = Contract(classes={"batch": QueueClass(priority=10, order="fcfs")})
+    world = World(Job("first", 1, "a"), Job("second", 1, "b"), contract=contract)
+    for tenant in ("b", "c"):
+        add_flex(world, tenant, 1)
+
+    assert next_batches(world, 4) == ["first", "flex b", "second", "flex c"]

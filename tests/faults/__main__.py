@@ -40,7 +40,8 @@ def main(stack, seed, count, answers, seconds, only, keep):
     click.echo(
         f"{stack}, seed {seed}: {report.landed.total()} faults, {report.batches.total()} batches "
         f"{dict(report.batches)}, {report.answers} answers ({report.resumed} resumed), "
-        f"{report.errors} error lines, {len(report.breaches)} breaches"
+        f"{report.errors} error lines, flex {dict(report.flex)}, "
+        f"{len(report.breaches)} breaches"
     )
     if report.breaches:
         sys.exit(1)

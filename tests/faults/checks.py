@@ -26,7 +26,7 @@ class Evidence:
     listed: list[str]
     """The ids of all batches, as the service lists them."""
     report: dict
-    """The total of the impact report."""
+    """The total of the impact report, without flex requests."""
 
 
 def breaches(evidence):

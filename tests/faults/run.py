@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from tests.faults import checks, leftovers
 from tests.faults.aiming import Stuck, until
+from tests.faults.callers import Callers
 from tests.faults.catalogue import FAULTS
 from tests.faults.engines import Engines
 from tests.faults.stacks import STACKS
@@ -21,6 +22,8 @@ class Report:
     landed: Counter = field(default_factory=Counter)
     batches: Counter = field(default_factory=Counter)
     """By their final status."""
+    flex: Counter = field(default_factory=Counter)
+    """By outcome."""
     answers: int = 0
     resumed: int = 0
     errors: int = 0
@@ -52,12 +55,14 @@ class Run:
             service = STACKS[self._stack](self._folder, self.engines.all, self.complain)
             self.service = stack.enter_context(service.running())
             self.users = stack.enter_context(Users(service.urls, self._seed, self.complain))
+            self.callers = stack.enter_context(Callers(service.urls, self._seed, self.complain))
             storm = Storm(self, self._seed, self._began_at + seconds)
             self.users.answers_due = lambda: (
                 answers * min(1.1, 0.1 + 1.25 * storm.landed / max(count, 1))
             )
             storm.inflict(faults, count)
             self.users.stop_submitting()
+            self.callers.stop_calling()
             self._report.landed = storm.wait_until_healed()
             self._settle_and_check()
         return self._report
@@ -67,13 +72,19 @@ class Run:
         self.say("    all faults have healed")
         try:
             until(lambda: users.done, "the batches to end", _SETTLE_SECONDS)
+            until(lambda: self.callers.done, "the flex requests to end", _SETTLE_SECONDS)
             until(lambda: not self.engines.open_lines(), "the last requests to be closed")
             if files := users.listed("files"):
                 self.complain(f"Files that nobody knows of are listed: {files}")
             leftovers.wait_until_tidy(self.service)
         except Stuck as stuck:
             self.complain(f"The service did not settle: the run {stuck}")
-        report = users.call("GET", "/slackwater/v1/report").json()["total"]
+        report = users.call("GET", "/slackwater/v1/report").json()
+        report = {
+            name: report["total"][name] - sum(one[name] for one in report["flex"])
+            for name in ("answers", "input_tokens", "output_tokens")
+        }
+        self._report.flex = self.callers.outcomes
         evidence = checks.Evidence(
             users.jobs, self.engines.sightings(), users.cancels, users.listed("batches"), report
         )

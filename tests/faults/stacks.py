@@ -26,7 +26,7 @@ _SUSPECT_WAIT_SECONDS = 6
 _SECONDS_TO_CATCH_A_TRANSACTION = 3
 # The byte of SQLite's `-shm` file that a writer locks.
 _WRITE_LOCK_BYTE = 120
-_DATA_FILES = ("slackwater.db", "wake-ups.db", "redis.sock", "redis.log", "lock", ALIVE_FILE)
+_DATA_FILES = ("slackwater.db", "wake-ups.db", "redis.log", "lock", ALIVE_FILE)
 
 
 class Stack:
@@ -73,7 +73,10 @@ class Stack:
         def env():
             # As they are at each start, or a restart would bring back one that was replaced.
             backends = (f"{one.name}={one.url}" for one in self._engines if not one.replaced)
+            # Parts with folders of their own have only Redis between them, as on two machines.
+            folder = Path(self.env["SLACKWATER_DATA_DIR"], "" if verb == "serve" else name)
             return self.env | {
+                "SLACKWATER_DATA_DIR": str(folder),
                 "SLACKWATER_BACKEND": ",".join(backends),
                 "SLACKWATER_SUSPECT_WAIT": str(_SUSPECT_WAIT_SECONDS),
             }
@@ -264,7 +267,8 @@ class ScaledOut(Stack):
         return False
 
     def stored(self):
-        scratch = [str(one) for one in (self.folder / "data").rglob("*") if one.name != ALIVE_FILE]
+        paths = (self.folder / "data").glob("*/**/*")
+        scratch = [str(one) for one in paths if one.name != ALIVE_FILE and not one.is_socket()]
         return scratch + self._servers.s3.keys(self.env["SLACKWATER_STORAGE_URL"])
 
     def _connect(self):
@@ -291,9 +295,8 @@ def _restart(server, random):
 
 
 def _is_data_file(path):
-    return (
-        path.name.removesuffix("-wal").removesuffix("-shm").removesuffix("-journal") in _DATA_FILES
-    )
+    name = path.name.removesuffix("-wal").removesuffix("-shm").removesuffix("-journal")
+    return name in _DATA_FILES or path.is_socket()
 
 
 STACKS = {"embedded": Embedded, "scaled-out": ScaledOut}

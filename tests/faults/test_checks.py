@@ -1,11 +1,13 @@
 """Each check objects to the damage that it is there for, and to nothing in a sound record."""
 
 import copy
+import json
 from dataclasses import replace
 
 import pytest
 
 from tests.faults import proxy
+from tests.faults.callers import judge
 from tests.faults.checks import Evidence, breaches
 from tests.faults.engines import Sighting
 from tests.faults.jobs import CHAT, MODEL, Job
@@ -129,3 +131,25 @@ def test_damage_is_found(sound, complaint):
     evidence = copy.deepcopy(sound)
     DAMAGE[complaint](evidence, evidence.jobs[0])
     assert complaint in "\n".join(breaches(evidence))
+
+
+def _streamed(*pieces, end):
+    chunks = [json.dumps({"choices": [{"delta": {"content": one}}]}) for one in pieces]
+    return "".join(f"data: {data}\n\n" for data in (*chunks, *end))
+
+
+@pytest.mark.parametrize(
+    ("status", "text", "verdict"),
+    [
+        (200, _streamed("a", "b", end=["[DONE]"]), "answered"),
+        (200, _streamed("a", end=['{"error": {}}']), "retryable"),
+        (503, '{"error": {}}', "retryable"),
+        (200, _streamed("a", "a", "b", end=["[DONE]"]), "wrong"),
+        (200, _streamed("a", end=["[DONE]"]), "wrong"),
+        (200, _streamed("a", "b", end=[]), "wrong"),
+        (200, '{"choices": [{"text": "a"}]}', "wrong"),
+        (404, '{"error": {}}', "wrong"),
+    ],
+)
+def test_a_flex_reply_is_judged(status, text, verdict):
+    assert judge(status, text, "ab") == verdict

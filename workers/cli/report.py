@@ -2,7 +2,7 @@
 
 import click
 
-from app.history.schemas import ChatImpact, Impact, ImpactReport
+from app.history.schemas import ChatImpact, FlexUsage, Impact, ImpactReport
 from slackwater._cli.options import client_options
 from slackwater._cli.output import print_json, print_table
 from slackwater._connection import Connection
@@ -41,8 +41,19 @@ def print_impact_report(whole: ImpactReport) -> None:
         click.echo()
         reasons = [(duration(one.seconds), one.message) for one in impact.reasons]
         print_table([("TIME", "WHY NO MORE WAS SENT"), *reasons[:_REASONS_SHOWN]])
+    if whole.flex:
+        click.echo()
+        head = "ANSWERED", "FAILED", "REFUSED", "WITHDRAWN", "TOKENS", "MEAN WAIT", "OVER 10 S"
+        print_table([("FLEX CLASS", *head), *map(_flex, whole.flex)])
     if whole.total.chat.seconds:
         click.echo("\n~ marks an estimate. Latencies are means, unless marked p50 or p95.")
+
+
+def _flex(usage: FlexUsage) -> tuple[str, ...]:
+    ended = usage.answers, usage.failed, usage.refused, usage.withdrawn
+    counts = (f"{count:,}" for count in (*ended, usage.input_tokens + usage.output_tokens))
+    wait = "-" if usage.wait_seconds is None else f"{usage.wait_seconds:,.2f} s"
+    return usage.queue_class, *counts, wait, f"{usage.waits_over_10s:,}"
 
 
 def _facts(impact: Impact) -> list[tuple[str, str]]:

@@ -2,6 +2,7 @@
 
 A request is claimed from the ledger (`claiming`), ordered (`backlog`), checked and tokenized
 (`preparation`), offered to the governor (`sender`), run (`open_requests`) and saved (`outbox`).
+A flex request comes from its caller's process instead (`flex`), and returns there (`callers`).
 After a failure, `attribution` finds whose fault it was, and `retries` decides what follows.
 `monitor` follows the backend's health, and `ledger_sync` makes the ledger's calls one at a time.
 `dispatcher` connects the parts on one asyncio loop, which never waits for SQL or storage.

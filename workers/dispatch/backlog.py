@@ -2,7 +2,7 @@
 
 Classes go by priority, except that one a whole request behind its minimum share goes first.
 Within a class, tenants and then their batches get equal tokens, or the oldest batch goes first.
-Within a batch, requests go in file order.
+Within a batch, requests go in file order. Flex requests go ahead of their own tenant's batches.
 
 The order is worked out lazily, and includes requests that are still in the ledger. So one walk
 says both what to send and what to claim, and no request goes early just because it is claimed.
@@ -12,6 +12,7 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, takewhile
+from math import inf
 from typing import NamedTuple
 
 from app.contract.document import Contract, QueueClass
@@ -22,12 +23,17 @@ from workers.engines.vllm.shaping import priority_for
 
 # Preparation follows the exact order for this many requests, as a longer walk costs too much CPU.
 _LOOK_AHEAD_REQUESTS = 32
+# An empty flex queue stays for this long, with what it has learned of its answers' lengths.
+_FLEX_LINGER_SECONDS = 5.0
 
 
 class Entry(NamedTuple):
     queue: BatchQueue
     request: ClaimedRequest | None  # None stands for a request that is not yet claimed.
     tokens: float
+
+
+_Orders = list[tuple[float, Iterator[Entry]]]
 
 
 class Backlog:
@@ -57,6 +63,12 @@ class Backlog:
     def update(self, now: float, batches: Sequence[OpenBatch]) -> list[ClaimedRequest]:
         """Adopt the ledger's open batches, and return the requests that must no longer run."""
         before = self.queues
+        flex = (queue for queue in before.values() if queue.batch.flex)
+        lingers_from = now - _FLEX_LINGER_SECONDS
+        batches = [
+            *(q.batch for q in flex if q.requests or q.progressed_at > lingers_from),
+            *batches,
+        ]
         self.queues = {one.id: before.get(one.id) or BatchQueue(one, now) for one in batches}
         for batch in batches:
             self.queues[batch.id].batch = batch
@@ -68,6 +80,12 @@ class Backlog:
             for request in queue.requests
             if batch_id not in self.queues or request.claim.lane not in queue.batch.lanes
         ]
+
+    def flex_queue(self, now: float, batch: OpenBatch) -> BatchQueue:
+        if batch.id not in self.queues:
+            # A walk of the queues may be waiting for the ledger, so they are not changed in place.
+            self.queues = {batch.id: BatchQueue(batch, now), **self.queues}
+        return self.queues[batch.id]
 
     def ready(self, now: float) -> Iterator[ClaimedRequest]:
         """Yield requests in order, up to the first that is not claimed or not prepared."""
@@ -205,20 +223,33 @@ class Backlog:
 
     def _within_class(self, now: float, name: str, queues: list[BatchQueue]) -> Iterator[Entry]:
         if self.contract.job_class(name).order == "fcfs":
-            yield from chain.from_iterable(_entries(now, queue) for queue in queues)
+            yield from chain.from_iterable(_entries(now, queue) for queue in _oldest_first(queues))
             return
-        tenants: defaultdict[str, list[tuple[float, Iterator[Entry]]]] = defaultdict(list)
+        awaited = {queue.batch.tenant for queue in queues if queue.batch.flex and queue.waiting}
+        tenants: defaultdict[str, tuple[_Orders, _Orders]] = defaultdict(lambda: ([], []))
         for queue in queues:
             entries, batch = _entries(now, queue), queue.batch
+            defers = batch.tenant in awaited and not batch.flex
             for entry in entries:
-                if entry.request is None or entry.request.charged_tokens is None:
+                if defers or entry.request is None or entry.request.charged_tokens is None:
                     tag = self._batches[name, batch.tenant].tag(batch.id)
-                    tenants[batch.tenant].append((tag, chain([entry], entries)))
+                    tenants[batch.tenant][not batch.flex].append((tag, chain([entry], entries)))
                     break
                 # A sliced or paused request goes first. It has paid, and its KV is still cached.
                 yield entry
         fair = self._tenants[name]
-        yield from _fairly((fair.tag(who), _fairly(orders)) for who, orders in tenants.items())
+        yield from _fairly(
+            (fair.tag(who), chain(_fairly(flex), _fairly(lines)) if flex else _fairly(lines))
+            for who, (flex, lines) in tenants.items()
+        )
+
+
+def _oldest_first(queues: list[BatchQueue]) -> list[BatchQueue]:
+    """Flex requests take the place of their tenant's oldest batch, or else come last."""
+    oldest = {q.batch.tenant: q.batch.number for q in reversed(queues) if not q.batch.flex}
+    return sorted(
+        queues, key=lambda q: oldest.get(q.batch.tenant, inf) if q.batch.flex else q.batch.number
+    )
 
 
 def _entries(now: float, queue: BatchQueue) -> Iterator[Entry]:

@@ -25,6 +25,7 @@ from workers.dispatch.attribution import Attribution
 from workers.dispatch.backlog import Backlog
 from workers.dispatch.clock import Clock
 from workers.dispatch.deadlines import Deadlines
+from workers.dispatch.flex import FlexIntake
 from workers.dispatch.lanes import Lanes
 from workers.dispatch.ledger_sync import LedgerSync
 from workers.dispatch.monitor import Monitor
@@ -118,9 +119,9 @@ class Dispatcher:
         self._sender = Sender(governor, backlog, opened, own)
         self._deadlines = Deadlines(backlog, outbox, opened, blame, monitor, timing)
         self._preparer = Preparer(backlog, outbox, retry, own, lanes, monitor, timing, clock, wake)
-        self._sync = LedgerSync(
-            services, lease, backlog, outbox, opened, self._preparer, monitor, timing, clock, wake
-        )
+        self._flex = FlexIntake(services.settings, backlog, opened, monitor, clock, self._wake_all)
+        parts = backlog, outbox, opened, self._preparer, self._flex, monitor
+        self._sync = LedgerSync(services, lease, *parts, timing, clock, wake)
 
     async def run(self, leased_at: float, stopping: Callable[[], bool]) -> None:
         self._renewed_at = leased_at
@@ -139,6 +140,7 @@ class Dispatcher:
                 for helper in helpers:
                     helper.cancel()
                 self._open.withdraw_all()
+                await self._flex.close()
             self._sync.close()
             await syncing
             renewal.cancel()
@@ -171,6 +173,10 @@ class Dispatcher:
             if backlog.first_unready and backlog.first_unready.request:
                 self._preparer.wake.set()
 
+    def _wake_all(self) -> None:
+        self._changed.set()
+        self._preparer.wake.set()
+
     def _lease_is_valid(self, now: float) -> bool:
         return now - self._renewed_at < self._timing.lease_s * (1 - _LEASE_MARGIN)
 
@@ -182,7 +188,9 @@ class Dispatcher:
             try:
                 await self._renew_lease()
                 self._renewed_at = now
-                if self._backlog.queues and self._monitor.usable:
+                # Flex callers may leave the engine idle, which says nothing about the contract.
+                has_batches = any(not one.batch.flex for one in self._backlog.queues.values())
+                if has_batches and self._monitor.usable:
                     pacing, made = self._governor.status(), tokens - measured_tokens
                     await asyncio.to_thread(self._measure, now - measured_at, made, pacing)
             except LeaseLost:

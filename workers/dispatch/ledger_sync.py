@@ -15,6 +15,7 @@ from app.ledger.leases import Lease, LeaseLost
 from workers.dispatch.backlog import Backlog
 from workers.dispatch.claiming import Claimer
 from workers.dispatch.clock import Clock
+from workers.dispatch.flex import FlexIntake, read_demand
 from workers.dispatch.monitor import Monitor
 from workers.dispatch.open_requests import OpenRequests
 from workers.dispatch.outbox import Outbox
@@ -35,6 +36,7 @@ class LedgerSync:
     outbox: Outbox
     open_requests: OpenRequests
     preparer: Preparer
+    flex: FlexIntake
     monitor: Monitor
     timing: Timing
     clock: Clock
@@ -43,7 +45,7 @@ class LedgerSync:
     def __post_init__(self) -> None:
         self.claimer = Claimer(self.services, self.lease, self.backlog)
         self._surplus = SurplusClaims(self.backlog, self.open_requests, self.monitor, self.timing)
-        self.idle_s = 0.0  # The ledger has had no work for this backend for this long.
+        self.idle_s = 0.0  # There has been no work for this backend for this long.
         self._had_work_at, self._refreshed_at = self.clock.now(), 0.0
         self._wake, self._closing = asyncio.Event(), False
 
@@ -104,9 +106,10 @@ class LedgerSync:
         models, models_are_fresh = list(self.monitor.models or ()), self.monitor.checked
         await asyncio.to_thread(live.refresh)
         batches = await asyncio.to_thread(ledger.open_batches, db, name, models)
+        self.flex.follow(await asyncio.to_thread(read_demand, db, name, models))
         now = self.clock.now()
         self.claimer.measure_rate(now - self._refreshed_at)
-        if batches or not models_are_fresh:
+        if batches or self.flex.has_work or not models_are_fresh:
             self._had_work_at = now
         self._refreshed_at, self.idle_s = now, now - self._had_work_at
         for request in self.backlog.update(now, batches):

@@ -1,4 +1,7 @@
-"""Gather the requests that finish or go back to the ledger, and commit them together."""
+"""Gather the requests that finish or go back to the ledger, and commit them together.
+
+A flex request is never in the ledger, and goes to its caller at once.
+"""
 
 import asyncio
 from collections import Counter
@@ -50,6 +53,9 @@ class Outbox:
 
     def finish(self, request: ClaimedRequest, outcome: Outcome) -> None:
         self._remove(request)
+        if request.caller:
+            request.caller.finish(outcome, request.call, request.open_s)
+            return
         self.pending.finished.append(ledger.Finished(request.claim, outcome))
         answer_bytes = outcome.size if isinstance(outcome, Answer) else 0
         self.pending.size_bytes += request.claim.size + answer_bytes
@@ -72,6 +78,9 @@ class Outbox:
         if request.call:
             request.call.discard()
         self._remove(request)
+        if request.caller:
+            request.caller.give_back(attempts or request.claim.attempts, delay_s, bool(incident))
+            return
         self.pending.returned.append(ledger.Returned(request.claim, attempts, delay_s, incident))
 
     async def commit(self, services: Services, lease: Lease) -> None:
@@ -90,4 +99,5 @@ class Outbox:
         request.queue.remove(request)
         if request.call and request.call.wasted_tokens:
             self.totals.wasted_tokens += request.call.wasted_tokens
-            self.pending.wasted_tokens[request.claim.batch_id] += request.call.wasted_tokens
+            if not request.caller:
+                self.pending.wasted_tokens[request.claim.batch_id] += request.call.wasted_tokens

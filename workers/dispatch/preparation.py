@@ -24,6 +24,7 @@ from workers.engines.vllm.call import Call
 from workers.engines.vllm.client import new_request_id
 from workers.engines.vllm.failures import Failure, Kind
 from workers.engines.vllm.probe import Traits, probe
+from workers.engines.vllm.relay import StreamedCall
 from workers.engines.vllm.shaping import CHAT, COMPLETIONS
 from workers.governor.work import Work
 
@@ -116,7 +117,12 @@ class Preparer:
             tokenizes = generates and queue_class.limits.prompt_tokens is not None
             traits = Traits(context if isinstance(context, int) else None, tokenizes)
 
-        call = Call(self.monitor.client, traits, path, body)
+        client, caller = self.monitor.client, request.caller
+        if caller and caller.stream:
+            live = self.monitor.governor.by_plugin
+            call: Call = StreamedCall(client, traits, path, body, caller, live)
+        else:
+            call = Call(client, traits, path, body)
         call.work.adapter = self.monitor.adapter(model)
         call.work.resumable &= contract.resume
         return call

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import repeat
 
 from app.ledger.ledger import Claim, OpenBatch
+from workers.dispatch.callers import FlexCaller
 from workers.engines.vllm.call import Call
 
 # A request is assumed to generate this much until its batch has some answers.
@@ -20,6 +21,7 @@ class ClaimedRequest:
     claim: Claim
     queue: "BatchQueue"
     claimed_at: float
+    caller: FlexCaller | None = None  # This is None for a batch's line.
     # Only its `BatchQueue` writes these.
     not_before: float = 0.0
     removed: bool = False
@@ -76,7 +78,13 @@ class BatchQueue:
         if not self.waiting:
             self.progressed_at = asked_at
         for claim in claims:
-            self.mark_waiting(ClaimedRequest(claim, self, asked_at))
+            self.add_one(asked_at, claim)
+
+    def add_one(self, now: float, claim: Claim, caller: FlexCaller | None = None) -> ClaimedRequest:
+        if not self.waiting:
+            self.progressed_at = now
+        self.mark_waiting(request := ClaimedRequest(claim, self, now, caller))
+        return request
 
     def mark_waiting(self, request: ClaimedRequest) -> None:
         self.open.discard(request)

@@ -40,7 +40,8 @@ class Retries:
             self._outbox.fail(request, Unanswered("request_timeout", message))
         else:
             request_id = request.call.request_id if request.call else ""
-            self._outbox.fail(request, Answer(failure.status, failure.body, request_id))
+            body = failure.engines_body if request.caller else failure.body
+            self._outbox.fail(request, Answer(failure.status, body, request_id))
 
     def retry_free(self, request: ClaimedRequest, failure: Failure) -> None:
         """Retry at no cost: at once the first time, and then later so that others can pass."""

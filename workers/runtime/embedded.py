@@ -1,17 +1,13 @@
 """The private Redis of the embedded stack. It holds only wake-ups, and saves nothing."""
 
-import hashlib
 import os
 import shutil
 import socket
-import tempfile
 import time
 from pathlib import Path
 from typing import NoReturn
-from urllib.parse import quote
 
-# The kernel's limit for the path of a Unix socket is 104 to 108 bytes.
-_LONGEST_PATH = 100
+from app.infra.sockets import private_socket
 
 
 def find_redis() -> str | None:
@@ -19,16 +15,7 @@ def find_redis() -> str | None:
 
 
 def redis_socket(data_dir: Path) -> Path:
-    """In the data folder, unless that path is too long, or would not survive in a URL."""
-    path = data_dir.absolute() / "redis.sock"
-    if len(bytes(path)) <= _LONGEST_PATH and quote(bytes(path)) == str(path):
-        return path
-    name = hashlib.sha256(bytes(path)).hexdigest()[:16]
-    folder = Path(tempfile.gettempdir()) / f"slackwater-{os.getuid()}"
-    folder.mkdir(mode=0o700, exist_ok=True)
-    if folder.lstat().st_uid != os.getuid():
-        raise PermissionError(f"{folder} belongs to another user")
-    return folder / f"{name}.sock"
+    return private_socket(data_dir, "redis")
 
 
 def redis_url(data_dir: Path) -> str:

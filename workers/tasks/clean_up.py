@@ -5,6 +5,7 @@ from collections.abc import Callable
 from app.batches import tidying
 from app.files import removal
 from app.files.uploads.service import expire_uploads
+from app.flex import queues
 from app.history import store as history
 from app.infra.services import Services
 
@@ -15,6 +16,8 @@ _AT_ONCE = 200
 def clean_up(services: Services, stopping: Callable[[], bool]) -> None:
     expire_uploads(services)
     history.thin(services.db)
+    with services.db.write() as session:
+        queues.remove_expired(session)
     with services.db.read() as session:
         files = removal.removable(session, _AT_ONCE)
     for file_id in files:

@@ -17,6 +17,7 @@ from app.batches.admission import admit_waiting
 from app.batches.service import expire
 from app.contract.live import live_contract
 from app.files import removal
+from app.flex import queues
 from app.infra.broker import Task
 from app.infra.services import Services
 from app.ledger import leases, ledger, suspects
@@ -63,7 +64,7 @@ class Reconciler:
         """One pass, which only reads unless something is due. Returns the wake-ups to send."""
         services = self._services
         with services.db.read() as session:
-            busy = repository.anything_under_way(session)
+            busy = repository.anything_under_way(session) or queues.any_queue(session)
             due = _due_chores(session)
         self._resting = not busy and not due
         if busy:
@@ -104,11 +105,12 @@ def needs_dispatcher(services: Services, name: str) -> bool:
 
 
 def _is_due(services: Services, backend: Backend) -> bool:
-    return (
-        backend.lease_expires_at is None
-        and backend.takes_work
-        and bool(ledger.open_batches(services.db, backend.name, backend.models or ()))
-    )
+    if backend.lease_expires_at is not None or not backend.takes_work:
+        return False
+    if ledger.open_batches(services.db, backend.name, backend.models or ()):
+        return True
+    with services.db.read() as session:
+        return bool(queues.owners(session, backend.models or ()))
 
 
 def _due_dispatchers(services: Services) -> list[WakeUp]:

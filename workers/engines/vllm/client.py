@@ -19,6 +19,7 @@ from app.ledger.outcomes import Answer
 from workers.engines.vllm.connections import Connection, NotConnected, Pool
 from workers.engines.vllm.failures import Failure, Kind, check_answer, check_whole, from_reply
 from workers.engines.vllm.metrics import SHORT_PAGE, WHOLE_PAGE, parse_metrics
+from workers.engines.vllm.shaping import ends_response
 from workers.governor.signals import EngineSample
 
 Body = dict[str, Any]
@@ -86,8 +87,10 @@ class Client:
                         continue
                     if line[5:].strip() == b"[DONE]":
                         done = True
-                    elif on_event(check_answer(_parse(line[5:]))):
+                    elif on_event(event := check_answer(_parse(line[5:]))):
                         return
+                    else:
+                        done |= ends_response(event)
             if not done:
                 raise Failure(Kind.FAULT, "The backend's stream ended before the answer did.")
 

@@ -79,6 +79,11 @@ class Failure(Exception):
         }
 
     @property
+    def engines_body(self) -> dict[str, Any]:
+        """The error as the engine gave it, for a caller who might as well have asked the engine."""
+        return {"error": self.body["error"] | self._error}
+
+    @property
     def may_be_the_lines(self) -> bool:
         return self.kind not in (Kind.INTERRUPTED, Kind.UNREACHABLE)
 

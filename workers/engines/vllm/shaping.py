@@ -109,6 +109,11 @@ def vector_encoding(body: Body) -> Body:
     return {name: body[name] for name in ("embed_dtype", "endianness") if name in body}
 
 
+def ends_response(event: Body) -> bool:
+    """A stream of the Responses API ends with one of these events, and has no `[DONE]`."""
+    return event.get("type") in ("response.completed", "response.incomplete")
+
+
 def stop_strings(body: Body) -> list[str]:
     stop = body.get("stop") or []
     return [stop] if isinstance(stop, str) else stop

@@ -193,22 +193,30 @@ function backendSummary(backend) {
 }
 
 function queueCard(queues) {
-  const most = Math.max(1, ...queues.map((queue) => queue.requests));
-  const item = ({ queue_class: name, batches, requests, tokens }) =>
-    h(
+  const size = (queue) => queue.requests + queue.flex.requests;
+  const most = Math.max(1, ...queues.map(size));
+  const flexLine = ({ requests, running, longest_wait_seconds: longest }) =>
+    `Flex: ${count(requests - running)} waiting, ${count(running)} running` +
+    (longest >= 1 ? `, longest wait ${duration(longest)}` : "");
+  const item = (queue) => {
+    const { queue_class: name, batches, tokens, flex } = queue;
+    const busy = batches > 0 || flex.requests > 0;
+    return h(
       "li",
       h(
         "div.spread",
         h("b", name),
-        h("span", { class: !batches && "muted" }, batches ? plural(requests, "request") : "empty"),
+        h("span", { class: !busy && "muted" }, busy ? plural(size(queue), "request") : "empty"),
       ),
-      bar(null, ["batch", requests / most]),
+      bar(null, ["batch", size(queue) / most]),
       batches > 0 &&
         h(
           "small.muted",
           `${plural(batches, "batch", "batches")}, ~${compact(tokens)} prompt tokens`,
         ),
+      flex.requests > 0 && h("small.muted", flexLine(flex)),
     );
+  };
   return card("Queue by class", h("ul.list", queues.map(item)));
 }
 

@@ -1,6 +1,6 @@
 import { get } from "../lib/api.js";
 import { h, patch } from "../lib/dom.js";
-import { duration, latency, moment, percent, plural, sentence } from "../lib/format.js";
+import { count, duration, latency, moment, percent, plural, sentence } from "../lib/format.js";
 import { bar, card, choices, empty, estimate, heading, prose, table } from "../lib/widgets.js";
 import { NO_PERCENTILES, hasPercentiles, impactStats, percentileStats } from "../parts/impact.js";
 import { KINDS } from "../parts/timeline.js";
@@ -16,7 +16,7 @@ const SPANS = {
 export function report(view) {
   const since = () => view.query.since ?? "24h";
   const load = () => get("slackwater/v1/report", { since: since() });
-  view.keepFresh(load, ({ start, end, total, backends }) => {
+  view.keepFresh(load, ({ start, end, total, backends, flex }) => {
     patch(
       view.root,
       heading(
@@ -26,6 +26,7 @@ export function report(view) {
       ),
       backends.length > 1 && card("All backends", impactStats(total), percentileStats(total)),
       backends.map(backendCard),
+      flex.length > 0 && flexCard(flex),
       backends.length ? method(since()) : nothing(),
     );
     return 15_000;
@@ -52,6 +53,22 @@ function backendCard(impact) {
       h("div", h("h3", "Where the time went"), reasons(impact)),
     ),
   );
+}
+
+function flexCard(classes) {
+  const row = (one) => ({
+    key: one.queue_class,
+    cells: [
+      one.queue_class,
+      ...[one.answers, one.failed, one.refused, one.withdrawn].map((n) => count(n)),
+      count(one.input_tokens + one.output_tokens),
+      latency(one.wait_seconds),
+      count(one.waits_over_10s),
+    ],
+  });
+  const figures = ["Answered", "Failed", "Refused", "Withdrawn", "Tokens", "Mean wait", "Over 10 s"];
+  const columns = ["Class", ...figures.map((name) => [name, "number"])];
+  return card("Flex requests", table(columns, classes.map(row)));
 }
 
 function latencies({ chat, chat_with_batch: beside, chat_without_batch: alone }) {

@@ -1,0 +1,105 @@
+"""OpenAI's inference routes on the job API."""
+
+import asyncio
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Request, Response
+from starlette.types import Receive, Scope, Send
+
+from app.access.caller import Caller
+from app.flex.intake import CLASS_HEADER
+from app.flex.replies import reply_to
+from app.flex.requests import FlexRequest
+from app.flex.service import FlexService
+from app.http.errors import ApiError
+
+router = APIRouter(prefix="/v1", tags=["Flex"])
+
+# These routes know their caller without FastAPI's help, which would cost a thread and a query.
+_SECURED: dict[str, Any] = {"security": [{"HTTPBearer": []}]}
+_INFERENCE = _SECURED | {
+    "parameters": [
+        {
+            "name": CLASS_HEADER,
+            "in": "header",
+            "description": "A job class. If left out, the key's default.",
+            "schema": {"type": "string"},
+        }
+    ],
+    "requestBody": {
+        "required": True,
+        "description": "As the engine takes it.",
+        "content": {"application/json": {"schema": {"type": "object"}}},
+    },
+}
+
+
+async def _identify(request: Request) -> Caller:
+    flex: FlexService = request.app.state.flex
+    caller = await flex.identify(request.client.host if request.client else None, request.headers)
+    if caller.key_id:
+        request.app.state.call_rates.count(caller.key_id)
+    return caller
+
+
+@router.post("/chat/completions", summary="Chat", openapi_extra=_INFERENCE)
+@router.post("/completions", summary="Complete a text", openapi_extra=_INFERENCE)
+@router.post("/embeddings", summary="Embed", openapi_extra=_INFERENCE)
+@router.post("/responses", summary="Create a response", openapi_extra=_INFERENCE)
+async def infer(request: Request) -> Response:
+    """Wait until chat leaves room, and give the engine's own reply."""
+    caller, flex = await _identify(request), request.app.state.flex
+    raw = await _read(request, request.app.state.services.settings.max_line_bytes)
+    endpoint, queue_class = request.scope["route"].path, request.headers.get(CLASS_HEADER)
+    return _WaitingResponse(flex, await flex.submit(caller, endpoint, queue_class, raw))
+
+
+@router.get("/models", openapi_extra=_SECURED)
+async def list_models(
+    request: Request, caller: Annotated[Caller, Depends(_identify)]
+) -> dict[str, Any]:
+    """The models that this key may use, as the backends last listed them."""
+    backends = (await request.app.state.flex.snapshot()).backends
+    cards = {name: card for one in backends for name, card in (one.models or {}).items()}
+    # vLLM gives the time of its reply for `created`, so that is not stored.
+    data = [card | {"created": 0} for name, card in cards.items() if caller.may_use_model(name)]
+    return {"object": "list", "data": data}
+
+
+async def _read(request: Request, limit: int) -> bytes:
+    """`Request.body` would keep a second copy for as long as the request waits."""
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > limit:
+            message = f"The body is larger than {limit:,} bytes."
+            raise ApiError(413, message, code="request_too_large")
+    return bytes(body)
+
+
+class _WaitingResponse(Response):
+    """Starlette's own responses need their status at once, and may miss a disconnect."""
+
+    def __init__(self, flex: FlexService, request: FlexRequest) -> None:
+        self._flex, self._request, self.background = flex, request, None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watcher = asyncio.create_task(self._withdraw_on_disconnect(receive))
+        try:
+            status, headers, body = await reply_to(self._request)
+            if isinstance(body, bytes):
+                await Response(body, status, headers)(scope, receive, send)
+                return
+            raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+            await send({"type": "http.response.start", "status": status, "headers": raw})
+            async for chunk in body:
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            await send({"type": "http.response.body"})
+        finally:
+            watcher.cancel()
+            self._flex.withdraw(self._request)
+
+    async def _withdraw_on_disconnect(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._flex.withdraw(self._request)

@@ -1,0 +1,54 @@
+"""Turn what becomes of a flex request into an HTTP reply, for any server to send."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from http import HTTPStatus
+from typing import NamedTuple
+
+from app.flex.intake import CLASS_HEADER
+from app.flex.requests import FlexRequest
+
+# Proxies close a connection that has been silent for 30 or 60 seconds.
+KEEP_ALIVE_SECONDS = 5.0
+_KEEP_ALIVE = b": waiting\n\n"
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: dict[str, str]
+    body: bytes | AsyncIterator[bytes]
+
+
+async def reply_to(request: FlexRequest) -> Reply:
+    """A stream's status is held back until the first keep-alive, so a quick error has its own."""
+    await _changed(request, KEEP_ALIVE_SECONDS if request.stream else None)
+    headers = {CLASS_HEADER: request.queue.queue_class, "X-Slackwater-Admission": request.admission}
+    if request.events or not (ending := request.ending):
+        return Reply(HTTPStatus.OK, headers | _STREAM_HEADERS, _stream(request))
+    if ending.retry_after_seconds:
+        headers["Retry-After"] = str(ending.retry_after_seconds)
+    return Reply(ending.status, headers | {"Content-Type": "application/json"}, ending.body)
+
+
+async def _stream(request: FlexRequest) -> AsyncIterator[bytes]:
+    while request.events or not request.ending:
+        events, request.events = request.events, []
+        yield b"".join(events) or _KEEP_ALIVE
+        await _changed(request, KEEP_ALIVE_SECONDS)
+    if request.ending.status != HTTPStatus.OK:
+        # OpenAI's clients raise on this event. No `[DONE]` follows, as the answer is not whole.
+        yield b"data: " + request.ending.body.strip() + b"\n\n"
+
+
+async def _changed(request: FlexRequest, seconds: float | None) -> None:
+    if not (request.events or request.ending):
+        request.changed.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await request.changed.wait()
