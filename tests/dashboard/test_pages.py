@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
@@ -174,13 +175,18 @@ def test_by_keyboard_alone_a_hold_stops_the_work_and_chat_is_still_watched(page,
     assert stack.batch(batch_id)["request_counts"]["completed"] == 0
 
     # The page has been redrawn many times since, and the focus has stayed.
-    page.keyboard.press("Space")
+    with ThreadPoolExecutor() as pool:
+        flex = pool.submit(stack.openai.chat.completions.create, **chat_lines(1)[0]["body"])
+        expect(region(page, "Queue by class")).to_contain_text("1 flex")
+        page.keyboard.press("Space")
     expect(switch).not_to_be_checked()
-    assert stack.wait(batch_id)["status"] == "completed"
+    assert flex.result().choices and stack.wait(batch_id)["status"] == "completed"
 
     page.keyboard.press("Tab")
     page.keyboard.press("ArrowLeft")
     expect(page.locator(".timeline h3").last).to_have_text(re.compile(r"^\d\d:\d\d:\d\d"))
+    page.get_by_role("link", name="Report").click()
+    expect(region(page, "Flex requests").locator("tbody")).to_contain_text("batch")
 
 
 def test_a_rollback_shows_what_it_will_change_and_then_does_it(page, stack):

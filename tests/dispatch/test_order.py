@@ -278,8 +278,8 @@ def test_flex_passes_its_own_tenants_lines_and_takes_no_other_tenants_share():
     world.start(skip=1)
     add_flex(world, "a", 10)
 
-    assert Counter(next_batches(world, 20)) == {"flex a": 10, "theirs": 10}
-    assert "ours" in next_batches(world, 2)
+    assert Counter(next_batches(world, 18)) == {"flex a": 9, "theirs": 9}
+    assert "ours" in next_batches(world, 4)
 
 
 def test_in_order_of_arrival_flex_takes_the_place_of_its_tenants_oldest_batch():

@@ -27,7 +27,7 @@ from tests.support.stack import Stack
 
 KEY = "the-operator-key-of-these-tests"
 GUIDES = ["README", "docs/first-batch", "docs/tables", "docs/production"]
-PAGES = [*GUIDES, "docs/clients", "docs/files", "docs/contract", "docs/access"]
+PAGES = [*GUIDES, "docs/clients", "docs/files", "docs/contract", "docs/access", "docs/flex"]
 # These install, start a service or need another program. Other tests run them, or only read them.
 SET_UP = re.compile(
     r"(make|pip|git|cd|python3?|vllm|docker|curl|open|source|\.) |\S*/|export SLACKWATER_OPERATOR"

@@ -6,13 +6,15 @@ import re
 import runpy
 import sqlite3
 import sys
+from functools import partial
 from pathlib import Path
 
+import openai
 import pytest
 
 from slackwater import submit_batch
 from tests.sdk.conformance import CHAT, check_route
-from tests.support.stack import Stack
+from tests.support.stack import Stack, wait_until
 
 pytestmark = pytest.mark.real_vllm
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -40,6 +42,29 @@ def example(monkeypatch, tmp_path, capsys):
 @pytest.mark.parametrize("endpoint", [CHAT, "/v1/completions", "/v1/responses"])
 def test_real_answers_have_openai_s_types(chat, endpoint):
     check_route(chat, endpoint)
+
+
+def test_flex_gives_the_engines_own_answers_streamed_or_not(chat, vllm_url):
+    asked = {"model": "test-model", "temperature": 0}
+    messages = [{"role": "user", "content": "Name three fish."}]
+
+    def answers(client):
+        talk = partial(client.chat.completions.create, messages=messages, max_tokens=8, **asked)
+        complete = partial(client.completions.create, prompt="The tide", **asked)
+        events = client.responses.create(input="Hi", max_output_tokens=8, stream=True, **asked)
+        with pytest.raises(openai.BadRequestError) as refusal:
+            talk(top_p=2)
+        return [
+            talk().choices[0].message.content,
+            "".join(chunk.choices[0].delta.content or "" for chunk in talk(stream=True)),
+            complete(max_tokens=0, echo=True).choices[0].text,
+            [(event.type, getattr(event, "delta", None)) for event in events],
+            refusal.value.body,
+        ]
+
+    wait_until(lambda: chat.openai.models.list().data)
+    with openai.OpenAI(base_url=f"{vllm_url}/v1", api_key="unused") as direct:
+        assert answers(chat.openai) == answers(direct)
 
 
 def test_the_eval(chat, example):
