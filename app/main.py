@@ -14,6 +14,7 @@ from app.access import endpoints as audit
 from app.access.auth import protect
 from app.batches import endpoints as batches
 from app.batches import suspect_endpoints as suspects
+from app.batches import tenant_endpoints as tenants
 from app.contract import endpoints as contract
 from app.dashboard import assets, tables
 from app.dashboard import endpoints as dashboard
@@ -77,9 +78,10 @@ def create_app(services: Services) -> FastAPI:
     )
     app.state.services = services
     app.state.flex = FlexService(services.settings, services.db, services.broker)
+    app.state.tenants_read_at = {}
     # Routes are tried in order, and those of flex are called most.
     for_users = (flex, files, uploads, batches, check, webhooks)
-    for_operators = (backends, suspects, contract, history, keys, audit, monitoring)
+    for_operators = (backends, tenants, suspects, contract, history, keys, audit, monitoring)
     for subject in (*for_users, *for_operators, dashboard, tables, assets):
         app.include_router(subject.router)
     app.mount("/dashboard/static", assets.static)

@@ -38,6 +38,8 @@ class Settings:
     """For one key, at one API process."""
     retention_days: int = 30
     """How long a file is kept, unless its owner asks for something else."""
+    purge_days: int | None = None
+    """How long an ended batch, with its files, and an audit entry are kept. None is for ever."""
     suspect_wait_seconds: int = 600
     """How long requests that were open at a crash wait for their backend to come back."""
     webhook_allowed_networks: tuple[IPv4Network | IPv6Network, ...] = ()

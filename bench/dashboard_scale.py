@@ -93,6 +93,7 @@ def add_batches(db: Database, count: int) -> None:
                     "id": new_id("batch_"),
                     "tenant": "default",
                     "name": f"job-{number}",
+                    "keywords": f"job-{number}",
                     "endpoint": "/v1/chat/completions",
                     "input_file_id": new_id("file-"),
                     "completion_window": "30d",

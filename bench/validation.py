@@ -12,6 +12,7 @@ from statistics import median
 from typing import Any
 
 from app.backends.costs import learned_costs
+from app.backends.engines import ENGINES
 from app.contract.document import EVERY_BACKEND, Contract, Declaration, Workload
 from app.contract.parsing import to_yaml
 from app.contract.reports import Figures
@@ -90,7 +91,7 @@ def run_simulated(
     for contract in contracts:
         sender = Governed(
             replace(trial.batch, resumable=contract.resume),
-            contract.governor_policy(backend),
+            contract.governor_policy(backend, ENGINES[declared.engine]),
             gateway=workload.gateway,
             metrics=declared.engine == "vllm",
         )

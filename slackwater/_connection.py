@@ -89,6 +89,15 @@ class Connection:
             )
         )
 
+    def delete(self, path: str, **query: object) -> None:
+        """What is not there counts as deleted, since an earlier reply may have been lost."""
+        options: RequestOptions = {"params": query}
+        try:
+            self.call(lambda api: api.delete(self.url + path, cast_to=object, options=options))
+        except SlackwaterError as error:
+            if error.status_code != 404:
+                raise
+
     def call(self, request: Callable[["OpenAI"], T], deadline: float = math.inf) -> T:
         """Repeat `request` until the service answers or refuses it."""
         import openai

@@ -154,6 +154,10 @@ class Job:
         """Give it longer: a new window such as `48h`, counted from its creation."""
         return self._act("extend", completion_window=completion_window)
 
+    def delete(self, *, with_input: bool = False) -> None:
+        """Delete it and its results, once it has ended. A shared input file always stays."""
+        self._connection.delete(f"/slackwater/v1/batches/{self.id}", with_input=with_input)
+
     def retry(
         self, *, truncated: bool = False, max_tokens: int | None = None, name: str | None = None
     ) -> "Job":

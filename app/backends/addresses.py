@@ -30,3 +30,13 @@ def replica_url(group_url: str, address: str) -> str:
     parts = urlsplit(group_url.removeprefix(DNS))
     host = f"[{address}]" if ":" in address else address
     return parts._replace(netloc=f"{host}:{parts.port}" if parts.port else host).geturl()
+
+
+def names_of(backend: str) -> tuple[str, str]:
+    """Its own name and its group's, which are the same if it has no group."""
+    return backend, backend.partition(REPLICA_MARK)[0]
+
+
+def is_chosen(backend: str, choice: str | None) -> bool:
+    """`choice` names a backend or a group. None chooses every backend."""
+    return choice is None or choice in names_of(backend)

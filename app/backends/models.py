@@ -1,6 +1,7 @@
+from collections.abc import Iterable
 from typing import Any
 
-from sqlalchemy import Integer, false
+from sqlalchemy import Integer, false, true
 from sqlalchemy.orm import Mapped, mapped_column
 
 from app.infra.db import Base, Serial
@@ -19,6 +20,14 @@ class Target:
     """It is sent nothing, and what was open is closed."""
     draining: Mapped[bool] = mapped_column(default=False, server_default=false())
     """It finishes what it has claimed, and claims no more."""
+    stops: Mapped[list[Any]] = mapped_column(default=list, server_default="[]")
+    """Each hold and drain that is in force, such as `hold:all`, `drain:group` or `hold:own`."""
+
+    def set_stops(self, stops: Iterable[str]) -> None:
+        """`held` and `draining` follow from these, and are there for queries to read."""
+        self.stops = sorted(set(stops))
+        self.held = any(one.startswith("hold:") for one in self.stops)
+        self.draining = any(one.startswith("drain:") for one in self.stops)
 
 
 class Backend(Target, Base):
@@ -96,6 +105,8 @@ class Worker(Base):
     id: Mapped[str] = mapped_column(primary_key=True)
     slots: Mapped[int] = mapped_column(Integer)
     """How many backends it can feed at once."""
+    has_store: Mapped[bool] = mapped_column(default=True, server_default=true())
+    """Whether it could reach the file store when it last looked."""
     expires_at: Mapped[float]
 
 

@@ -15,6 +15,9 @@ class Reason(StrEnum):
     ADAPTER_RESERVE = "adapter_reserve"
     PACING = "pacing"
     CHAT_POSSIBLE = "chat_possible"
+    CHAT_UNSEEN = "chat_unseen"
+    STATED_LIMIT = "stated_limit"
+    PRIORITY_DROPPED = "priority_dropped"
     CHAT_ACTIVE = "chat_active"
     CHAT_SLOW = "chat_slow"
     CHAT_OVER_BOUND = "chat_over_bound"
@@ -32,6 +35,9 @@ EXPLANATIONS = {
     Reason.ADAPTER_RESERVE: "the last LoRA slot is kept free for chat",
     Reason.PACING: "keeping the engine's steps short enough that a chat would not wait",
     Reason.CHAT_POSSIBLE: "holding back until it is clear whether the engine has chat",
+    Reason.CHAT_UNSEEN: "keeping few requests open, because chat cannot be seen on this backend",
+    Reason.STATED_LIMIT: "as many requests are open as the contract states for this backend",
+    Reason.PRIORITY_DROPPED: "sending one at a time, since the router drops embeddings' priority",
     Reason.CHAT_ACTIVE: "giving way to chat",
     Reason.CHAT_SLOW: "backing off, because chat has slowed",
     Reason.CHAT_OVER_BOUND: "sending nothing, because chat alone breaks the latency bound",
@@ -50,6 +56,7 @@ class Sight(StrEnum):
     PLUGIN = "plugin"
     GATEWAY = "gateway"
     METRICS = "metrics"
+    LOAD = "load"
     REPLICAS = "replicas"
     TIMINGS = "timings"
 
@@ -57,11 +64,12 @@ class Sight(StrEnum):
 SIGHT_WARNINGS = {
     Sight.REPLICAS: (
         "this URL hides several replicas, so its /metrics are of no use: Slackwater sees only its "
-        "own timings and sends less. Give each replica's address as a backend of its own"
+        "own timings and sends less. Give each replica's address as a backend of its own, install "
+        "the plugin on them, or state `open_requests` for it in the contract"
     ),
     Sight.TIMINGS: (
-        "the backend has no vLLM /metrics: Slackwater sees only its own timings and 429 or 503 "
-        "replies, and sends less"
+        "the backend shows no load in its /metrics: Slackwater sees only its own timings and 429 "
+        "or 503 replies, and sends less. `slackwater doctor` says what to do"
     ),
 }
 

@@ -6,7 +6,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from app.access.caller import Caller
-from app.backends.models import Backend
+from app.backends.repository import backend_names
 from app.batches.quotas import check_batch_quotas
 from app.contract.document import Contract, QueueClass
 from app.contract.live import take_turn
@@ -45,7 +45,7 @@ def admit(
         action, to = own.when_full.action, own.when_full.to or ""
         if action == "downgrade":
             name = to
-        elif action == "reroute" and session.scalar(select(Backend.id).where(Backend.name == to)):
+        elif action == "reroute" and to in backend_names(session):
             told = notice("rerouted", f"runs on the backend {to}, in the class {name}")
             return Admission(name, backend=to, notice=told)
         elif action == "queue" and _waiting(session, name) < own.when_full.queue_limit:

@@ -17,6 +17,7 @@ from app.batches.admission import admit
 from app.batches.quotas import unpacking_room
 from app.batches.repository import find_by_name, get_batch
 from app.batches.schemas import CreateBatch, CreateOptions, RetryBatch
+from app.batches.search import keywords
 from app.batches.window import window_seconds
 from app.contract.document import Contract
 from app.contract.live import live_contract
@@ -56,6 +57,7 @@ def create(services: Services, caller: Caller, wanted: CreateBatch, key: str | N
             _require_stopped(get_batch(session, caller.tenant, options.reuse_from))
         batch = Batch(
             name=options.name,
+            keywords=keywords(options.name, file.filename),
             reuse_from=options.reuse_from,
             group_prefixes=options.group_prefixes,
             idempotency_key=key,
@@ -89,6 +91,7 @@ def retry(
         count = _count_to_retry(source, truncated)
         batch = Batch(
             name=wanted.name,
+            keywords=keywords(wanted.name, source.keywords),
             idempotency_key=key,
             fingerprint=fingerprint,
             endpoint=source.endpoint,

@@ -1,18 +1,21 @@
 """OpenAI's `/v1/batches`, and what Slackwater adds under `/slackwater/v1/batches`."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
-from sqlalchemy.orm import Session
 
 from app.access.audit import record
 from app.access.auth import Authenticated
-from app.access.caller import Caller
-from app.batches import creation, repository, service
-from app.batches.schemas import BatchObject, CreateBatch, ExtendBatch, ResultPage, RetryBatch
+from app.batches import creation, deletion, repository, service
+from app.batches.schemas import (
+    BatchDeleted,
+    BatchObject,
+    CreateBatch,
+    ExtendBatch,
+    ResultPage,
+    RetryBatch,
+)
 from app.batches.view import describe
 from app.http.dependencies import ServicesDep
 from app.http.errors import ApiError
@@ -58,7 +61,10 @@ def retrieve_batch(batch_id: Name, services: ServicesDep, caller: Authenticated)
 @router.post("/v1/batches/{batch_id}/cancel")
 def cancel_batch(batch_id: Name, services: ServicesDep, caller: Authenticated) -> BatchObject:
     """What has finished is kept. The rest goes to the error file as `batch_cancelled`."""
-    with _changing(services, caller, batch_id, "cancel") as (session, batch):
+    with service.changing(services, caller, caller.tenant, batch_id, "batch.cancel") as (
+        session,
+        batch,
+    ):
         service.cancel(session, batch)
     services.broker.wake(Task.FINALIZE, batch.id)
     return _shown(services, batch)
@@ -72,17 +78,34 @@ def find_batch(name: Name, services: ServicesDep, caller: Authenticated) -> Page
         return Page[BatchObject].of(describe(services, session, [batch] if batch else []), 1)
 
 
+@router.delete("/slackwater/v1/batches/{batch_id}")
+def delete_batch(
+    batch_id: Name,
+    services: ServicesDep,
+    caller: Authenticated,
+    with_input: Annotated[bool, Query(description="Unless another batch has that file.")] = False,
+) -> BatchDeleted:
+    """Delete a batch that has ended, with its results."""
+    with service.changing(services, caller, caller.tenant, batch_id, "batch.delete") as (
+        session,
+        batch,
+    ):
+        deletion.delete_batch(session, batch, with_input=with_input)
+    services.broker.wake(Task.CLEAN_UP)
+    return BatchDeleted(id=batch_id)
+
+
 @router.post("/slackwater/v1/batches/{batch_id}/pause")
 def pause_batch(batch_id: Name, services: ServicesDep, caller: Authenticated) -> BatchObject:
     """Its status stays the same, and its window keeps running."""
-    with _changing(services, caller, batch_id, "pause") as (_, batch):
+    with service.changing(services, caller, caller.tenant, batch_id, "batch.pause") as (_, batch):
         service.set_paused(batch, True)
     return _shown(services, batch)
 
 
 @router.post("/slackwater/v1/batches/{batch_id}/resume")
 def resume_batch(batch_id: Name, services: ServicesDep, caller: Authenticated) -> BatchObject:
-    with _changing(services, caller, batch_id, "resume") as (_, batch):
+    with service.changing(services, caller, caller.tenant, batch_id, "batch.resume") as (_, batch):
         service.set_paused(batch, False)
     return _shown(services, batch)
 
@@ -92,7 +115,7 @@ def extend_batch(
     batch_id: Name, body: ExtendBatch, services: ServicesDep, caller: Authenticated
 ) -> BatchObject:
     """Give the whole new window, counted from the batch's creation."""
-    with _changing(services, caller, batch_id, "extend") as (_, batch):
+    with service.changing(services, caller, caller.tenant, batch_id, "batch.extend") as (_, batch):
         service.extend(batch, body.completion_window)
     return _shown(services, batch)
 
@@ -139,15 +162,6 @@ def batch_results(
     data = b",".join(result.line for result in results)
     content = b'{"object":"list","data":[%b],%b' % (data, json.dumps(rest)[1:].encode())
     return Response(content, media_type="application/json")
-
-
-@contextmanager
-def _changing(
-    services: Services, caller: Caller, batch_id: str, action: str
-) -> Iterator[tuple[Session, Batch]]:
-    with services.db.write() as session:
-        yield session, repository.get_batch(session, caller.tenant, batch_id, lock=True)
-        record(session, caller, f"batch.{action}", batch_id)
 
 
 def _shown(services: Services, batch: Batch) -> BatchObject:

@@ -1,15 +1,17 @@
 """The queries that find batches."""
 
+from collections.abc import Collection
 from typing import Literal
 
-from sqlalchemy import ColumnElement, exists, or_, select, true
+from sqlalchemy import ColumnElement, Select, exists, or_, select, true
 from sqlalchemy.orm import Session
 
 from app.backends.models import Backend
+from app.batches.search import matches
 from app.http.errors import NotFound
 from app.infra.db import NOW
 from app.ledger.lifecycle import ACTIVE, CLOSING, ENDED, Status
-from app.ledger.models import Batch, Lane, Suspect
+from app.ledger.models import IS_KEPT, Batch, Lane, Suspect
 
 Show = Literal["all", "open", "ended", "errors"]
 
@@ -17,7 +19,7 @@ _FILTERS: dict[str, ColumnElement[bool]] = {
     "all": true(),
     "open": Batch.status.in_((*ACTIVE, *CLOSING)),
     "ended": Batch.status.in_(ENDED),
-    "errors": (Batch.status == Status.FAILED) | (Batch.failed > 0),
+    "errors": (Batch.status == Status.FAILED) | (Batch.failed > Batch.not_run),
 }
 _OVERDUE = select(Batch).where(Batch.status.in_(ACTIVE), Batch.expires_at <= NOW)
 _UNDER_WAY = select(
@@ -26,37 +28,52 @@ _UNDER_WAY = select(
 )
 
 
-def get_batch(session: Session, tenant: str, id: str, *, lock: bool = False) -> Batch:
-    query = select(Batch).where(Batch.id == id, Batch.tenant == tenant)
+def get_batch(session: Session, tenant: str | None, id: str, *, lock: bool = False) -> Batch:
+    query = _visible(tenant).where(Batch.id == id)
     batch = session.scalar(query.with_for_update() if lock else query)
     if batch is None:
         raise NotFound("batch", id)
     return batch
 
 
+def source_of(session: Session, id: str | None) -> Batch | None:
+    """The batch that another is made from. It may have been deleted since."""
+    return session.scalar(select(Batch).where(Batch.id == id))
+
+
 def find_by_name(session: Session, tenant: str, name: str) -> Batch | None:
-    return session.scalar(select(Batch).where(Batch.tenant == tenant, Batch.name == name))
+    return session.scalar(_visible(tenant).where(Batch.name == name))
 
 
 def list_batches(
-    session: Session, tenant: str, *, after: str, limit: int, show: Show = "all", search: str = ""
+    session: Session,
+    tenant: str | None,
+    *,
+    after: str,
+    limit: int,
+    show: Show = "all",
+    search: str = "",
 ) -> list[Batch]:
     """Newest first."""
-    query = select(Batch).where(Batch.tenant == tenant, _FILTERS[show])
+    query = _visible(tenant).where(_FILTERS[show])
     if search:
-        found = (column.icontains(search, autoescape=True) for column in (Batch.name, Batch.id))
-        query = query.where(or_(*found))
+        query = query.where(matches(search))
     if after:
         query = query.where(Batch.id < after)
     return list(session.scalars(query.order_by(Batch.id.desc()).limit(limit)))
 
 
-def of_any_tenant(session: Session, id: str, *, lock: bool = False) -> Batch:
-    query = select(Batch).where(Batch.id == id)
-    batch = session.scalar(query.with_for_update() if lock else query)
-    if batch is None:
-        raise NotFound("batch", id)
-    return batch
+def retries_of(session: Session, ids: Collection[str]) -> dict[str | None, str]:
+    """The latest retry of each batch that has one."""
+    if not ids:
+        return {}
+    query = select(Batch.retry_of, Batch.id).where(Batch.retry_of.in_(ids), IS_KEPT)
+    return dict(session.execute(query.order_by(Batch.id)).all())
+
+
+def _visible(tenant: str | None) -> Select[Batch]:
+    """None stands for every tenant, and is for operators."""
+    return select(Batch).where(IS_KEPT, true() if tenant is None else Batch.tenant == tenant)
 
 
 def anything_under_way(session: Session) -> bool:

@@ -7,7 +7,7 @@ from collections import Counter
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from app.batches.repository import get_batch
+from app.batches.repository import source_of
 from app.batches.steps import Step
 from app.infra.db import now
 from app.infra.scratch import scratch_database
@@ -47,7 +47,8 @@ def _list_answers(step: Step, answers: sqlite3.Connection) -> None:
     batch_id = step.batch.reuse_from
     while batch_id:
         with step.services.db.read() as session:
-            batch = get_batch(session, step.batch.tenant, batch_id)
+            if (batch := source_of(session, batch_id)) is None:
+                return
         states = [] if batch.results_deleted else [State.SUCCEEDED, State.TRUNCATED]
         for page in read_inputs(step.services, batch, states):
             step.check()

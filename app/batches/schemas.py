@@ -82,25 +82,33 @@ class ErrorGroup(BaseModel):
     custom_id: str = Field(description="One request that failed in this way.")
 
 
-class Additions(BaseModel):
-    """All that Slackwater adds to OpenAI's Batch."""
+class Progress(BaseModel):
+    """How a batch is doing. None of it quotes a request or a result, so an operator may see it."""
 
     name: str | None
     queue_class: str
     paused: bool
+    paused_by: list[Literal["owner", "operator"]]
     models: list[str]
     requests_per_second: float | None = Field(description="Over about the last minute.")
     eta_seconds: float | None
     waiting: Waiting | None = Field(description="Why it is not going faster.")
-    warnings: list[str]
     truncated: int = Field(description="Answers that hit their token limit.")
     empty: int = Field(description="Answers with neither text nor a tool call.")
     resumed: int = Field(description="Answers that were paused, and then continued.")
     reused: int = Field(description="Answers that were taken from `reuse_from`.")
+    not_run: int = Field(description="The failed requests that a cancel or the window cut off.")
     wasted_tokens: int
+
+
+class Additions(Progress):
+    """All that Slackwater adds to OpenAI's Batch."""
+
+    warnings: list[str]
     common_errors: list[ErrorGroup]
     validation_errors: int = Field(description="The total. `errors` lists the first 100.")
     retry_of: str | None
+    retried_by: str | None = Field(description="Its latest retry.")
     reuse_from: str | None
     group_prefixes: bool
     admission: dict[str, Any] | None = Field(description="What a full class did with it.")
@@ -165,6 +173,30 @@ class BatchObject(BaseModel):
     usage: Usage
     metadata: dict[str, str] | None
     slackwater: Additions
+
+
+class BatchDeleted(BaseModel):
+    id: str
+    object: Literal["batch"] = "batch"
+    deleted: Literal[True] = True
+
+
+class TenantBatch(BaseModel):
+    """What an operator sees of any tenant's batch."""
+
+    id: str
+    tenant: str
+    endpoint: str
+    status: Status
+    created_at: int
+    expires_at: int
+    completed_at: int | None
+    failed_at: int | None
+    expired_at: int | None
+    cancelled_at: int | None
+    request_counts: RequestCounts
+    usage: Usage
+    slackwater: Progress
 
 
 class ResultPage(BaseModel):

@@ -1,27 +1,52 @@
 """Finding a batch, and changing its course. Each change may be repeated without harm."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
 from sqlalchemy.orm import Session
 
+from app.access.audit import record
+from app.access.caller import Caller
+from app.batches.repository import get_batch
 from app.batches.window import window_seconds
 from app.http.errors import Conflict, InvalidRequest
 from app.infra.db import now
+from app.infra.services import Services
 from app.ledger import suspects
 from app.ledger.lifecycle import ACTIVE, Status
 from app.ledger.models import Batch
 from app.webhooks.outbox import announce
 
+Actor = Literal["owner", "operator"]
 
-def cancel(session: Session, batch: Batch) -> None:
+
+@contextmanager
+def changing(
+    services: Services, caller: Caller, tenant: str | None, batch_id: str, action: str
+) -> Iterator[tuple[Session, Batch]]:
+    """An audited transaction with the batch locked. Without a tenant, it may be anyone's."""
+    with services.db.write() as session:
+        batch = get_batch(session, tenant, batch_id, lock=True)
+        yield session, batch
+        record(session, caller, action, batch_id, tenant=batch.tenant)
+
+
+def cancel(session: Session, batch: Batch, by: Actor = "owner") -> None:
     if batch.status not in (Status.CANCELLING, Status.CANCELLED):
         _require_active(batch, "cancelled")
         batch.move(Status.CANCELLING, now(session))
+        batch.cancelled_by_operator = by == "operator"
 
 
-def set_paused(batch: Batch, paused: bool) -> None:
+def set_paused(batch: Batch, paused: bool, by: Actor = "owner") -> None:
     # The batch may well have finished between a `resume` and its repeat.
     if paused:
         _require_active(batch, "paused")
-    batch.paused = paused
+    elif by == "owner" and "operator" in batch.paused_by:
+        raise Conflict("An operator has paused this batch, and only an operator can resume it.")
+    batch.paused_by = [one for one in batch.paused_by if one != by] + [by] * paused
+    batch.paused = bool(batch.paused_by)
 
 
 def extend(batch: Batch, window: str) -> None:

@@ -1,17 +1,13 @@
 """What an operator does about a batch that may be crashing an engine."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Literal
 
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 from sqlalchemy.orm import Session
 
-from app.access.audit import record
 from app.access.auth import Operator
-from app.access.caller import Caller
-from app.batches import repository
+from app.batches import repository, service
 from app.http.dependencies import ServicesDep
 from app.http.shapes import Name
 from app.infra.services import Services
@@ -53,7 +49,7 @@ def list_suspects(services: ServicesDep, _: Operator) -> SuspectList:
 @router.post("/{batch_id}/release")
 def release_suspects(batch_id: Name, services: ServicesDep, caller: Operator) -> BatchSuspects:
     """Let a held batch go on. The accused run one at a time, and another crash holds it again."""
-    with _changing(services, caller, batch_id, "release") as (session, batch):
+    with service.changing(services, caller, None, batch_id, "suspects.release") as (session, batch):
         suspects.release(session, batch)
         return _describe(services, session, batch)
 
@@ -61,19 +57,9 @@ def release_suspects(batch_id: Name, services: ServicesDep, caller: Operator) ->
 @router.post("/{batch_id}/fail")
 def fail_suspects(batch_id: Name, services: ServicesDep, caller: Operator) -> BatchSuspects:
     """Put a held batch's accused in its error file as `engine_crash`, and let the rest go on."""
-    with _changing(services, caller, batch_id, "fail") as (session, batch):
+    with service.changing(services, caller, None, batch_id, "suspects.fail") as (session, batch):
         suspects.fail(session, services.storage, batch)
         return _describe(services, session, batch)
-
-
-@contextmanager
-def _changing(
-    services: Services, caller: Caller, batch_id: str, action: str
-) -> Iterator[tuple[Session, Batch]]:
-    with services.db.write() as session:
-        batch = repository.of_any_tenant(session, batch_id, lock=True)
-        yield session, batch
-        record(session, caller, f"suspects.{action}", batch_id)
 
 
 def _describe(services: Services, session: Session, batch: Batch) -> BatchSuspects:

@@ -60,7 +60,7 @@ def _delete_requests(services: Services, number: int) -> bool:
 
 def _unneeded(session: Session, batch: Batch) -> tuple[bool, bool]:
     """Whether the normalised input can go, and whether the segments can."""
-    if not batch.total:
+    if not batch.total or batch.deleted_at:
         return True, True
     kept = exists().where(File.id == batch.input_file_id, File.expires_at > NOW)
     return not session.scalar(select(kept)), batch.results_deleted

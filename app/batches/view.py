@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 from sqlalchemy.orm import Session
 
+from app.backends.addresses import is_chosen
 from app.backends.models import Backend
 from app.backends.repository import list_backends
 from app.backends.waiting import slot_warnings, why_waiting
 from app.batches import schemas
+from app.batches.repository import retries_of
 from app.contract.live import live_contract
 from app.infra.db import now
 from app.infra.services import Services
@@ -17,6 +19,12 @@ from app.ledger.models import Batch
 
 # Below this the rate is only the fading memory of earlier results, and predicts nothing.
 _SLOWEST_RATE = 1e-4
+# A batch that waits for one of these has no rate, and nobody can say when it will end.
+_STANDSTILLS = {
+    *("paused", "held", "draining", "crash_hold", "class_full", "input_unreadable"),
+    *("no_backend", "no_worker", "no_worker_slot", "model_unavailable", "chat_over_bound"),
+    *("backend_down", "backend_hung", "backend_unauthorized", "backend_failing"),
+}
 
 
 def describe(
@@ -24,12 +32,25 @@ def describe(
 ) -> list[schemas.BatchObject]:
     moment = now(session)
     backends = list_backends(session) if any(b.status not in ENDED for b in batches) else []
-    return [_describe(services, session, batch, backends, moment) for batch in batches]
+    may_be_retried = [b.id for b in batches if b.status in ENDED and (b.failed or b.truncated)]
+    retries = retries_of(session, may_be_retried)
+    return [
+        _describe(batch, _additions(services, session, batch, backends, moment, retries))
+        for batch in batches
+    ]
 
 
-def _describe(
-    services: Services, session: Session, batch: Batch, backends: list[Backend], moment: float
-) -> schemas.BatchObject:
+def describe_for_operator(
+    services: Services, session: Session, batches: Sequence[Batch]
+) -> list[schemas.TenantBatch]:
+    """The model keeps only the fields that it lists."""
+    return [
+        schemas.TenantBatch.model_validate(whole.model_dump() | {"tenant": batch.tenant})
+        for batch, whole in zip(batches, describe(services, session, batches), strict=True)
+    ]
+
+
+def _describe(batch: Batch, additions: schemas.Additions) -> schemas.BatchObject:
     times = {
         f"{status}_at": _whole(getattr(batch, f"{status}_at"))
         for status in ("created", "expires", *Status)
@@ -60,7 +81,7 @@ def _describe(
                 "output_tokens_details": {"reasoning_tokens": batch.reasoning_tokens},
             },
             "metadata": batch.user_metadata,
-            "slackwater": _additions(services, session, batch, backends, moment),
+            "slackwater": additions,
         }
     )
 
@@ -70,22 +91,25 @@ def _whole(moment: float | None) -> int | None:
 
 
 def _additions(
-    services: Services, session: Session, batch: Batch, backends: list[Backend], moment: float
+    services: Services,
+    session: Session,
+    batch: Batch,
+    backends: list[Backend],
+    moment: float,
+    retries: dict[str | None, str],
 ) -> schemas.Additions:
     usable = [backend for backend in backends if _can_run(backend, batch)]
-    rate = eta = None
-    if batch.status == Status.IN_PROGRESS and batch.in_progress_at and batch.recent_results_at:
-        rate = pace.rate(
-            batch.recent_results, batch.recent_results_at, batch.in_progress_at, moment
-        )
-        if rate > _SLOWEST_RATE and not batch.paused:
-            eta = batch.unfinished / rate
     ended_at = getattr(batch, f"{batch.status}_at") if batch.status in ENDED else None
     waiting = None if ended_at else _waiting(session, batch, usable, moment)
+    rate = None if not waiting or waiting[0] in _STANDSTILLS else _rate(batch, moment)
+    eta = batch.unfinished / rate if rate and rate > _SLOWEST_RATE else None
     return schemas.Additions(
         name=batch.name,
         queue_class=batch.queue_class,
         paused=batch.paused,
+        paused_by=batch.paused_by,
+        not_run=batch.not_run,
+        retried_by=retries.get(batch.id),
         models=batch.models,
         requests_per_second=None if rate is None else round(rate, 4),
         eta_seconds=None if eta is None else round(eta, 1),
@@ -106,11 +130,17 @@ def _additions(
     )
 
 
+def _rate(batch: Batch, moment: float) -> float | None:
+    if not (batch.in_progress_at and batch.recent_results_at):
+        return None
+    return pace.rate(batch.recent_results, batch.recent_results_at, batch.in_progress_at, moment)
+
+
 def _can_run(backend: Backend, batch: Batch) -> bool:
     if batch.status == Status.VALIDATING:
         return True
     return batch.status == Status.IN_PROGRESS and (
-        batch.backend in (None, backend.name)
+        is_chosen(backend.name, batch.backend)
         and any(model in (backend.models or ()) for model in batch.models)
     )
 
@@ -127,7 +157,10 @@ def _waiting(
     if batch.status != Status.IN_PROGRESS:
         return None
     if batch.paused:
-        return "paused", "paused by its owner"
+        return (
+            "paused",
+            f"paused by {'an operator' if 'operator' in batch.paused_by else 'its owner'}",
+        )
     if batch.held_at is not None:
         return "crash_hold", "held for an operator: a backend crashed twice under the same requests"
     if not batch.admitted:
@@ -153,6 +186,8 @@ def _warnings(batch: Batch, backends: list[Backend], eta: float | None, moment: 
             "At its present rate this batch will not finish within its window. "
             f"Lengthen it with `slackwater extend {batch.id}`."
         )
+    if batch.cancelled_by_operator:
+        warnings.append("An operator cancelled this batch.")
     if batch.input_warning:
         warnings.append(batch.input_warning)
     if batch.reuse_from and batch.total and not batch.reused:

@@ -24,7 +24,7 @@ def unchecked(declared: Declaration, observed: Declaration) -> list[str]:
 
 def launch_command(declared: Declaration) -> str | None:
     """The command line that would make the declaration true."""
-    if declared.engine == "other":
+    if declared.engine not in ("vllm", "tgi"):
         return None
     if declared.engine == "tgi":
         command = ["text-generation-launcher", "--model-id", "MODEL"]
@@ -32,7 +32,7 @@ def launch_command(declared: Declaration) -> str | None:
         settings |= declared.tgi.model_dump() if declared.tgi else {}
     else:
         command = ["vllm", "serve", "MODEL"]
-        settings = declared.model_dump(exclude={"engine", "tgi"})
+        settings = declared.model_dump(exclude={"engine", "open_requests", "tgi"})
         settings["scheduling_policy"] = declared.scheduling_policy or "priority"
     for field, value in settings.items():
         flag = field.replace("_", "-")
@@ -44,7 +44,7 @@ def launch_command(declared: Declaration) -> str | None:
 
 
 def _stated(declaration: Declaration) -> dict[str, Any]:
-    return declaration.model_dump(exclude_unset=True, exclude_none=True)
+    return declaration.model_dump(exclude={"open_requests"}, exclude_unset=True, exclude_none=True)
 
 
 def _spelled(value: object) -> str:

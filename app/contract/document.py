@@ -1,11 +1,13 @@
 """The contract's format. These models are also its JSON Schema and its built-in default."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from app.access.caller import NAME_PATTERN
-from app.backends.addresses import REPLICA_MARK
+from app.backends.addresses import names_of
+from app.backends.engines import VLLM, Engine, recognise
 from app.contract.policy import Policy
 
 EVERY_BACKEND = "*"
@@ -15,6 +17,8 @@ Count = Annotated[int, Field(ge=1, le=10**15)]
 Seconds = Annotated[float, Field(gt=0, le=30 * 86400)]
 Ratio = Annotated[float, Field(gt=1, le=1000)]
 Share = Annotated[float, Field(ge=0, le=1)]
+# A newer field that is left out stays out of the digest, by which a report names its contract.
+_ADDED_LATER = Field(exclude_if=lambda value: value is None)
 
 
 class Part(BaseModel):
@@ -49,8 +53,7 @@ class Limits(Part):
     """The largest `max_tokens`. A request that asks for more is refused."""
     timeout_seconds: Seconds | None = None
     """How long a request may stay open at the backend."""
-    # Left out, it stays out of the digest, by which a stored report names its contract.
-    wait_seconds: Annotated[Seconds | None, Field(exclude_if=lambda value: value is None)] = None
+    wait_seconds: Annotated[Seconds | None, _ADDED_LATER] = None
     """How long a flex request may wait for the engine, in all. If left out, 540."""
 
     @property
@@ -65,7 +68,7 @@ class WhenFull(Part):
     action: Literal["queue", "reject", "downgrade", "reroute"] = "queue"
     """Let it wait, answer 429, move it to a less urgent class, or send it to another backend."""
     to: Annotated[str, Field(min_length=1, max_length=255)] | None = None
-    """The class for `downgrade`, or the backend for `reroute`."""
+    """The class for `downgrade`, or the backend or `dns+` group for `reroute`."""
     queue_limit: Count = 100
     """For `queue`: how many batches or requests may wait. One more is rejected."""
     retry_after_seconds: Annotated[int, Field(ge=1, le=86400)] = 30
@@ -102,8 +105,10 @@ class TgiSettings(Part):
 class Declaration(Part):
     """What the operator declares about an engine, under vLLM's names. Slackwater cannot set it."""
 
-    engine: Literal["vllm", "tgi", "other"] = "vllm"
-    """Only vLLM is sent a priority."""
+    engine: Literal["vllm", "sglang", "tgi", "llamacpp", "other"] = "vllm"
+    """If left out, it is recognised by its list of models. Only vLLM is sent a priority."""
+    open_requests: Annotated[Count | None, _ADDED_LATER] = None
+    """How many requests to keep open where neither the plugin nor vLLM's metrics can pace them."""
     revision: Annotated[str, Field(max_length=200)] | None = None
     """The model's revision."""
     quantization: Annotated[str, Field(max_length=200)] | None = None
@@ -215,13 +220,14 @@ class Contract(Part):
         return found if found and found.traffic == "jobs" else self.classes[self.default_class]
 
     def declaration(self, backend: str) -> Declaration:
-        names = backend, backend.partition(REPLICA_MARK)[0], EVERY_BACKEND
+        names = *names_of(backend), EVERY_BACKEND
         return next((self.backends[name] for name in names if name in self.backends), _UNDECLARED)
 
-    def sends_priority(self, backend: str) -> bool:
-        return self.declaration(backend).engine == "vllm"
+    def engine(self, backend: str, models: Mapping[str, Any] | None) -> Engine:
+        declared = self.declaration(backend)
+        return recognise(models, declared.engine if "engine" in declared.model_fields_set else None)
 
-    def governor_policy(self, backend: str) -> Policy:
+    def governor_policy(self, backend: str, engine: Engine = VLLM) -> Policy:
         most_urgent = min(one.priority for one in self.classes_for("jobs").values())
         return Policy(
             slowdown=self.bound.slowdown,
@@ -231,7 +237,8 @@ class Contract(Part):
             slice_tokens=self.prefill.slice_tokens,
             long_prompt_tokens=self.prefill.long_prompt_tokens,
             passing_seconds=self.prefill.passing_seconds,
-            batch_priority=most_urgent if self.sends_priority(backend) else None,
+            batch_priority=most_urgent if engine.takes_priority else None,
+            open_requests=self.declaration(backend).open_requests,
         )
 
 

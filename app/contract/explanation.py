@@ -165,8 +165,10 @@ def _engines(contract: Contract) -> Iterator[str]:
     for label, declared in _declarations(contract):
         if command := launch_command(declared):
             yield f"Start {label} with: {command}"
+        if count := declared.open_requests:
+            yield f"Where its costs cannot be learned, {label} has {count:,} requests open."
         if declared.engine != "vllm":
-            yield f"No priority is sent to {label}: it runs as any OpenAI-compatible server."
+            yield f"No priority is sent to {label}, since it is not vLLM."
         elif declared.scheduling_policy == "fcfs":
             yield f"Under fcfs, {label} ignores priority: only the governor protects chat."
 

@@ -25,6 +25,8 @@ class Policy:
     """How long later requests may pass one that does not fit yet. Zero forbids passing."""
     batch_priority: int | None = Settings().batch_priority
     """That of the most urgent job class. None where requests are sent with no priority."""
+    open_requests: int | None = None
+    """The operator's limit, for where the cost of a request cannot be learned."""
 
     @property
     def plugin_settings(self) -> Settings | None:

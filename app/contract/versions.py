@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from app.access.audit import record
 from app.access.caller import Caller
-from app.backends.models import Backend
+from app.backends.repository import backend_names
 from app.contract.document import Contract
 from app.contract.live import contract_of, live_version, take_turn
 from app.contract.measurements import rollback_target
@@ -179,7 +179,7 @@ def _check_base(live: ContractVersion, base_version: int) -> None:
 
 
 def _check_fit(session: Session, text: str, contract: Contract, live: ContractVersion) -> None:
-    backends = session.scalars(select(Backend.name)).all()
+    backends = backend_names(session)
     refuse(text, conflicts(contract, batches_by_class(session), backends, live.version))
 
 

@@ -14,11 +14,12 @@ from app.batches.schemas import BatchObject
 from app.batches.view import describe
 from app.contract.live import contract_of, live_contract
 from app.contract.parsing import differences
-from app.contract.permissions import job_classes
+from app.contract.permissions import job_classes, permitted_class
 from app.contract.versions import find_version
 from app.dashboard.tables import MAX_TABLE_BYTES
 from app.dashboard.timeline import Timeline, timeline
 from app.files.endpoints import download_file
+from app.files.quotas import stored_bytes
 from app.history.endpoints import Since
 from app.http.dependencies import ServicesDep
 from app.http.errors import ApiError
@@ -37,8 +38,9 @@ class Viewer(BaseModel):
     tenant: str
     operator: bool
     has_key: bool
-    classes: list[str]
-    default_class: str
+    classes: dict[str, str]
+    """What each is for."""
+    default_class: str | None
     max_file_bytes: int
     max_table_bytes: int
     version: str
@@ -55,13 +57,14 @@ def viewer(
     except ApiError:
         return None
     contract = live_contract(services).current()
+    classes = {name: contract.classes[name].intent for name in job_classes(contract, caller)}
     return Viewer(
         name=caller.name,
         tenant=caller.tenant,
         operator=caller.operator,
         has_key=caller is not LOCAL_CALLER,
-        classes=job_classes(contract, caller),
-        default_class=contract.default_class,
+        classes=classes,
+        default_class=permitted_class(contract, caller, None, "") if classes else None,
         max_file_bytes=services.settings.max_file_bytes,
         max_table_bytes=min(MAX_TABLE_BYTES, services.settings.max_file_bytes),
         version=_VERSION,
@@ -93,6 +96,12 @@ def search_batches(
             session, caller.tenant, after=after, limit=_PAGE_ROWS + 1, show=show, search=search
         )
         return Page[BatchObject].of(describe(services, session, batches), _PAGE_ROWS)
+
+
+@router.get("/storage")
+def storage(services: ServicesDep, caller: Authenticated) -> dict[str, int | None]:
+    with services.db.read() as session:
+        return {"used": stored_bytes(session, caller.tenant), "quota": caller.quotas.stored_bytes}
 
 
 @router.get("/differences")

@@ -2,14 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 
 from pydantic import BaseModel
 from sqlalchemy import BigInteger, func, literal_column, select
 from sqlalchemy.orm import Session
 
 from app.contract.models import ContractVersion
+from app.dashboard.episodes import Episode, episodes
 from app.history.models import Bucket, Sample
 from app.history.percentiles import counts_by_backend
 from app.history.reading import Span, Sums, sums_by
@@ -20,9 +20,7 @@ from app.infra.db import now
 
 _MOST_POINTS = 240
 _SHORTEST_AXIS = 40
-_MOST_EPISODES = _MOST_CHANGES = 50
-# Back-offs that are this close together are one visit of chat.
-_SAME_EPISODE_SECONDS = 3
+_MOST_CHANGES = 50
 
 _SERIES: dict[str, Callable[[Sums], float | None]] = {
     "ttft": lambda sums: sums.ratio("ttft_sum", "ttft_count"),
@@ -46,18 +44,6 @@ class ReasonSeries(BaseModel):
     shares: list[float]
 
 
-@dataclass
-class Episode:
-    """A time in which batch work was held back for one reason."""
-
-    kind: Kind
-    message: str
-    start: int
-    end: int
-    seconds: float = 0.0
-    pauses: float = 0.0
-
-
 class ContractChange(BaseModel):
     version: int
     at: float
@@ -73,6 +59,7 @@ class Timeline(BaseModel):
     series: dict[str, list[float | None]]
     reasons: list[ReasonSeries]
     episodes: list[Episode]
+    episodes_left_out: int
     changes: list[ContractChange]
     impact: Impact
 
@@ -98,13 +85,14 @@ def timeline(session: Session, backend: str, since: str) -> Timeline:
         parts.append(Part(reason, loaded, sums))
 
     counts = counts_by_backend(session, span.covers(Bucket) & (Bucket.backend == backend))
-    episodes = (one for item in by_reason.items() for one in _episodes(*item, start, width))
+    listed, left_out = episodes(session, backend, span)
     return Timeline(
         start=start,
         width=width,
         series={name: [_short(of(one)) for one in points] for name, of in _SERIES.items()},
         reasons=[_shares(reason, found, points) for reason, found in sorted(by_reason.items())],
-        episodes=sorted(episodes, key=lambda one: one.start)[-_MOST_EPISODES:],
+        episodes=listed,
+        episodes_left_out=left_out,
         changes=_changes(session, start),
         impact=impact_of(backend, parts, counts[backend]),
     )
@@ -128,23 +116,6 @@ def _shares(reason: str, found: dict[int, Sums], points: list[Sums]) -> ReasonSe
         for index, point in enumerate(points)
     ]
     return ReasonSeries(code=reason, kind=kind_of(reason), message=in_words(reason), shares=shares)
-
-
-def _episodes(reason: str, found: dict[int, Sums], start: int, width: int) -> Iterator[Episode]:
-    if (kind := kind_of(reason)) in (Kind.IDLE, Kind.WORKING):
-        return
-    episode = None
-    for index, sums in sorted(found.items()):
-        moment = start + index * width
-        if episode and moment > episode.end + _SAME_EPISODE_SECONDS:
-            yield episode
-            episode = None
-        episode = episode or Episode(kind, in_words(reason), moment, moment)
-        episode.end = moment + width
-        episode.seconds += sums["seconds"]
-        episode.pauses += sums["pauses"]
-    if episode:
-        yield episode
 
 
 def _changes(session: Session, start: int) -> list[ContractChange]:

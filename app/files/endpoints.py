@@ -17,10 +17,10 @@ from app.access.caller import Caller
 from app.files import removal, repository, service
 from app.files.downloads import download
 from app.files.models import File
-from app.files.quotas import check_storage, storage_room
+from app.files.quotas import check_storage, does_not_fit, storage_room
 from app.files.schemas import FileDeleted, FileForm, FileObject, Purpose
 from app.http.dependencies import ServicesDep
-from app.http.errors import Conflict
+from app.http.errors import ApiError, Conflict
 from app.http.multipart import Form, receive_form
 from app.http.shapes import Cursor, IdempotencyKey, Name, Page
 from app.infra.broker import Task
@@ -64,6 +64,10 @@ async def upload_file(
     try:
         form = await receive_form(request, "file", draft.write, limit)
         file = await run_in_threadpool(_publish, services, caller, draft, form, idempotency_key)
+    except ApiError as error:
+        if error.code == "file_too_large" and limit < services.settings.max_file_bytes:
+            error.message = f"{does_not_fit(caller)} {limit:,} bytes are left."
+        raise
     finally:
         await run_in_threadpool(draft.close)
     return FileObject.of(file)

@@ -5,7 +5,7 @@ from sqlalchemy.orm import Session
 
 from app.access.caller import Caller
 from app.files.models import File
-from app.http.errors import ApiError, QuotaExceeded
+from app.http.errors import QuotaExceeded
 from app.infra.db import NOW
 from app.ledger.models import Batch
 
@@ -16,7 +16,7 @@ def storage_room(session: Session, caller: Caller) -> int | None:
         return None
     room = caller.quotas.stored_bytes - stored_bytes(session, caller.tenant)
     if room <= 0:
-        raise _storage_full(caller)
+        raise QuotaExceeded(does_not_fit(caller))
     return room
 
 
@@ -24,7 +24,7 @@ def check_storage(session: Session, caller: Caller, size: int) -> None:
     """Call it before the new file is marked ready."""
     room = storage_room(session, caller)
     if room is not None and size > room:
-        raise _storage_full(caller)
+        raise QuotaExceeded(does_not_fit(caller))
 
 
 def stored_bytes(session: Session, tenant: str) -> int:
@@ -37,8 +37,8 @@ def stored_bytes(session: Session, tenant: str) -> int:
     return int(session.scalar(files) or 0) + int(session.scalar(unpacked) or 0)
 
 
-def _storage_full(caller: Caller) -> ApiError:
-    return QuotaExceeded(
+def does_not_fit(caller: Caller) -> str:
+    return (
         f"This file does not fit in the key's quota of {caller.quotas.stored_bytes:,} stored "
         "bytes. Delete some files first."
     )

@@ -101,10 +101,9 @@ def _join(group: Group, address: str, moment: float, session: Session) -> None:
         server_name=urlsplit(group.url).hostname,
         credential=group.credential,
         ca=group.ca,
-        held=group.held,
-        draining=group.draining,
         ramp_from=moment if group.looked_up else None,
     )
+    replica.set_stops(group.stops)
     session.add(replica)
     log.info("%s has joined", replica.name)
 

@@ -2,7 +2,7 @@ from fastapi import APIRouter
 
 from app.access.auth import Operator
 from app.fleet import controls
-from app.fleet.schemas import BackendList, Choice
+from app.fleet.schemas import BackendList, Choice, Release
 from app.http.dependencies import ServicesDep
 
 router = APIRouter(prefix="/slackwater/v1", tags=["Backends"])
@@ -23,8 +23,9 @@ def hold(services: ServicesDep, caller: Operator, choice: Choice | None = None) 
 
 
 @router.post("/release")
-def release(services: ServicesDep, caller: Operator, choice: Choice | None = None) -> BackendList:
-    """End a hold. For a backend that is named, it ends a drain too."""
+def release(services: ServicesDep, caller: Operator, choice: Release | None = None) -> BackendList:
+    """End one hold, or if the named backend has none, its drain. The others stay."""
+    choice = choice or Release()
     with services.db.write() as session:
-        controls.release(session, caller, choice.backend if choice else None)
+        controls.release(session, caller, choice.backend, choice.only)
         return BackendList.read(session)

@@ -13,6 +13,8 @@ from app.ledger.leases import revoke
 from app.ledger.lifecycle import ACTIVE
 from app.ledger.models import Batch
 
+HELD_WITH_ALL = "hold:all"
+
 
 @dataclass(frozen=True, slots=True)
 class Roster:
@@ -65,7 +67,8 @@ def add(
 
     target = by_name or by_url
     if target is None:
-        target = kind(name=name, url=url, held=roster.fleet.held)
+        target = kind(name=name, url=url)
+        target.set_stops([HELD_WITH_ALL] if roster.fleet.held else [])
         session.add(target)
     elif target.url != url:
         _move(session, roster, target, url)
@@ -92,17 +95,17 @@ def _move(session: Session, roster: Roster, target: Backend | Group, url: str) -
 
 
 def _rename(session: Session, roster: Roster, target: Backend | Group, name: str) -> None:
+    _reroute(session, target, name)
     if isinstance(target, Backend):
-        _reroute(session, target, name)
         revoke(session, target)
     else:
         _forget_replicas(session, roster, target)
     target.name = name
 
 
-def _reroute(session: Session, backend: Backend, to: str | None) -> None:
-    """Or batches that only this backend may run would wait for its name until they expire."""
-    bound = select(Batch).where(Batch.backend == backend.name, Batch.status.in_(ACTIVE))
+def _reroute(session: Session, target: Backend | Group, to: str | None) -> None:
+    """Or batches that only this target may run would wait for its name until they expire."""
+    bound = select(Batch).where(Batch.backend == target.name, Batch.status.in_(ACTIVE))
     for batch in session.scalars(bound.order_by(Batch.number).with_for_update()):
         batch.backend = to
 
@@ -117,8 +120,8 @@ def _forget_replicas(session: Session, roster: Roster, group: Group) -> None:
 
 def forget(session: Session, target: Backend | Group) -> None:
     """Delete a row that is locked. What a backend had claimed goes back to the others."""
+    _reroute(session, target, None)
     if isinstance(target, Backend):
-        _reroute(session, target, None)
         revoke(session, target)
     session.delete(target)
 

@@ -4,10 +4,13 @@ from pydantic import BaseModel, ConfigDict, Field
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from app.backends.engines import recognise
 from app.backends.models import Backend, Fleet
 from app.backends.repository import list_backends, list_groups
 from app.backends.slots import live_slots, shortage
 from app.backends.waiting import stand_down
+from app.fleet.controls import Stop
+from app.history.reasons import Kind, kind_of
 from app.infra.db import now
 from app.ledger.intake import ramp_limit
 
@@ -19,10 +22,15 @@ class BackendObject(BaseModel):
     url: str
     group: str | None = Field(description="The `dns+` backend that it is a replica of.")
     state: State
+    stops: list[str] = Field(
+        description="Each `hold` and `drain` in force, for `all`, its `group` or on its `own`."
+    )
+    engine: str | None = Field(description="As its list of models shows. Null until it has one.")
     models: list[str]
     reachable: bool | None = Field(description="Null until it has been asked.")
     dispatching: bool
     reason: str | None = Field(description="Why no more is being sent.")
+    kind: Kind | None = Field(description="What sort of reason that is.")
     message: str | None
     warnings: list[str]
     figures: dict[str, Any]
@@ -39,10 +47,13 @@ class BackendObject(BaseModel):
             url=backend.url,
             group=backend.group_name,
             state=_state(backend, now),
+            stops=backend.stops,
+            engine=recognise(backend.models).name if backend.models else None,
             models=list(backend.models or ()),
             reachable=status.get("reachable"),
             dispatching=backend.is_dispatching(now),
             reason=reason,
+            kind=kind_of(reason) if reason else None,
             message=message,
             warnings=status.get("warnings", []),
             figures=status.get("figures", {}),
@@ -81,4 +92,12 @@ class Choice(BaseModel):
     # A misspelt field must not turn a release of one backend into a release of all.
     model_config = ConfigDict(extra="forbid")
 
-    backend: str | None = Field(None, description="A backend or a `dns+` group. By default all.")
+    backend: str | None = Field(
+        default=None, description="A backend or a `dns+` group. By default all."
+    )
+
+
+class Release(Choice):
+    only: Stop | None = Field(
+        default=None, description="End this and nothing else, however often the call is repeated."
+    )

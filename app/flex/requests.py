@@ -13,7 +13,7 @@ class QueueKey(NamedTuple):
     endpoint: str
     model: str
     backend: str | None = None
-    """The only one that may run it, if its class was full and rerouted it."""
+    """The only backend or group that may run it, if its class was full and rerouted it."""
 
 
 class Ending(NamedTuple):

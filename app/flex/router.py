@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 from itertools import count
 
+from app.backends.addresses import is_chosen
 from app.flex.messages import Events, Finished, Message, Offer, Returned, Run, Withdraw
 from app.flex.queues import Depth
 from app.flex.requests import Ending, FlexRequest, QueueKey
@@ -45,7 +46,7 @@ class Peer:
 
     def serves(self, key: QueueKey) -> bool:
         offer = self.offer
-        return bool(offer and key.model in offer.models and key.backend in (None, offer.backend))
+        return bool(offer and key.model in offer.models and is_chosen(offer.backend, key.backend))
 
     def has_room(self, key: QueueKey) -> bool:
         limit = self.offer.limit if self.offer else 0

@@ -199,7 +199,7 @@ class FlexService:
         def save() -> None:
             with self._db.write() as session:
                 queues.publish(session, self._owner, depths)
-                usage.add_flex(session, counts)
+                usage.add(session, counts)
 
         try:
             await asyncio.to_thread(save)

@@ -7,6 +7,7 @@ from typing import Self
 
 from sqlalchemy.orm import Session
 
+from app.backends.addresses import is_chosen
 from app.backends.models import Backend
 from app.backends.repository import list_backends, served_models
 from app.backends.waiting import why_waiting
@@ -47,4 +48,4 @@ class Snapshot:
 
 
 def serving(backends: list[Backend], key: QueueKey) -> list[Backend]:
-    return [b for b in backends if key.model in (b.models or ()) and key.backend in (None, b.name)]
+    return [b for b in backends if key.model in (b.models or ()) and is_chosen(b.name, key.backend)]

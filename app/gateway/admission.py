@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Literal
 
+from app.backends.addresses import is_chosen
 from app.contract.document import Contract, QueueClass
 from app.gateway.directory import Upstream
 from app.http.errors import ApiError
@@ -74,7 +75,9 @@ class Admission:
             when_full = queue_class.when_full
             # A backend that takes the class's overflow is kept for that.
             spare = [
-                b for b in backends if when_full.action == "reroute" and b.name == when_full.to
+                b
+                for b in backends
+                if when_full.action == "reroute" and is_chosen(b.name, when_full.to)
             ]
             usual = [b for b in backends if b not in spare] or backends
             backend, gate = self._least_busy(usual, name, queue_class)

@@ -7,6 +7,7 @@ import logging
 import ssl
 import threading
 from dataclasses import dataclass
+from typing import Any
 
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -22,18 +23,18 @@ log = logging.getLogger(__name__)
 _REFRESH_SECONDS = 0.5
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Upstream:
     name: str
     url: str
     key: str | None
     tls: ssl.SSLContext
-    models: frozenset[str]
+    models: dict[str, Any]
     leaving: bool
 
     @classmethod
     def of(cls, row: Backend) -> "Upstream":
-        models = frozenset(row.models or ())
+        models = row.models or {}
         return cls(row.name, row.url, api_key(row), tls_context(row), models, row.leaving)
 
 

@@ -135,7 +135,7 @@ class Proxy:
         if not _is_transparent(caller, backend):
             body = guard_body(contract.requests, caller.tenant, body)
         priority = None
-        if contract.sends_priority(backend.name):
+        if contract.engine(backend.name, backend.models).takes_priority:
             priority = incoming.priority(ticket.queue_class.priority)
 
         async def send(priority: int | None) -> aiohttp.ClientResponse:

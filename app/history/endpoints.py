@@ -2,8 +2,8 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from app.access.auth import Operator
-from app.history.report import impact_report
+from app.access.auth import Authenticated
+from app.history.report import impact_report, tenant_report
 from app.history.schemas import ImpactReport
 from app.http.dependencies import ServicesDep
 
@@ -13,7 +13,9 @@ Since = Annotated[str, Query(max_length=64, description="Such as `24h` or `7d`, 
 
 
 @router.get("/slackwater/v1/report")
-def report(services: ServicesDep, _: Operator, since: Since = "24h") -> ImpactReport:
-    """What batch work gained, and what it cost chat."""
+def report(services: ServicesDep, caller: Authenticated, since: Since = "24h") -> ImpactReport:
+    """What batch work gained, and what it cost chat. An ordinary key gets its tenant's usage."""
     with services.db.read() as session:
-        return impact_report(session, since)
+        if caller.operator:
+            return impact_report(session, since)
+        return tenant_report(session, since, caller.tenant)

@@ -6,7 +6,7 @@ from app.infra.db import Base
 class Sample(Base):
     """The part of one period that a backend spent in one state.
 
-    Every figure is a sum, so that periods add up to longer ones without error.
+    Every figure but the two times is a sum, so that periods add up to longer ones without error.
     """
 
     __tablename__ = "history"
@@ -19,6 +19,10 @@ class Sample(Base):
     """Why no more was being sent."""
     loaded: Mapped[bool] = mapped_column(primary_key=True)
     """Whether the engine had any batch work."""
+
+    began_at: Mapped[float | None] = mapped_column(info={"keeps": "first"})
+    """With `ended_at`, the first and last moments in that state. None in rows from before them."""
+    ended_at: Mapped[float | None] = mapped_column(info={"keeps": "last"})
 
     seconds: Mapped[float]
     open_seconds: Mapped[float]
@@ -96,4 +100,6 @@ class Usage(Base):
 
 
 USAGE_FIGURES = tuple(column.name for column in Usage.__table__.columns if not column.primary_key)
-FIGURES = tuple(column.name for column in Sample.__table__.columns if not column.primary_key)
+FIGURES = tuple(
+    column.name for column in Sample.__table__.columns if not (column.primary_key or column.info)
+)

@@ -18,13 +18,18 @@ _KINDS: dict[str, Kind] = {
     **dict.fromkeys(Reason, Kind.WORKING),
     **dict.fromkeys(_BACK_OFFS, Kind.BACK_OFF),
     Reason.STALE_METRICS: Kind.TROUBLE,
+    **dict.fromkeys(("class_ceiling", "retrying"), Kind.WORKING),
     "idle": Kind.IDLE,
     "held": Kind.HELD,
     "draining": Kind.HELD,
 }
+ORDINARY = [str(code) for code, kind in _KINDS.items() if kind in (Kind.IDLE, Kind.WORKING)]
 _WORDS: dict[str, str] = {
     **{reason.value: words for reason, words in EXPLANATIONS.items()},
     "idle": "no batch work to send",
+    "class_ceiling": "a class has as many requests open as it may",
+    "retrying": "waiting to retry requests",
+    "input_unreadable": "the file store does not give the requests",
     "held": "held by an operator",
     "draining": "taken out of service",
     "backend_down": "the backend is down",

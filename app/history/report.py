@@ -10,8 +10,8 @@ from app.history.models import Bucket, Sample, Usage
 from app.history.percentiles import Count, counts_by_backend, cumulative, percentile
 from app.history.reading import Span, Sums, sums_by
 from app.history.reasons import in_words, kind_of
-from app.history.schemas import ChatImpact, FlexUsage, Impact, ImpactReport, ReasonTime
-from app.history.usage import usage_by
+from app.history.schemas import ChatImpact, FlexUsage, Impact, ImpactReport, ReasonTime, TenantUsage
+from app.history.usage import of_tenant, usage_by
 from app.infra.db import now
 
 # The gateway is trusted once it has told of some chats, so a few seconds are always estimates.
@@ -31,17 +31,42 @@ def impact_report(session: Session, since: str) -> ImpactReport:
     for (backend, reason, loaded), sums in sums_by(session, span.covers(Sample), *groups):
         parts[backend].append(Part(reason, loaded, sums))
     counts = counts_by_backend(session, span.covers(Bucket))
-    flex = usage_by(session, span.covers(Usage) & Usage.flex, Usage.queue_class)
-    return ImpactReport(
-        start=span.start,
-        end=int(span.end),
+    return _report(
+        session,
+        span,
+        None,
         total=impact_of(
             None,
             (part for own in parts.values() for part in own),
             [count for own in counts.values() for count in own],
         ),
         backends=[impact_of(backend, own, counts[backend]) for backend, own in parts.items()],
+    )
+
+
+def tenant_report(session: Session, since: str, tenant: str) -> ImpactReport:
+    """It has nothing of the backends, of chat or of other tenants."""
+    span = Span.before(now(session), since)
+    own = usage_by(session, span.covers(Usage) & of_tenant(tenant), Usage.tenant)
+    total = impact_of(None, [Part("", True, sums) for _, sums in own], [])
+    return _report(session, span, tenant, total, [])
+
+
+def _report(
+    session: Session, span: Span, tenant: str | None, total: Impact, backends: list[Impact]
+) -> ImpactReport:
+    shown = span.covers(Usage) & of_tenant(tenant)
+    flex = usage_by(session, shown & Usage.flex, Usage.queue_class)
+    return ImpactReport(
+        start=span.start,
+        end=int(span.end),
+        total=total,
+        backends=backends,
         flex=[_flex(name, sums) for (name,), sums in flex],
+        tenants=[
+            TenantUsage.model_validate(_whole(sums) | {"tenant": name})
+            for (name,), sums in usage_by(session, shown, Usage.tenant)
+        ],
     )
 
 
@@ -76,11 +101,14 @@ def impact_of(backend: str | None, parts: Iterable[Part], counts: Sequence[Count
 
 
 def _flex(queue_class: str, sums: Sums) -> FlexUsage:
-    counts = {name: round(value) for name, value in sums.items()}
     mean_wait = sums.ratio("wait_seconds", "answers")
     return FlexUsage.model_validate(
-        counts | {"queue_class": queue_class, "wait_seconds": mean_wait}
+        _whole(sums) | {"queue_class": queue_class, "wait_seconds": mean_wait}
     )
+
+
+def _whole(sums: Sums) -> dict[str, int]:
+    return {name: round(value) for name, value in sums.items()}
 
 
 def _chat(sums: Sums, counts: Sequence[Count], loaded: bool | None) -> ChatImpact:

@@ -55,9 +55,18 @@ class FlexUsage(BaseModel):
     waits_over_10s: int
 
 
+class TenantUsage(BaseModel):
+    tenant: str
+    answers: int
+    failed: int = Field(description="Without the requests that a cancel or a window cut off.")
+    input_tokens: int
+    output_tokens: int
+
+
 class ImpactReport(BaseModel):
     start: int = Field(description="Rounded down to the resolution of history of that age.")
     end: int
     total: Impact
     backends: list[Impact]
     flex: list[FlexUsage] = Field([], description="By class. The backends' figures include these.")
+    tenants: list[TenantUsage] = Field([], description="Batches and flex requests together.")

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import delete, select
+from sqlalchemy import ColumnElement, delete, func, select
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
+from sqlalchemy.sql.elements import KeyedColumnElement
 
 from app.backends.models import Backend
 from app.history.models import FIGURES, Bucket, Sample, Usage
@@ -45,6 +46,8 @@ def add(session: Session, backend: str, stretches: Iterable[Stretch]) -> None:
     for stretch in stretches:
         for step, start, share in _periods(stretch.begin, stretch.end):
             row = sums[step, start, backend, stretch.reason, stretch.loaded]
+            row.setdefault("began_at", max(stretch.begin, start))
+            row["ended_at"] = min(stretch.end, start + (step or math.inf))
             for name, value in stretch.figures.items():
                 row[name] += value * share
             for bucket, chats in stretch.buckets.items():
@@ -69,11 +72,17 @@ def add_rows(session: Session, table: type[Base], rows: Mapping[Any, dict[str, f
     connection, columns = session.connection(), table.__table__.columns
     names = [column.name for column in columns if column.primary_key]
     insert = (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(table)
-    added = {one.name: one + insert.excluded[one.name] for one in columns if not one.primary_key}
+    added = {c.name: _merged(c, insert.excluded[c.name]) for c in columns if not c.primary_key}
     connection.execute(
         insert.on_conflict_do_update(index_elements=names, set_=added),
         [dict(zip(names, key, strict=True)) | row for key, row in rows.items()],
     )
+
+
+def _merged(column: KeyedColumnElement[float], new: ColumnElement[float]) -> ColumnElement[float]:
+    if keeps := column.info.get("keeps"):
+        return func.coalesce(column, new) if keeps == "first" else new
+    return column + new
 
 
 def periods_at(moment: float) -> list[tuple[int, int]]:

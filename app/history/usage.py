@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import ColumnElement, func, select, true
 from sqlalchemy.orm import InstrumentedAttribute, Session
 
 from app.history.models import USAGE_FIGURES, Usage
@@ -29,9 +29,21 @@ def answer_figures(input_tokens: int, output_tokens: int, waited_s: float) -> di
     return {**figures, **waits, "wait_seconds": waited_s}
 
 
-def add(session: Session, moment: float, accounts: Mapping[Account, Mapping[str, float]]) -> None:
-    """Rows are written in one order, and after a backend's own, so that nothing can deadlock."""
-    blank = dict.fromkeys(USAGE_FIGURES, 0.0)
+def add(session: Session, counts: Mapping[tuple[Account, str | None], Counter[str]]) -> None:
+    """`counts` are by account, and by the backend that answered.
+
+    Rows are written in one order, the backends' first, so that nothing can deadlock.
+    """
+    accounts: defaultdict[Account, Counter[str]] = defaultdict(Counter)
+    backends: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for (account, backend), figures in counts.items():
+        if figures:
+            accounts[account].update(figures)
+        if backend and figures["answers"]:
+            backends[backend].update({name: figures[name] for name in _OF_A_BACKEND})
+    moment, blank = now(session), dict.fromkeys(USAGE_FIGURES, 0.0)
+    for backend in sorted(backends):
+        add_answers(session, backend, moment, backends[backend])
     rows = {
         (*period, *account): blank | dict(accounts[account])
         for account in sorted(accounts)
@@ -40,18 +52,8 @@ def add(session: Session, moment: float, accounts: Mapping[Account, Mapping[str,
     add_rows(session, Usage, rows)
 
 
-def add_flex(session: Session, counts: Mapping[tuple[Account, str | None], Counter[str]]) -> None:
-    """`counts` are by account, and by the backend that answered."""
-    accounts: defaultdict[Account, Counter[str]] = defaultdict(Counter)
-    backends: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for (account, backend), figures in counts.items():
-        accounts[account].update(figures)
-        if backend:
-            backends[backend].update({name: figures[name] for name in _OF_A_BACKEND})
-    moment = now(session)
-    for backend in sorted(backends):
-        add_answers(session, backend, moment, backends[backend])
-    add(session, moment, accounts)
+def of_tenant(tenant: str | None) -> ColumnElement[bool]:
+    return true() if tenant is None else Usage.tenant == tenant
 
 
 def usage_by(

@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 from sqlalchemy import Subquery, bindparam, exists, func, null, or_, select, text, update
 from sqlalchemy.orm import Session
 
+from app.backends.addresses import names_of
 from app.backends.models import Backend
-from app.history.store import add_answers
+from app.history import usage
 from app.infra.broker import Task
 from app.infra.db import NOW, Database, now
 from app.infra.services import Services
@@ -147,7 +148,7 @@ def open_batches(db: Database, backend: str, models: Collection[str]) -> list[Op
         select(Batch.id, Batch.number, Batch.tenant, Batch.queue_class, Batch.endpoint)
         .add_columns(Lane.number.label("lane"), Lane.model, unfinished.label("unfinished"))
         .join(Lane)
-        .where(*_RUNNABLE, or_(Batch.backend.is_(None), Batch.backend == backend))
+        .where(*_RUNNABLE, or_(Batch.backend.is_(None), Batch.backend.in_(names_of(backend))))
         .where(unfinished > 0, Lane.model.in_(list(models)))
         .where(may_work(backend))
         .order_by(Batch.number)
@@ -323,11 +324,11 @@ def commit(
             moment = now(session)
             changed = select(Batch).where(Batch.id.in_(changes)).order_by(Batch.number)
             batches = session.scalars(changed.with_for_update(key_share=True)).all()
-            before = _answered(batches)
+            before = _totals(batches)
             for batch in batches:
                 _apply(session, lease, batch, changes[batch.id], stored[batch.id], moment)
-            if added := _answered(batches) - before:
-                add_answers(session, lease.backend.name, moment, added)
+            backend, after = lease.backend.name, _totals(batches)
+            usage.add(session, {(key, backend): after[key] - before[key] for key in after})
     except LeaseLost:
         for batch_id in changes:
             discard_late_writes(services, batch_id)
@@ -339,12 +340,16 @@ def commit(
             discard_late_writes(services, batch.id)
 
 
-def _answered(batches: Sequence[Batch]) -> Counter[str]:
-    return Counter(
-        answers=sum(batch.completed for batch in batches),
-        input_tokens=sum(batch.input_tokens for batch in batches),
-        output_tokens=sum(batch.output_tokens for batch in batches),
-    )
+def _totals(batches: Sequence[Batch]) -> dict[usage.Account, Counter[str]]:
+    totals: dict[usage.Account, Counter[str]] = defaultdict(Counter)
+    for batch in batches:
+        totals[usage.Account(batch.tenant, batch.queue_class, flex=False)].update(
+            answers=batch.completed,
+            failed=batch.failed,
+            input_tokens=batch.input_tokens,
+            output_tokens=batch.output_tokens,
+        )
+    return totals
 
 
 def _apply(

@@ -26,6 +26,8 @@ class Batch(Base):
     id: Mapped[str] = mapped_column(unique=True)
     tenant: Mapped[str]
     name: Mapped[str | None]
+    keywords: Mapped[str] = mapped_column(default="", server_default="")
+    """The names by which a search finds it: see `app.batches.search`."""
     idempotency_key: Mapped[str | None]
     fingerprint: Mapped[str | None]
     """Of the request that made it, to tell a repeat from a mistake."""
@@ -48,7 +50,7 @@ class Batch(Base):
 
     queue_class: Mapped[str]
     backend: Mapped[str | None]
-    """The only backend that may run it, if it was rerouted."""
+    """The only backend or group that may run it, if it was rerouted."""
     admission: Mapped[dict[str, Any] | None]
     """What backpressure did to it, if anything."""
     allowed_models: Mapped[list[Any] | None]
@@ -58,6 +60,9 @@ class Batch(Base):
 
     status: Mapped[str] = mapped_column(index=True, default=Status.VALIDATING)
     paused: Mapped[bool] = mapped_column(default=False)
+    paused_by: Mapped[list[Any]] = mapped_column(default=list, server_default="[]")
+    """`owner`, `operator` or both. Each ends only its own pause."""
+    cancelled_by_operator: Mapped[bool] = mapped_column(default=False, server_default=false())
     held_at: Mapped[float | None]
     """When an engine crashed again under one of its suspects. It then waits for an operator."""
     timed_out: Mapped[bool] = mapped_column(default=False)
@@ -92,12 +97,16 @@ class Batch(Base):
     output_file_id: Mapped[str | None] = mapped_column(index=True)
     error_file_id: Mapped[str | None] = mapped_column(index=True)
     results_deleted: Mapped[bool] = mapped_column(default=False)
+    deleted_at: Mapped[float | None]
+    """Nobody sees it from then on: see `app.batches.deletion`."""
     untidy: Mapped[bool] = mapped_column(default=False, index=True)
     """It may hold content or rows that nothing needs any more."""
 
     total: Mapped[int] = mapped_column(default=0)
     completed: Mapped[int] = mapped_column(default=0)
     failed: Mapped[int] = mapped_column(default=0)
+    not_run: Mapped[int] = mapped_column(default=0, server_default="0")
+    """Those of `failed` that were unfinished when it was cancelled or expired."""
     suspects: Mapped[int] = mapped_column(default=0, server_default="0")
     truncated: Mapped[int] = mapped_column(default=0)
     empty: Mapped[int] = mapped_column(default=0, server_default="0")
@@ -122,6 +131,7 @@ class Batch(Base):
         self.status = target
         setattr(self, f"{target}_at", now)
         self.paused = self.paused and target == Status.IN_PROGRESS
+        self.paused_by = self.paused_by if self.paused else []
         self.held_at = None
         # Whoever was working on the old status has to stop.
         self.step_token += 1
@@ -225,6 +235,7 @@ class Suspect(Base):
     """Since when its backend has been unable to run it."""
 
 
+IS_KEPT = Batch.deleted_at.is_(None)
 FILE_INDEX = func.coalesce(Request.file_index, Request.position).label("file_order")
 
 

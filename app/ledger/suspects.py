@@ -14,6 +14,7 @@ from enum import Enum, auto
 from sqlalchemy import ColumnElement, delete, func, select, update
 from sqlalchemy.orm import Session
 
+from app.backends.addresses import is_chosen
 from app.backends.models import Backend
 from app.http.errors import Conflict
 from app.infra.db import Database, now
@@ -155,7 +156,7 @@ def _changes(
     backends = {one.id: one for one in session.scalars(select(Backend).order_by(Backend.id))}
     moment, changes = now(session), []
     for number, lane, owner, model, only, stranded_at in groups:
-        able = [b.id for b in backends.values() if _can_run(b, model) and only in (None, b.name)]
+        able = [b.id for b in backends.values() if _can_run(b, model) and is_chosen(b.name, only)]
         overdue = stranded_at is not None and moment - stranded_at >= patience
         values: dict[str, float | None] = {}
         if owner in able:

@@ -38,6 +38,7 @@ def readiness(services: ServicesDep) -> Readiness:
 
 
 @router.get("/metrics", include_in_schema=False)
-def metrics(services: ServicesDep, _: Authenticated) -> Response:
-    """Any key will do, so that a scraper needs no power. Nothing here names a tenant."""
-    return Response(generate_latest(Metrics(services)), media_type=_TEXT_FORMAT)
+def metrics(services: ServicesDep, caller: Authenticated) -> Response:
+    """Any key will do, so that a scraper needs no power. Only an operator's sees other tenants."""
+    tenant = None if caller.operator else caller.tenant
+    return Response(generate_latest(Metrics(services, tenant)), media_type=_TEXT_FORMAT)

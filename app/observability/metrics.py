@@ -1,6 +1,6 @@
 """Prometheus metrics. All come from SQL at each scrape, so any API process gives the same.
 
-Labels hold only what an operator names, backends and classes, and a few fixed words.
+Labels hold only what an operator names, which is backends, classes and tenants, and fixed words.
 """
 
 from collections import defaultdict
@@ -39,10 +39,11 @@ from app.history.store import EVER
 from app.infra.db import now
 from app.infra.services import Services
 from app.ledger.lifecycle import ENDED, Status
-from app.ledger.models import Batch
+from app.ledger.models import IS_KEPT, Batch
 from app.observability.flex import flex_metrics
 from app.observability.parts import check_parts, is_watched
 from app.observability.queues import queue_depths
+from app.observability.tenants import tenant_metrics
 from app.webhooks.models import Delivery
 
 _FIGURES = {
@@ -75,6 +76,8 @@ _RECENT = "5m"
 @dataclass(frozen=True)
 class Metrics(Collector):
     services: Services
+    tenant: str | None
+    """The only one whose own series are shown. None shows them all."""
 
     def collect(self) -> Iterator[Metric]:
         parts = {name.replace(" ", "_"): up for name, up in check_parts(self.services).items()}
@@ -89,6 +92,7 @@ class Metrics(Collector):
             yield from _percentiles(session, names)
             yield from _batches(session)
             yield from self._queues(session)
+            yield from tenant_metrics(session, self.tenant)
             yield from _contract(session)
 
     def _queues(self, session: Session) -> Iterator[Metric]:
@@ -185,7 +189,8 @@ def _percentiles(session: Session, backends: list[str]) -> Iterator[Metric]:
 
 
 def _batches(session: Session) -> Iterator[Metric]:
-    counts = dict(session.execute(select(Batch.status, func.count()).group_by(Batch.status)).all())
+    kept = select(Batch.status, func.count()).where(IS_KEPT).group_by(Batch.status)
+    counts = dict(session.execute(kept).all())
     by_status = {status.value: counts.get(status, 0) for status in Status}
     yield _gauge("batches", "All batches.", "status", by_status)
 

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import click
 
-from bench.throughput import crowding, flex, footprint, speed
+from bench.throughput import crowding, flex, footprint, router, speed
 from bench.throughput.plan import Figure, Plan
 
 _MEASUREMENTS: dict[str, Callable[[Plan], Iterator[Figure]]] = {
     measure.__name__: measure
     for measure in (
-        *(speed.rate, speed.start, speed.polling, speed.recovery, speed.fleet),
+        *(speed.rate, speed.start, speed.polling, speed.recovery, speed.fleet, router.router),
         *(crowding.small, crowding.refusals),
         *(flex.flex, flex.waiting),
         *(footprint.idle, footprint.large, footprint.scale, footprint.table, footprint.reader),

@@ -169,6 +169,22 @@ def retry(batch: str, wait: bool, url: str | None, as_json: bool, **choices: Any
     _announce(job, wait, None, as_json)
 
 
+@click.command()
+@options.batch_argument
+@click.option(
+    "--with-input", is_flag=True, help="Also its input file, unless another batch has it."
+)
+@options.client_options
+def delete(batch: str, with_input: bool, url: str | None, as_json: bool) -> None:
+    """Delete BATCH, which has ended, with its results."""
+    job = get_batch(batch, base_url=url)
+    job.delete(with_input=with_input)
+    if as_json:
+        print_json({"id": job.id, "deleted": True})
+    else:
+        click.echo(f"Deleted {job.id}.")
+
+
 def _submit(url: str | None, file: Path, output: Path | None, choices: dict[str, Any]) -> Job:
     if output and output.exists() and str(file) != "-" and output.samefile(file):
         raise click.UsageError(f"The results would overwrite the requests in {file}.")

@@ -10,7 +10,7 @@ import pytest
 from tests.support.policy import As, chat_line, ok
 
 PUBLIC = {"/healthz", "/readyz"}
-OPERATOR_AREAS = ("contract", "keys", "audit", "backends", "hold", "release", "report", "suspects")
+OPERATOR_AREAS = ("contract", "keys", "audit", "backends", "hold", "release", "tenants", "suspects")
 
 
 @pytest.fixture

@@ -134,7 +134,7 @@ def test_the_governor_gets_the_bound_the_prefill_and_its_own_backends_slots():
     assert contract.governor_policy("big") == Policy(2, 0.5, 0.02, 256, 64, 128, 0)
     assert contract.governor_policy("big@10.0.0.7").max_sequences == 256
     assert contract.governor_policy("small").max_sequences == 8
-    assert (contract.sends_priority("big"), contract.sends_priority("hf")) == (True, False)
+    assert contract.engine("hf", {}).name == "tgi"
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)

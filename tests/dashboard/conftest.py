@@ -27,8 +27,9 @@ def engine():
 
 
 @pytest.fixture(scope="module")
-def stack(tmp_path_factory, engine):
-    with Stack(tmp_path_factory.mktemp("dashboard"), f"gpu={engine.url}") as running:
+def stack(tmp_path_factory, engine, scaled_out, request):
+    env = request.getfixturevalue("servers").new_state() if scaled_out else {}
+    with Stack(tmp_path_factory.mktemp("dashboard"), f"gpu={engine.url}", env=env) as running:
         yield running
 
 

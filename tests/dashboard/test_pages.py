@@ -1,13 +1,10 @@
 """Chromium against the real service. Any error in its console fails a test."""
 
-import json
 import re
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 
-import httpx2
 import pytest
 from playwright.sync_api import expect
 
@@ -15,64 +12,14 @@ from app.fleet.registry import register, remove
 from app.infra.db import Database
 from bench.dashboard_scale import WEEK, add_batches, add_history
 from bench.engine import CPU
-from tests.support.engine import SimEngine, error
+from tests.support.engine import SimEngine, chatting, error
+from tests.support.pages import button, downloaded, drop, region, status
 from tests.support.policy import CONTRACT, As, ok
 from tests.support.stack import chat_lines, jsonl, wait_until
 
 pytestmark = [pytest.mark.browser, pytest.mark.timeout(240)]
 
 MARKUP = '<img src="x" onerror="alert(1)"><b>bold</b>'
-
-
-def button(within, name):
-    return within.get_by_role("button", name=name, exact=True)
-
-
-def region(page, name):
-    return page.get_by_role("region", name=name, exact=True)
-
-
-def status(page):
-    return page.locator("h1 .pill")
-
-
-def drop(page, name, content):
-    files = page.evaluate_handle(
-        """([name, text]) => {
-            const transfer = new DataTransfer();
-            transfer.items.add(new File([text], name));
-            return transfer;
-        }""",
-        [name, content.decode()],
-    )
-    page.dispatch_event(".drop-zone", "drop", {"dataTransfer": files})
-
-
-def downloaded(page, label):
-    with page.expect_download() as download:
-        button(page, label).click()
-    return [json.loads(line) for line in download.value.path().read_text().splitlines()]
-
-
-@contextmanager
-def chatting(engine):
-    """One user, straight at the engine, for as long as the block runs."""
-    leave = threading.Event()
-
-    def chat():
-        body = chat_lines(1, max_tokens=24)[0]["body"] | {"model": engine.model}
-        for _ in range(200):
-            if not leave.is_set():
-                url = f"{engine.url}/v1/chat/completions"
-                httpx2.post(url, json=body, timeout=60, trust_env=False)
-
-    user = threading.Thread(target=chat)
-    user.start()
-    try:
-        yield
-    finally:
-        leave.set()
-        user.join()
 
 
 def test_upload_progress_back_off_pause_cancel_download_and_retry(page, stack, engine):
@@ -89,7 +36,7 @@ def test_upload_progress_back_off_pause_cancel_download_and_retry(page, stack, e
     expect(region(page, "Progress")).to_contain_text("requests/s")
     expect(region(page, "Sample results").locator("details")).to_have_count(10)
 
-    with chatting(engine):
+    with chatting(engine.url, engine.model):
         expect(region(page, "Progress")).to_contain_text(re.compile("way to chat|chat has slowed"))
         page.get_by_role("link", name="Overview").click()
         expect(region(page, "Back-offs and changes")).to_contain_text("Giving way to chat")
@@ -99,7 +46,7 @@ def test_upload_progress_back_off_pause_cancel_download_and_retry(page, stack, e
         expect(page.get_by_text("Paced from outside")).to_be_visible()
         expect(page.get_by_text("p50 and p95 are not measured")).to_be_visible()
 
-    page.get_by_role("link", name="Batches").click()
+    page.get_by_role("link", name="Batches", exact=True).click()
     page.get_by_role("link", name="tides").click()
     button(page, "Pause").click()
     expect(status(page)).to_have_text("Paused")
@@ -169,7 +116,7 @@ def test_by_keyboard_alone_a_hold_stops_the_work_and_chat_is_still_watched(page,
         return total["chat_without_batch"]["seconds"]
 
     before = chat_alone()
-    with chatting(engine):
+    with chatting(engine.url, engine.model):
         wait_until(lambda: chat_alone() > before + 1)
     expect(region(page, "Back-offs and changes")).to_contain_text("Held by an operator")
     assert stack.batch(batch_id)["request_counts"]["completed"] == 0
@@ -177,7 +124,7 @@ def test_by_keyboard_alone_a_hold_stops_the_work_and_chat_is_still_watched(page,
     # The page has been redrawn many times since, and the focus has stayed.
     with ThreadPoolExecutor() as pool:
         flex = pool.submit(stack.openai.chat.completions.create, **chat_lines(1)[0]["body"])
-        expect(region(page, "Queue by class")).to_contain_text("1 flex")
+        expect(region(page, "Queue by class")).to_contain_text("Flex: 1 waiting")
         page.keyboard.press("Space")
     expect(switch).not_to_be_checked()
     assert flex.result().choices and stack.wait(batch_id)["status"] == "completed"
@@ -262,7 +209,7 @@ def test_with_the_plugin_the_pages_say_so_and_show_percentiles(page, stack):
         register(db, f"inside={engine.url}")
         page.goto("/#/?backend=inside")
         expect(page.get_by_text("Paced inside vLLM, by the plugin")).to_be_visible()
-        with chatting(engine):
+        with chatting(engine.url, engine.model):
             shown = re.compile(r"Per token, p95[\d.]+ m?swithout batch work")
             expect(page.locator(".percentiles")).to_contain_text(shown)
         page.get_by_role("link", name="Report").click()
@@ -280,6 +227,8 @@ def test_with_10000_batches_and_a_week_pages_are_small_and_fit_a_dark_phone(page
     for address, shown in {
         "/#/?since=7d&backend=old": ".chart .point",
         "/#/batches": "tbody",
+        "/#/tenants": "tbody",
+        "/#/files": "tbody",
         "/#/contract": ".clause",
         "/#/report?since=7d": ".halves",
     }.items():
@@ -292,6 +241,9 @@ def test_with_10000_batches_and_a_week_pages_are_small_and_fit_a_dark_phone(page
     page.get_by_role("link", name="Older").click()
     expect(page.locator("tbody a").first).to_have_text("job-9974")
     page.goto("/docs")
+    expect(page.locator(".info")).to_contain_text(
+        re.compile(r"custom_id.*-F purpose.*Bearer", re.S)
+    )
     page.locator(".opblock-summary-path", has_text="/slackwater/v1/report").click()
     expect(page.locator(".opblock.is-open")).to_contain_text("wasted_tokens")
     assert page.evaluate("document.documentElement.scrollWidth") == 360
@@ -318,7 +270,7 @@ def test_a_key_shows_its_tenants_batches_and_no_more(page, stack, complaints):
     page.get_by_label("API key").fill(user.secret)
     page.keyboard.press("Enter")
     expect(page.locator("tbody a")).to_have_text([batch_id])
-    expect(page.locator("#pages a")).to_have_text(["Batches", "API"])
+    expect(page.locator("#pages a")).to_have_text(["Batches", "Files", "Report", "API"])
     page.get_by_role("link", name=batch_id).click()
     assert [line["custom_id"] for line in downloaded(page, "Download results")] == ["r0"]
     page.goto("/#/contract")

@@ -70,7 +70,12 @@ def test_keys_and_tenants_apply_as_in_the_api(http):
     assert [download(who).status_code for who in (As(http), stranger, boss)] == [401, 404, 404]
     assert "attachment" in download(owner).headers["content-disposition"]
 
-    for_all = ("/dashboard/viewer", "/dashboard/batches", "/dashboard/download")
+    for_all = (
+        "/dashboard/viewer",
+        "/dashboard/batches",
+        "/dashboard/download",
+        "/dashboard/storage",
+    )
     query = {"backend": "a", "since": "1h", "old": 0, "new": 0}
     for path in {route.path for route in router.routes}.difference(for_all):
         statuses = [who.get(path, **query).status_code for who in (As(http), owner, boss)]
@@ -89,7 +94,7 @@ def test_the_timeline_has_latency_bound_back_offs_and_changes_on_one_axis(http, 
     (episode,) = found["episodes"]
     assert (episode["kind"], episode["message"]) == ("back_off", "giving way to chat")
     assert (episode["seconds"], episode["pauses"]) == pytest.approx((10, 27))
-    index = (episode["start"] + 5 - found["start"]) // found["width"]
+    index = int(episode["start"] + 5 - found["start"]) // found["width"]
     during, before, after = (
         {name: values[at] for name, values in found["series"].items()} for at in (index, 5, -1)
     )

@@ -196,7 +196,7 @@ def test_a_server_without_metrics_or_tokenize_is_served_with_a_warning(rig):
     rig.engine.metrics = rig.engine.tokenize = False
     bodies = chats(10)
     rig.assert_answered(rig.run(bodies), bodies)
-    assert "no vLLM /metrics" in rig.status["warnings"][0]
+    assert "no load in its /metrics" in rig.status["warnings"][0]
 
 
 def test_results_outlast_a_ledger_that_fails_for_a_while(rig, monkeypatch):

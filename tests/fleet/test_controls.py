@@ -84,6 +84,28 @@ def test_a_mistaken_release_releases_nothing(rig, body, status):
     assert states(rig) == {"a": "held"}
 
 
+@pytest.mark.parametrize("only", [{}, {"only": "hold"}])
+@pytest.mark.parametrize("before", ["hold", "drain"])
+def test_a_hold_that_comes_and_goes_leaves_what_was_there(rig, services, before, only):
+    rig.add_backend()
+    rig.add_backend(name="b")
+    with services.db.write() as session:
+        getattr(controls, before)(session, LOCAL_CALLER, "a")
+    expected = states(rig)
+    for choice in [{}, {"backend": "b"}, *[{"backend": "a"}] * (before == "drain")]:
+        switch(rig, "hold", **choice)
+        for _ in range(2 if only else 1):
+            switch(rig, "release", **choice, **only)
+        assert states(rig) == expected != {"a": "active", "b": "active"}
+
+
+def test_with_no_hold_of_all_a_release_without_a_name_ends_the_others(rig):
+    rig.add_backend()
+    switch(rig, "hold", backend="a")
+    switch(rig, "release")
+    assert states(rig) == {"a": "active"}
+
+
 def test_a_draining_backend_finishes_its_claims_and_takes_no_more(rig, services):
     first = rig.start(chat_lines(4))
     claims = rig.claim(2)

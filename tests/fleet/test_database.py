@@ -77,6 +77,26 @@ def test_an_older_database_is_refused_until_it_is_migrated_with_its_rows(blank, 
             assert [(b.name, b.takes_work) for b in list_backends(session)] == [("a", True)]
 
 
+def test_the_holds_and_drains_of_a_release_can_be_ended_one_by_one(blank):
+    with closing(Database(blank)) as db:
+        with db.engine.begin() as connection:
+            config = Config(attributes={"connection": connection})
+            config.set_main_option("script_location", str(schema._SCRIPTS))
+            command.upgrade(config, "0006")
+            for statement in (
+                "UPDATE fleet SET held = true",
+                "INSERT INTO backend_groups (name, url, held, draining, looked_up) "
+                "VALUES ('pool', 'a', true, true, true)",
+                "INSERT INTO backends (name, group_name, url, lease_token, held, draining) "
+                "VALUES ('pool@1', 'pool', 'b', 0, true, true), ('c', NULL, 'c', 0, false, true)",
+            ):
+                connection.execute(text(statement))
+        schema.migrate(db)
+        with db.read() as session:
+            stops = [sorted(backend.stops) for backend in list_backends(session)]
+    assert stops == [["drain:group", "hold:all"], ["drain:own"]]
+
+
 @pytest.mark.parametrize("part", [migrate, api, worker])
 def test_a_newer_database_is_refused(services, tmp_path, part):
     with services.db.write() as session:

@@ -13,8 +13,9 @@ from app.backends.status import BackendStatus
 from app.fleet import controls, discovery, registry
 from app.fleet.schemas import BackendList
 from app.http.errors import Conflict
-from app.ledger import leases
+from app.ledger import leases, ledger
 from app.ledger.intake import ramp_limit
+from tests.support.policy import As, ok
 from tests.support.stack import chat_lines
 
 GROUP = "pool=dns+http://vllm.invalid:8000/v1"
@@ -95,6 +96,33 @@ def test_what_is_said_of_a_group_holds_for_its_replicas_present_and_future(servi
         act(services, controls.remove, "pool@127.0.0.1")
     act(services, controls.remove, "pool")
     assert look_up(services, 1) == {}
+
+
+def test_a_groups_release_leaves_a_replicas_own_hold(services):
+    registry.register(services.db, GROUP)
+    look_up(services, 1, 2)
+    for action, name in (("hold", "pool@127.0.0.1"), ("hold", "pool"), ("release", "pool")):
+        act(services, getattr(controls, action), name)
+    assert states(services) == {"1": "held", "2": "active"}
+
+
+def test_a_full_class_is_rerouted_to_a_group_until_that_is_removed(rig, services):
+    registry.register(services.db, GROUP)
+    look_up(services, 1, 2)
+    for replica in rows(services):
+        save_idle(services.db, replica, BackendStatus(True, "", ""), models={"test-model": {}})
+    full = "limits: {queued_tokens: 1}, when_full: {action: reroute, to: pool}"
+    ok(As(rig.http).apply(f"classes: {{batch: {{priority: 10, {full}}}}}"))
+    batch_id = rig.start(chat_lines(2))
+
+    def takers():
+        names = (one.name for one in rows(services))
+        return [name for name in names if ledger.open_batches(services.db, name, ["test-model"])]
+
+    assert rig.batch(batch_id)["slackwater"]["admission"]["outcome"] == "rerouted"
+    assert takers() == ["pool@127.0.0.1", "pool@127.0.0.2"]
+    act(services, controls.remove, "pool")
+    assert takers() == ["a"]
 
 
 def test_no_engine_becomes_two_backends(services):

@@ -12,6 +12,7 @@ import yaml
 from redis.asyncio import Redis
 
 from app.access.caller import LOCAL_CALLER
+from app.backends.repository import save_models
 from app.contract.live import live_version
 from app.contract.schemas import ApplyRequest
 from app.contract.versions import apply
@@ -57,7 +58,12 @@ class Rig:
         self.services, self.engine, self.redis, self.stack = services, engine, redis, stack
         self.settings = replace(services.settings, redis_url=redis.url)
         self.events = []
-        register(services.db, f"main={engine.url}")
+        self._register("main", engine)
+
+    def _register(self, name, engine):
+        """With its model, as a worker would have listed it."""
+        backend = register(self.services.db, f"{name}={engine.url}")
+        save_models(self.services.db, backend, {engine.model: {"owned_by": "vllm"}})
 
     async def start(self, **settings):
         port = await self.stack.enter_async_context(
@@ -98,7 +104,7 @@ class Rig:
 
     def add_backend(self, name, **setup):
         engine = self.stack.enter_context(SimEngine(**setup))
-        register(self.services.db, f"{name}={engine.url}")
+        self._register(name, engine)
         return engine
 
     def contract(self, interactive=None, agent=None, **rest):

@@ -1,13 +1,15 @@
 import random
 import statistics
+import time
 from contextlib import closing
 from dataclasses import replace
 
 import pytest
 from alembic import command
 from alembic.config import Config
-from sqlalchemy import text
+from sqlalchemy import MetaData, Table
 
+from app.history.models import FIGURES
 from app.history.percentiles import Count, cumulative, percentile
 from app.history.report import impact_report
 from app.infra import schema
@@ -64,12 +66,14 @@ def test_history_from_before_the_buckets_opens_whole(request, scaled_out, tmp_pa
             config = Config(attributes={"connection": connection})
             config.set_main_option("script_location", str(schema._SCRIPTS))
             command.upgrade(config, "0006")
-        record(db, answers=7, **chat(10, 0.1, 0.02))
-        with db.read() as session:
-            before = session.execute(text("SELECT * FROM history")).all()
+            old = Table("history", MetaData(), autoload_with=connection)
+            row = dict.fromkeys(FIGURES, 0) | chat(10, 0.1, 0.02) | {"answers": 7}
+            row |= {"step": 1, "start": int(time.time()), "backend": "a", "reason": "pacing"}
+            connection.execute(old.insert().values(loaded=True, **row))
+            before = connection.execute(old.select()).all()
         schema.migrate(db)
         with db.read() as session:
-            assert session.execute(text("SELECT * FROM history")).all() == before
+            assert session.execute(old.select()).all() == before
             total = impact_report(session, "1h").total
     assert (total.answers, total.chat.ttft_seconds) == (7, pytest.approx(0.1))
     assert total.chat.ttft_p50_seconds is None

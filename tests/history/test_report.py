@@ -38,7 +38,7 @@ def test_a_bad_span_is_refused_with_an_example(http, since):
 
 def test_the_printed_report_marks_estimates_and_keeps_a_name_harmless(http, services, capsys):
     print_impact_report(ImpactReport(**ok(http.get(REPORT))))
-    assert "No backend was watched" in capsys.readouterr().out
+    assert "Nothing was recorded" in capsys.readouterr().out
 
     name = "gpu\x1b[2J"
     record(services.db, name, ago=50, loaded=False, **chat(10, 0.1, 0.02, estimated=False))

@@ -73,7 +73,7 @@ def test_percentiles_are_recent_the_histogram_is_for_ever_and_both_need_the_plug
     assert {key[1] for key in found if key[0] == name} == {"a"}
 
 
-def test_any_key_may_scrape_and_nothing_that_users_do_adds_a_series(http, services):
+def test_any_key_may_scrape_and_users_add_no_series_but_their_tenants(http, services):
     add_backend(services.db, "a")
     boss = As(http).new_key("boss", operator=True)
     before = scrape(boss).keys()
@@ -81,7 +81,7 @@ def test_any_key_may_scrape_and_nothing_that_users_do_adds_a_series(http, servic
     for user in users:
         ok(user.submit_tokens(10))
         user.get(f"/no/such/page/{user.secret}")
-    assert scrape(users[0]).keys() == before
+    assert scrape(users[0]).keys() ^ before == {("tenant_queued_requests", "tenant-0")}
     assert http.get("/metrics").status_code == 401
 
 

@@ -1,7 +1,5 @@
 """The real dispatcher, in front of a simulated engine that has the plugin."""
 
-import threading
-from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
@@ -15,7 +13,7 @@ from slackwater_vllm.report import Mode
 from slackwater_vllm.settings import Settings
 from tests.support.calls import chat
 from tests.support.dispatching import Rig, chats, said
-from tests.support.engine import SimEngine, error
+from tests.support.engine import SimEngine, chatting, error
 from workers.engines.vllm.plugin_metrics import parse_plugin
 from workers.governor import Pacing
 from workers.governor.pacing import PLUGIN_STOPPED, PLUGIN_UNCONFIGURED
@@ -30,27 +28,10 @@ def sight(rig):
     return rig.status.get("figures", {}).get("sight")
 
 
-@contextmanager
-def chatting(engine):
-    stop = threading.Event()
-
-    def talk():
-        while not stop.is_set():
-            engine.answer(CHAT, chat("hello", max_tokens=8, ignore_eos=True))
-
-    user = threading.Thread(target=talk)
-    user.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        user.join()
-
-
 def test_each_request_goes_once_and_as_it_was_written(services):
     bodies = chats(12, max_tokens=20) + chats(12, "seeded " * 200, seed=3)
     with SimEngine(SMALL, tokenize=False) as engine, Rig(services, engine) as rig:
-        with chatting(engine):
+        with chatting(engine.url, tokens=8):
             lines = rig.run(bodies)
         rig.assert_answered(lines, bodies)
         # Each has a connection of its own, so they can pass each other on the way.
@@ -84,7 +65,7 @@ def test_time_held_in_the_engine_is_no_hang_and_no_timeout(services):
         )
         batch_id = rig.seed(bodies)
         engine.answer(CHAT, chat("hello", max_tokens=8, ignore_eos=True))
-        with chatting(engine):
+        with chatting(engine.url, tokens=8):
             rig.start(hang_s=2, reply_timeout_s=1.5)
             rig.until(lambda: rig.open and rig.status["reason"] == "chat_over_bound")
         # For longer than each of those deadlines, the engine steps and computes nothing.

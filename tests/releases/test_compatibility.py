@@ -84,6 +84,8 @@ def test_what_a_release_stored_in_mid_batch_opens_and_finishes(
             ]
             assert new.lines(ended["id"]) == ended_lines
             assert new.batch(ended["id"])["usage"] == ended["usage"]
+            found = new.http.get("/dashboard/batches", params={"search": "UPLOAD"}).json()["data"]
+            assert [one["id"] for one in found] == [batch_id, ended["id"]]
             live = new.http.get("/slackwater/v1/contract").json()
             assert (live["version"], live["document"]["bound"]["slowdown"]) == (
                 stored["version"],

@@ -100,6 +100,19 @@ def test_a_batch_is_steered_by_name(stack, engine):
     assert "No batch has the id or name 'other'" in run("cancel other", 1).stderr
 
 
+def test_an_operator_cancels_a_batch_and_its_owner_deletes_it(stack, engine, monkeypatch):
+    monkeypatch.setattr(engine, "hang", True)
+    batch_id = stack.submit(chat_lines(2))
+    assert "cancel it" in run(f"delete {batch_id} --url {stack.url}", 1).stderr
+    assert "paused by operator" in run(f"tenants pause {batch_id} --url {stack.url}").stdout
+    assert batch_id in run(f"tenants list --url {stack.url}").stdout
+    run(f"tenants cancel {batch_id} --url {stack.url}")
+    file_id = stack.wait(batch_id)["input_file_id"]
+    run(f"delete {batch_id} --with-input --url {stack.url}")
+    for path in (f"batches/{batch_id}", f"files/{file_id}"):
+        assert stack.http.get(f"/v1/{path}").status_code == 404
+
+
 def test_a_terminal_gets_a_bar(stack, monkeypatch):
     monkeypatch.setattr(_progress, "_is_watched", lambda: True)
     assert "\rcompleted 100%|" in run("submit - --wait", stdin=jsonl(chat_lines(2))).stderr

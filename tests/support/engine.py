@@ -12,10 +12,11 @@ import threading
 import time
 import urllib.request
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import suppress
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
+import httpx2
 from aiohttp import web
 
 from bench.engine import INSTANT, Profile
@@ -24,6 +25,13 @@ from bench.engine.server import LiveEngine, create_app, serving
 TOKENIZER_ROUTES = ("/tokenize", "/detokenize")
 SERVER_FLAGS = ("model", "reasoning", "max_new_tokens", "presence_penalty")
 UNLOGGED = "X-Test-Unlogged"
+# These follow the source of SGLang 1.0.1, with priority scheduling on, and of TGI's v3 backend.
+GAUGES = {
+    "sglang": 'sglang:num_running_reqs{{model_name="m",priority="",tp_rank="0"}} {running}.0\n'
+    'sglang:num_running_reqs{{model_name="m",priority="0",tp_rank="0"}} {running}.0\n'
+    'sglang:num_queue_reqs{{model_name="m",priority="",tp_rank="0"}} {waiting}.0\n',
+    "tgi": "tgi_batch_current_size {running}\ntgi_queue_size {waiting}\n",
+}
 
 
 @dataclass
@@ -67,6 +75,8 @@ class SimEngine:
     """Multiplies every step."""
     metrics: bool = True
     tokenize: bool = True
+    poses_as: str | None = None
+    """`sglang` or `tgi`, whose owner and gauges it then shows, or any other owner."""
     replicas: int = 1
     """Successive /metrics pages seem to come from so many servers."""
     api_key: str | None = None
@@ -169,6 +179,8 @@ class SimEngine:
             path in TOKENIZER_ROUTES and not self.tokenize
         ):
             return web.json_response({"detail": "Not Found"}, status=404)
+        if self.poses_as and path in ("/metrics", "/v1/models"):
+            return self._pose(path)
         if path == "/metrics" and self.replicas > 1:
             self._scrapes += 1
             self.live.started_at = 1e9 + self._scrapes % self.replicas
@@ -209,6 +221,14 @@ class SimEngine:
             seen.ended_at = time.monotonic()
             del self._open[id(seen)]
 
+    def _pose(self, path):
+        if path == "/v1/models":
+            owner = self.model if self.poses_as == "tgi" else self.poses_as
+            return web.json_response({"data": [{"id": self.model, "owned_by": owner}]})
+        sample = self.live.core.sample()
+        page = GAUGES.get(self.poses_as, "")
+        return web.Response(text=page.format(running=sample.running, waiting=sample.waiting))
+
     def _fault(self, seen):
         if self.dead:
             return error(500, "EngineCore encountered an issue.", "InternalServerError")
@@ -248,3 +268,24 @@ class SimEngine:
             await write_eof()
 
         response.write, response.write_eof = write_some, write_last
+
+
+@contextmanager
+def chatting(url, model="test-model", tokens=24, users=1):
+    """Users who ask again as soon as they are answered, for as long as the block runs."""
+    leave, messages = threading.Event(), [{"role": "user", "content": "Hello"}]
+    body = {"model": model, "messages": messages, "max_tokens": tokens, "ignore_eos": True}
+
+    def chat():
+        with httpx2.Client(timeout=120, trust_env=False, headers={UNLOGGED: "1"}) as http:
+            while not leave.is_set():
+                http.post(f"{url}/v1/chat/completions", json=body).raise_for_status()
+
+    with ThreadPoolExecutor(users) as pool:
+        chats = [pool.submit(chat) for _ in range(users)]
+        try:
+            yield
+        finally:
+            leave.set()
+    for one in chats:
+        one.result()

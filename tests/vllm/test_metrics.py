@@ -2,8 +2,10 @@ import httpx2
 import pytest
 from aiohttp import web
 
+from app.backends.engines import VLLM
 from bench.engine.server import serving
 from tests.support.calls import chat
+from workers.engines.load import LoadReader
 from workers.engines.vllm.client import Client
 from workers.engines.vllm.metrics import SHORT_PAGE, WHOLE_PAGE, parse_metrics
 from workers.engines.vllm.shaping import CHAT
@@ -99,7 +101,8 @@ async def test_the_whole_page_is_read_only_where_the_short_one_fails(status, sho
     app = web.Application()
     app.router.add_get("/{any:.*}", page)
     async with serving(app, "127.0.0.1", 0) as port, Client(f"http://127.0.0.1:{port}") as client:
-        assert [await client.metrics(), await client.metrics()] == 2 * [parse_metrics(PAGE)]
+        reader = LoadReader(client, is_vllm_router=False)
+        assert [(await reader.read(VLLM)).sample for _ in range(2)] == 2 * [parse_metrics(PAGE)]
     assert paths == asked
 
 
@@ -117,9 +120,9 @@ def test_a_real_short_page_says_the_same_as_the_whole(vllm_url):
 @pytest.mark.real_vllm
 async def test_a_real_request_moves_the_counters(vllm_url):
     async with Client(vllm_url) as client:
-        before = await client.metrics()
+        before = parse_metrics(await client.page(WHOLE_PAGE))
         reply = await client.post(CHAT, chat("Count.", max_tokens=5, ignore_eos=True), 10, "id")
-        after = await client.metrics()
+        after = parse_metrics(await client.page(WHOLE_PAGE))
     assert after.generated_tokens - before.generated_tokens == 5
     assert after.prompt_tokens - before.prompt_tokens == reply["usage"]["prompt_tokens"]
     assert after.first_tokens - before.first_tokens == 1

@@ -18,6 +18,7 @@ from tests.support.calls import (
 from tests.support.engine import SimEngine
 from workers.engines.vllm.client import Client
 from workers.engines.vllm.failures import Failure, Kind
+from workers.engines.vllm.metrics import WHOLE_PAGE, parse_metrics
 from workers.engines.vllm.probe import Defaults
 from workers.engines.vllm.shaping import CHAT, COMPLETIONS
 
@@ -172,9 +173,9 @@ async def test_slices_fill_the_cache_under_the_requests_own_salt(client):
     assert call.work.sliceable
     await call.warm(96, 10)
     await call.warm(192, 10)
-    before = await client.metrics()
+    before = parse_metrics(await client.page(WHOLE_PAGE))
     assert await run_for(call, 3) is None
-    assert (await client.metrics()).cache_hits - before.cache_hits >= 192
+    assert parse_metrics(await client.page(WHOLE_PAGE)).cache_hits - before.cache_hits >= 192
 
     await call.warm(call.work.prompt_tokens + 2, 10)
     answer = await call.run(10, lambda count: None)

@@ -38,7 +38,7 @@ backend_option = setting(
     "addresses",
     type=_ADDRESS,
     multiple=True,
-    help="A vLLM server, or dns+http://NAME:PORT for all behind a name. It is remembered. "
+    help="vLLM or another engine, or dns+http://NAME:PORT for all behind a name. It is remembered. "
     "Its key is read from SLACKWATER_BACKEND_API_KEY. Repeatable.",
 )
 

@@ -10,7 +10,13 @@ import click
 from app.backends.addresses import DNS, parse_address
 from slackwater._text import printable
 from workers.cli.contract import FILE, read_contract
-from workers.doctor.checks import check_metrics, check_models, check_tokenizer
+from workers.doctor.checks import (
+    check_gauges,
+    check_metrics,
+    check_models,
+    check_router,
+    check_tokenizer,
+)
 from workers.doctor.findings import Finding, Level, Report
 from workers.doctor.probe import LONGEST_SECONDS, probe, wake_plugin
 from workers.doctor.target import Target
@@ -24,12 +30,12 @@ _NOT_PROBED = (
 
 
 @click.command()
-@click.option("--backend", required=True, metavar="[NAME=]URL", help="vLLM's root.")
+@click.option("--backend", required=True, metavar="[NAME=]URL", help="The server's root.")
 @click.option(
     "--probe",
     "probing",
     is_flag=True,
-    help="Also fill the server, to count its slots and test priority. Chat waits meanwhile.",
+    help="Also fill a vLLM server, to count its slots and test priority. Chat waits meanwhile.",
 )
 @click.option(
     "--contract",
@@ -67,8 +73,13 @@ async def _examine(url: str, probing: bool, report: Report) -> bool:
             cards = await check_models(target, report)
             if not cards:
                 return False
+            if report.engine.gauges:
+                await check_gauges(target, report)
+                return True
             if probing:
                 await wake_plugin(target, cards[0])
+            if await check_router(target, report):
+                return True
             sample = await check_metrics(target, report)
             if report.has_plugin:
                 if probing:

@@ -23,7 +23,10 @@ def hold(backend: str | None, url: str | None, as_json: bool) -> None:
 @click.argument("backend", required=False)
 @client_options
 def release(backend: str | None, url: str | None, as_json: bool) -> None:
-    """Let batch work go on, on BACKEND or on all. Naming a backend also ends its drain."""
+    """Let batch work go on, on BACKEND or on all.
+
+    It ends one hold, or if BACKEND has none, its drain. The others stay.
+    """
     _switch("release", backend, url, as_json)
 
 
@@ -37,3 +40,5 @@ def _switch(action: str, backend: str | None, url: str | None, as_json: bool) ->
         click.echo("Batch work is on hold everywhere. `slackwater release` lets it go on.")
     else:
         click.echo(printable(f"On hold: {', '.join(held) or 'nothing'}."))
+    if drained := [one["name"] for one in fleet["data"] if one["state"].startswith("drain")]:
+        click.echo(printable(f"Drained: {', '.join(drained)}."))

@@ -92,6 +92,11 @@ job_options = _all_of(
     _limit("--max-depth", "The deepest nesting in a request.", largest=250),
     _limit("--max-calls-per-minute", "The most calls by one key to one API process."),
     _limit("--retention-days", "How long files are kept by default.", largest=36500),
+    _limit(
+        "--purge-days",
+        "Delete ended batches with their files, and audit entries, at this age.  [default: never]",
+        largest=36500,
+    ),
     setting(
         "--suspect-wait",
         "suspect_wait_seconds",

@@ -2,7 +2,7 @@
 
 import click
 
-from app.history.schemas import ChatImpact, FlexUsage, Impact, ImpactReport
+from app.history.schemas import ChatImpact, FlexUsage, Impact, ImpactReport, TenantUsage
 from slackwater._cli.options import client_options
 from slackwater._cli.output import print_json, print_table
 from slackwater._connection import Connection
@@ -25,8 +25,8 @@ def report(since: str, url: str | None, as_json: bool) -> None:
 
 def print_impact_report(whole: ImpactReport) -> None:
     click.echo(f"From {local_time(whole.start)} to {local_time(whole.end)}")
-    if not whole.backends:
-        click.echo("No backend was watched in that time. Is a worker running?")
+    if not (whole.backends or whole.tenants):
+        click.echo("Nothing was recorded in that time.")
     if len(whole.backends) > 1:
         click.secho("\nAll backends", bold=True)
         print_table(_facts(whole.total))
@@ -41,12 +41,21 @@ def print_impact_report(whole: ImpactReport) -> None:
         click.echo()
         reasons = [(duration(one.seconds), one.message) for one in impact.reasons]
         print_table([("TIME", "WHY NO MORE WAS SENT"), *reasons[:_REASONS_SHOWN]])
+    if whole.tenants:
+        click.echo()
+        columns = "TENANT", "ANSWERED", "FAILED", "TOKENS IN", "TOKENS OUT"
+        print_table([columns, *map(_tenant, whole.tenants)])
     if whole.flex:
         click.echo()
         head = "ANSWERED", "FAILED", "REFUSED", "WITHDRAWN", "TOKENS", "MEAN WAIT", "OVER 10 S"
         print_table([("FLEX CLASS", *head), *map(_flex, whole.flex)])
     if whole.total.chat.seconds:
         click.echo("\n~ marks an estimate. Latencies are means, unless marked p50 or p95.")
+
+
+def _tenant(usage: TenantUsage) -> tuple[str, ...]:
+    counts = usage.answers, usage.failed, usage.input_tokens, usage.output_tokens
+    return usage.tenant, *(f"{count:,}" for count in counts)
 
 
 def _flex(usage: FlexUsage) -> tuple[str, ...]:
@@ -71,7 +80,7 @@ def _facts(impact: Impact) -> list[tuple[str, str]]:
             "batch load",
             f"{duration(impact.batch_seconds)} of the {duration(impact.watched_seconds)} watched",
         ),
-        ("within bound", "no chat was seen" if chat.within_bound is None else within),
+        ("within bound", "no chat was timed" if chat.within_bound is None else within),
     ]
 
 

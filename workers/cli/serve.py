@@ -30,6 +30,7 @@ contract_option = setting(
     type=click.IntRange(1, 65535),
     help="Also run the proxy for interactive traffic, on this port.",
 )
+@setting("--hold", is_flag=True, help="Start with all batch work on hold, as after a restore.")
 @dispatchers_option
 @service_options
 @job_options
@@ -38,12 +39,13 @@ def serve(
     addresses: tuple[str, ...],
     contract: Path | None,
     gateway_port: int | None,
+    hold: bool,
     dispatchers: int | None,
 ) -> None:
     """Run the whole service in front of a vLLM server: API, workers and broker."""
     start_logging()
     with (
-        prepared(settings, addresses, contract) as backends,
+        prepared(settings, addresses, contract, hold=hold) as backends,
         listen(settings.host, settings.port) as listener,
     ):
         if gateway_port:

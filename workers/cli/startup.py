@@ -10,7 +10,9 @@ from pathlib import Path
 import click
 
 from app.access.auth import check_listen
+from app.access.caller import LOCAL_CALLER
 from app.backends.repository import list_backends, list_groups
+from app.fleet import controls
 from app.ledger import leases
 from app.settings import Settings
 from workers.cli.backends import register_all
@@ -24,12 +26,18 @@ _LOCK_WAIT_SECONDS = 3.0
 
 
 @contextmanager
-def prepared(settings: Settings, addresses: Sequence[str], contract: Path | None) -> Iterator[int]:
+def prepared(
+    settings: Settings, addresses: Sequence[str], contract: Path | None, *, hold: bool = False
+) -> Iterator[int]:
     """Own the data folder, migrate, and apply what the flags say. Gives the number of backends."""
     with _locked(settings.data_dir):
         with opened(settings, upgrade=True) as services:
             check_listen(services, settings.host)
             register_all(services, addresses)
+            if hold:
+                with services.db.write() as session:
+                    controls.hold(session, LOCAL_CALLER, None)
+                log.info("Batch work is on hold until `slackwater release`")
             if contract:
                 apply_at_start(services, contract)
             if settings.database_url is None:

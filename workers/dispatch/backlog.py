@@ -51,9 +51,7 @@ class Backlog:
     def class_of(self, queue: BatchQueue) -> QueueClass:
         return self.contract.job_class(queue.batch.queue_class)
 
-    def engine_priority(self, request: ClaimedRequest, backend_name: str) -> int | None:
-        if not self.contract.sends_priority(backend_name):
-            return None
+    def priority_of(self, request: ClaimedRequest) -> int:
         queue = request.queue
         return priority_for(queue.batch.endpoint, request.claim.body, self.class_of(queue).priority)
 

@@ -10,6 +10,7 @@ from functools import partial
 from math import inf
 
 import uvloop
+from obstore.exceptions import BaseError as StorageError
 
 from app.backends.pacing import Reason, Status
 from app.backends.repository import api_key
@@ -77,6 +78,9 @@ def dispatch(
             uvloop.run(serve(api_key(lease.backend)))
     except* LeaseLost:
         log.warning("Lost the lease on %s. Its requests will be run again", backend_name)
+    except* (StorageError, OSError):
+        log.exception("Could not save the last results of %s, which will run again", backend_name)
+        leases.end(services.db, lease.backend)
 
 
 @contextmanager
@@ -105,10 +109,13 @@ class Dispatcher:
         backend, contract, wake = lease.backend, live_contract(services).cached, self._changed.set
         acquired_at = (backend.lease_expires_at or inf) - timing.lease_s
         age_s = acquired_at - (backend.status_at or -inf)
-        policy = contract.governor_policy(backend.name)
+        policy = contract.governor_policy(
+            backend.name, contract.engine(backend.name, backend.models)
+        )
         self._governor = governor = Pacing(policy, backend.learned, age_s)
         self._backlog = backlog = Backlog(contract)
-        self._monitor = monitor = Monitor(backend, client, governor, timing, clock, self._step)
+        monitor = Monitor(backend, client, governor, contract, timing, clock, self._step)
+        self._monitor = monitor
         self._outbox = outbox = Outbox(backlog, clock)
         self._recorder = Recorder(services.db, backend, governor, outbox.totals, clock.now)
         retry = Retries(outbox, timing.first_backoff_s, clock)
@@ -224,7 +231,6 @@ class Dispatcher:
         alike = len(blocked) == len(backlog.queues) and len(set(blocked.values())) == 1
         status = describe(
             self._monitor,
-            backlog.contract.declaration(name),
             refuses_priority=self._monitor.client.refuses_priority,
             short_of_requests=bool(backlog.first_unready) or self._outbox.full,
             wait_reason=next(iter(blocked.values())) if alike else None,

@@ -74,10 +74,11 @@ async def _monitor_one(services: Services, backend: Backend, clock: Clock) -> No
             Client(backend.url, key, tls_context(backend)) as client,
             asyncio.TaskGroup() as tasks,
         ):
-            policy = live_contract(services).cached.governor_policy(backend.name)
+            contract = live_contract(services).cached
+            policy = contract.governor_policy(backend.name)
             age_s = await asyncio.to_thread(_status_age_s, services, backend)
             governor, news = Pacing(policy, backend.learned, age_s), asyncio.Event()
-            monitor = Monitor(backend, client, governor, Timing(), clock, news.set)
+            monitor = Monitor(backend, client, governor, contract, Timing(), clock, news.set)
             tasks.create_task(monitor.run(services.settings.redis_url, _SCRAPE_SECONDS))
             await _keep_saving(services, monitor, news)
     except Exception:
@@ -93,14 +94,15 @@ async def _keep_saving(services: Services, monitor: Monitor, news: asyncio.Event
     while True:
         await news.wait()
         news.clear()
-        now, contract = clock.now(), live_contract(services).cached
-        governor.policy = contract.governor_policy(backend.name)
+        now = clock.now()
+        monitor.follow(live_contract(services).cached)
         governor.check(now)
         governor.decide(now, ())
-        declared, refuses = contract.declaration(backend.name), refused and not monitor.recoveries
-        status = describe(monitor, declared, refuses_priority=refuses)
+        status = describe(monitor, refuses_priority=refused and not monitor.recoveries)
         if monitor.checked:
-            await recorder.record(standing_down[0] if standing_down else status.reason)
+            await recorder.record(
+                standing_down[0] if standing_down and status.reachable else status.reason
+            )
         facts = (monitor.models, monitor.outage, status.warnings)
         if monitor.checked and (facts != saved or now - saved_at > _SAVE_SECONDS):
             state = {"models": monitor.models, "learned": governor.learned()}

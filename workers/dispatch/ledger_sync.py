@@ -116,7 +116,7 @@ class LedgerSync:
             self.open_requests.withdraw(request)
         if (contract := live.cached) is not self.backlog.contract:
             self.backlog.contract = contract
-            self.monitor.governor.policy = contract.governor_policy(name)
+            self.monitor.follow(contract)
             self.preparer.apply_new_contract()
         self._surplus.release_stalled(now)
         self.on_change()

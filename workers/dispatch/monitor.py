@@ -9,10 +9,12 @@ from math import inf
 
 from app.backends.models import Backend
 from app.backends.repository import api_key
+from app.contract.document import Contract
 from app.gateway.events import subscribe
 from workers.dispatch.clock import Clock
 from workers.dispatch.timing import Timing
 from workers.dispatch.wait_reasons import DOWN, WaitReason, quoting
+from workers.engines.load import LoadReader
 from workers.engines.vllm.client import Client
 from workers.engines.vllm.failures import Failure
 from workers.engines.vllm.plugin import send_settings
@@ -21,19 +23,25 @@ from workers.governor.signals import EngineSample
 
 log = logging.getLogger(__name__)
 
+_RECONFIGURE_SECONDS = 30.0
+
 
 @dataclass(eq=False)
 class Monitor:
     backend: Backend
     client: Client
     governor: Pacing
+    contract: Contract
     timing: Timing
     clock: Clock
     on_news: Callable[[], None]
 
     def __post_init__(self) -> None:
         self.models = self.backend.models
-        self.sample: EngineSample | None = None
+        self.engine = self.contract.engine(self.backend.name, self.models)
+        self.reader = LoadReader(self.client)
+        self.sample: EngineSample | None = None  # This is None unless it is of the whole backend.
+        self._ranks = 1
         self.outage: WaitReason | None = None  # This says why the last check failed.
         self.recoveries = 0  # Each time it comes back, it may have other flags or other weights.
         self.checked = self.hung = False
@@ -42,12 +50,23 @@ class Monitor:
         self.restarted_at = -inf  # This is only for restarts that no check saw, as behind a proxy.
         self.moved_at = self.clock.now()  # The metrics last showed any activity at this time.
         self._check_now, self._configure_now = asyncio.Event(), asyncio.Event()
+        self._listed = asyncio.Event()
+        if self.models is not None:
+            self._listed.set()
         self._checks_required = self._checks_done = self._hangs = 0
         self._started_at: float | None = None
 
     @property
     def usable(self) -> bool:
         return self.checked and not self.outage and self._checks_required == self._checks_done
+
+    def follow(self, contract: Contract) -> None:
+        self.contract, name = contract, self.backend.name
+        self.engine = contract.engine(name, self.models)
+        self.governor.policy = contract.governor_policy(name, self.engine)
+
+    def priority(self, number: int) -> int | None:
+        return number if self.engine.takes_priority else None
 
     def adapter(self, model: str) -> str | None:
         """Return the model's name if it is a LoRA adapter."""
@@ -110,13 +129,18 @@ class Monitor:
             log.info("%s is back", self.backend.name)
             self.recoveries += 1
             self._started_at, self.client.refuses_priority = None, False
+            self.reader = LoadReader(self.client)
         self.models, self.outage = models, None
+        self.follow(self.contract)
+        self._listed.set()
 
     async def _keep_scraping(self, min_interval_s: float) -> None:
+        # Until it has listed its models, there is no telling which engine it is.
+        await self._listed.wait()
         while True:
             asked_at = self.clock.now()
             try:
-                sample = await self.client.metrics()
+                sample, load = await self.reader.read(self.engine)
             except Failure:
                 self._check_now.set()
                 await self.clock.sleep(max(self.timing.outage_check_interval_s / 4, min_interval_s))
@@ -124,9 +148,9 @@ class Monitor:
             now = self.clock.now()
             if _activity(sample) != _activity(self.sample):
                 self.moved_at = now
-            self.sample = sample
-            self._notice_restart(now, sample.started_at if sample else None)
-            self.governor.saw_metrics(now, sample, asked_at)
+            self.sample, self._ranks = None if load else sample, sample.ranks if sample else 1
+            self._notice_restart(now, self.sample.started_at if self.sample else None)
+            self.governor.saw_metrics(now, sample, asked_at, load)
             if self.governor.settings_to_send:
                 self._configure_now.set()
             self.on_news()
@@ -134,11 +158,16 @@ class Monitor:
 
     async def _keep_plugin_configured(self) -> None:
         while True:
-            await self._configure_now.wait()
+            await self.clock.wait(self._configure_now, _RECONFIGURE_SECONDS)
+            governor, replicas = self.governor, self.governor.replicas
+            # A router shows only some of its replicas, so the others are told again and again.
+            unseen = (
+                governor.policy.plugin_settings if governor.by_plugin and replicas > 1 else None
+            )
             bases = [name for name, card in (self.models or {}).items() if not card.get("parent")]
-            if bases and self.sample and (settings := self.governor.settings_to_send):
-                await send_settings(self.client, bases[0], settings, self.sample.ranks)
-                if self.governor.warning:
+            if bases and (settings := governor.settings_to_send or unseen):
+                await send_settings(self.client, bases[0], settings, self._ranks, replicas)
+                if governor.warning:
                     await self.clock.sleep(self.timing.check_interval_s)
             self._configure_now.clear()
 

@@ -86,7 +86,7 @@ class OpenRequests:
     async def _run(self, sent: OpenRequest, action: Start | Slice) -> None:
         request, call, answer = sent.request, sent.request.call, None
         assert call
-        priority = self.backlog.engine_priority(request, self.monitor.backend.name)
+        priority = self.monitor.priority(self.backlog.priority_of(request))
         try:
             if isinstance(action, Slice):
                 await call.warm(action.upto, priority)

@@ -58,7 +58,7 @@ class OwnRequests:
         work = Work(control.PROMPT_TOKENS, max_tokens=1, adapter=like.call.work.adapter)
         work.priority, work.precedence = like.call.work.priority, like.call.work.precedence
         async with self.admission(work):
-            priority = self.backlog.engine_priority(like, self.monitor.backend.name)
+            priority = self.monitor.priority(self.backlog.priority_of(like))
             await like.call.send_control(priority)
 
     def waiting(self) -> list[Work]:

@@ -20,12 +20,13 @@ from workers.dispatch.own_requests import OwnRequests
 from workers.dispatch.queues import ClaimedRequest
 from workers.dispatch.retries import Retries
 from workers.dispatch.timing import Timing
+from workers.engines.joining import JoinedCall
 from workers.engines.vllm.call import Call
 from workers.engines.vllm.client import new_request_id
 from workers.engines.vllm.failures import Failure, Kind
 from workers.engines.vllm.probe import Traits, probe
 from workers.engines.vllm.relay import StreamedCall
-from workers.engines.vllm.shaping import CHAT, COMPLETIONS
+from workers.engines.vllm.shaping import CHAT, COMPLETIONS, may_stream, outgoing
 from workers.governor.work import Work
 
 log = logging.getLogger(__name__)
@@ -106,23 +107,27 @@ class Preparer:
 
         path, model = engine_path(batch.endpoint, body), body["model"]
         generates = path in (CHAT, COMPLETIONS)
-        if generates and not self.monitor.governor.by_plugin:
-            sends_priority = contract.sends_priority(self.monitor.backend.name)
-            priority = queue_class.priority if sends_priority else None
-            if (traits := self._traits(model, priority)) is None:
+        engine, by_plugin = self.monitor.engine, self.monitor.governor.by_plugin
+        # Another engine may have routes of the same names as vLLM's, with other meanings.
+        may_be_vllm = generates and engine.gauges is None
+        if may_be_vllm and not by_plugin:
+            if (traits := self._traits(model, self.monitor.priority(queue_class.priority))) is None:
                 return None
         else:
             # It is sent whole, so it is tokenized only to check its class's limit.
             context = (self.monitor.models or {}).get(model, {}).get("max_model_len")
-            tokenizes = generates and queue_class.limits.prompt_tokens is not None
+            tokenizes = may_be_vllm and queue_class.limits.prompt_tokens is not None
             traits = Traits(context if isinstance(context, int) else None, tokenizes)
 
         client, caller = self.monitor.client, request.caller
         if caller and caller.stream:
-            live = self.monitor.governor.by_plugin
-            call: Call = StreamedCall(client, traits, path, body, caller, live)
+            call: Call = StreamedCall(client, traits, path, body, caller, live=by_plugin)
+        elif engine.aborts_only_streams and may_stream(path, outgoing(body)):
+            call = JoinedCall(client, traits, path, body)
         else:
             call = Call(client, traits, path, body)
+            call.work.pausable = not engine.aborts_only_streams
+        call.work.keeps_priority = self.monitor.reader.passes_priority(path)
         call.work.adapter = self.monitor.adapter(model)
         call.work.resumable &= contract.resume
         return call

@@ -3,9 +3,9 @@
 from dataclasses import asdict
 from math import inf
 
+from app.backends.engines import OTHER
 from app.backends.pacing import EXPLANATIONS, SIGHT_WARNINGS, Reason, Sight
 from app.backends.status import BackendStatus
-from app.contract.document import Declaration
 from app.ledger.ledger import ALL_CLAIMED
 from workers.dispatch.backlog import Backlog
 from workers.dispatch.monitor import Monitor
@@ -19,12 +19,16 @@ _PRIORITY_IGNORED = (
     "the backend is declared to schedule by arrival, so it ignores `priority`: "
     "start vLLM with --scheduling-policy priority"
 )
-_PRIORITY_UNKNOWN = "the backend is declared not to be vLLM, so requests are sent with no priority"
+_PRIORITY_UNKNOWN = (
+    "the backend is not known to be vLLM, so requests are sent with no priority: "
+    "if it is, declare `engine: vllm` in the contract"
+)
+# A batch that waits for one of these explains why the backend has room to spare.
+_REASONS_FOR_ROOM = {"class_ceiling", "retrying", "input_unreadable"}
 
 
 def describe(
     monitor: Monitor,
-    declared: Declaration,
     *,
     refuses_priority: bool = False,
     short_of_requests: bool = False,
@@ -35,10 +39,15 @@ def describe(
     governor, pacing = monitor.governor, monitor.governor.status()
     supplying = short_of_requests and pacing.reason is Reason.NO_WORK
     reason = Reason.SUPPLYING if supplying else pacing.reason
+    said = wait_reason or WaitReason(reason.value, EXPLANATIONS[reason])
+    if said.code == Reason.NO_WORK:
+        causes = (WaitReason(*one) for one in (batch_reasons or {}).values())
+        said = next((one for one in causes if one.code in _REASONS_FOR_ROOM), said)
+    declared = monitor.contract.declaration(monitor.backend.name)
     warnings = [governor.warning] if governor.warning and not monitor.outage else []
-    if pacing.sight in SIGHT_WARNINGS and not monitor.outage:
+    if pacing.sight in SIGHT_WARNINGS and not (monitor.outage or declared.open_requests):
         warnings.append(SIGHT_WARNINGS[pacing.sight])
-    if declared.engine != "vllm":
+    if monitor.engine is OTHER and monitor.models and declared.engine != OTHER.name:
         warnings.append(_PRIORITY_UNKNOWN)
     elif refuses_priority:
         warnings.append(PRIORITY_REFUSED)
@@ -47,8 +56,8 @@ def describe(
         warnings.append(_PRIORITY_IGNORED)
     return BackendStatus(
         reachable=monitor.outage is None,
-        reason=wait_reason.code if wait_reason else reason.value,
-        message=wait_reason.message if wait_reason else EXPLANATIONS[reason],
+        reason=said.code,
+        message=said.message,
         warnings=warnings,
         batch_reasons={} if wait_reason else batch_reasons or {},
         figures={name: value for name, value in asdict(pacing).items() if name != "reason"},

@@ -3,8 +3,10 @@
 from itertools import pairwise
 from typing import Any
 
+from app.backends.engines import OTHER, VLLM, recognise
 from workers.doctor.findings import Level, Report
 from workers.doctor.target import Target
+from workers.engines.load import WORKERS_ROUTE, parse_workers
 from workers.governor.signals import EngineSample, PluginSample
 
 # Two replicas that are picked at random stay hidden once in 2,000 times.
@@ -13,6 +15,10 @@ _PLUGIN_FIX = (
     "In vLLM's environment, run `pip install ./plugin` from a clone of Slackwater, or "
     '`pip install "git+URL#subdirectory=plugin"` with the URL of its repository. '
     "Then start vLLM with --scheduler-cls slackwater_vllm.Scheduler."
+)
+_ROUTER_FIX = (
+    "Give each replica's own address as a --backend. If you cannot, install the plugin on every "
+    "replica, or state `open_requests` for this backend in the contract."
 )
 
 
@@ -24,10 +30,14 @@ async def check_models(target: Target, report: Report) -> list[dict[str, Any]]:
     cards = [card for card in cards if isinstance(card, dict) and isinstance(card.get("id"), str)]
     if cards:
         names = ", ".join(card["id"] for card in cards)
-        version = (await target.call("/version")).field("version")
-        is_vllm = version and cards[0].get("owned_by") == "vllm"
-        server = f"vLLM {version}" if is_vllm else "An OpenAI-compatible server"
+        engine = report.engine = recognise({card["id"]: card for card in cards})
+        if engine is not OTHER:
+            report.observed["engine"] = engine.name
+        version = engine is VLLM and (await target.call("/version")).field("version")
+        server = f"{engine.title} {version}" if version else engine.title
         report.add(Level.OK, f"{server} answers at {target.url}, and serves {names}.")
+        for advice in engine.advice:
+            report.add(Level.NOTE, advice)
     elif reply.status in (401, 403):
         report.add(
             Level.PROBLEM,
@@ -44,6 +54,36 @@ async def check_models(target: Target, report: Report) -> list[dict[str, Any]]:
     return cards
 
 
+async def check_gauges(target: Target, report: Report) -> None:
+    """For an engine that only counts its requests."""
+    if load := (await target.read(report.engine)).load:
+        report.add(
+            Level.OK,
+            f"/metrics counts its requests, so batch work gives way to chat. Now it has "
+            f"{load.requests}. No priority is sent, and chat's latency is not measured.",
+        )
+    else:
+        text = "/metrics does not count its requests, so chat is invisible and little is sent."
+        report.add(Level.WARNING, text, report.engine.metrics_advice)
+
+
+async def check_router(target: Target, report: Report) -> bool:
+    """Whether the URL is that of a router that counts the requests of several replicas."""
+    sample, load = await target.read(VLLM)
+    load = load or parse_workers((await target.call(WORKERS_ROUTE)).text, sample)
+    if load is None or (sample and load.replicas < 2):
+        return False
+    text = f"This is a router, with {load.replicas} replicas."
+    if sample:
+        _check_plugin(sample.plugin, report)
+    if report.has_plugin:
+        report.add(Level.NOTE, f"{text} Only one can be seen, so check that all have the plugin.")
+    else:
+        text += " Batch work can go only by its count of requests, and runs in the gaps of chat."
+        report.add(Level.WARNING, text, _ROUTER_FIX)
+    return True
+
+
 async def check_metrics(target: Target, report: Report) -> EngineSample | None:
     """A reading of `/metrics`, if that describes one server."""
     samples = [sample for _ in range(_SCRAPES) if (sample := await target.sample())]
@@ -53,7 +93,7 @@ async def check_metrics(target: Target, report: Report) -> EngineSample | None:
             "There is no vLLM /metrics, so chat is invisible. Slackwater will go by its own "
             "timings and by 429 and 503 replies, and send less. The plugin, prefix caching and "
             "replicas cannot be checked.",
-            "Start vLLM without --disable-log-stats, and let /metrics through any proxy.",
+            report.engine.metrics_advice,
         )
         return None
 
@@ -71,8 +111,8 @@ async def check_metrics(target: Target, report: Report) -> EngineSample | None:
         report.add(
             Level.WARNING,
             "This URL hides several replicas: successive /metrics pages come from different "
-            "servers. Slackwater cannot use them, and will send less.",
-            "Give each replica's own address as a --backend.",
+            "servers. Without the plugin Slackwater cannot use them, and will send less.",
+            _ROUTER_FIX,
         )
         return None
     ranks = f", with {sample.ranks} data-parallel ranks" if sample.ranks > 1 else ""

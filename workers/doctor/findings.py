@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from app.backends.engines import OTHER, Engine
 from app.contract.declarations import launch_command, mismatches, unchecked
 from app.contract.document import Declaration
 
@@ -28,6 +29,7 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     observed: dict[str, Any] = field(default_factory=dict)
     """The fields of a `Declaration` that were really seen."""
+    engine: Engine = OTHER
     has_plugin: bool = False
     """It is loaded and has not stopped, so nothing that pacing from outside needs is missed."""
 

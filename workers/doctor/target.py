@@ -8,7 +8,8 @@ from typing import Any
 import aiohttp
 import orjson
 
-from workers.engines.vllm.metrics import parse_metrics
+from app.backends.engines import VLLM, Engine
+from workers.engines.load import Reading, parse_page
 from workers.governor.signals import EngineSample
 
 
@@ -47,5 +48,8 @@ class Target:
             return Reply(reply.status, await reply.text(errors="replace"))
 
     async def sample(self) -> EngineSample | None:
+        return (await self.read(VLLM)).sample
+
+    async def read(self, engine: Engine) -> Reading:
         reply = await self.call("/metrics")
-        return parse_metrics(reply.text) if reply.status == 200 else None
+        return parse_page(reply.text if reply.status == 200 else "", engine)

@@ -8,7 +8,8 @@
 6. Between chats, `turns` keeps prefill and decode apart, so that an arrival waits less.
 
 `observer` feeds the first two, `governor` calls the others, and `tuning` holds their constants.
-An engine without metrics is paced by `timing_limiter`, and one with the plugin by `plugin`.
+A router or another engine is paced by `request_limit`, from `load_counter` and `timing_limiter`.
+An engine with the plugin is paced by `plugin`.
 """
 
 from workers.governor.governor import Governor

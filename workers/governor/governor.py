@@ -13,9 +13,9 @@ from workers.governor.admission import Admission, Prefill
 from workers.governor.backoff import Backoff
 from workers.governor.budget import Budget, beside_chat, between_chats
 from workers.governor.observer import Observer
+from workers.governor.request_limit import RequestLimit
 from workers.governor.running import Request
-from workers.governor.signals import EngineSample, Latency
-from workers.governor.timing_limiter import TimingLimiter
+from workers.governor.signals import EngineSample, Latency, Load
 from workers.governor.tuning import TUNING
 from workers.governor.turns import Turn, Turns
 from workers.governor.work import Action, Ending, Pause, Slice, Start, Work
@@ -36,7 +36,7 @@ class Governor:
         self._admission = Admission(self._observer)
         self._turns = Turns(self._observer, self._admission)
         self._backoff = Backoff()
-        self._timing_limiter = TimingLimiter()
+        self._limit = RequestLimit(self._observer.chat)
         self._budget = Budget(Reason.GROWING)
         self._sight = Sight.METRICS
         self._reason = Reason.GROWING
@@ -54,6 +54,11 @@ class Governor:
         if window := self._observer.read(now, sample, asked_at, self.chat_gone):
             self._admission.stepped(window, self._budget)
 
+    def saw_load(self, now: float, load: Load, asked_at: float) -> None:
+        """Call it in place of `saw_metrics`, for a backend that only counts its requests."""
+        self._observer.source.read(now, False, asked_at)
+        self._limit.read(now, load, asked_at, self._running.sequences)
+
     def saw_tokens(self, now: float, work: Work, count: int) -> None:
         if (request := self._running.by_work.get(work)) is None:
             return
@@ -61,9 +66,9 @@ class Governor:
         if request.answered_at is None:
             self._answered(now, request)
             self._observer.detector.first_token(request)
-        elif count and self._by_timings:
+        elif count and self._by_limit:
             tpot = (now - request.last_token_at) * work.sequences / count
-            self._timing_limiter.add(tpot, request.last_token_at, len(self._running))
+            self._limit.timings.add(tpot, request.last_token_at, len(self._running))
         request.last_token_at = now
 
     def saw_chat(self, now: float, event: ChatEvent) -> None:
@@ -77,7 +82,7 @@ class Governor:
             self._backoff.refused(now, request.sent_at, self._running.sequences)
         elif ending is Ending.DONE:
             self._done(now, request, generated)
-        self._observer.closed(now, request, finished=ending is Ending.DONE)
+        self._close(now, request, finished=ending is Ending.DONE)
         if ending is not Ending.DONE and request.upto is None:
             work.cached = 0
             if not work.resumable:
@@ -87,9 +92,10 @@ class Governor:
         """`waiting` is the work that is ready and not open, in the order in which it is owed."""
         observer = self._observer
         self._sight = observer.source.sight(now)
-        if self._by_timings:
-            self._quiet_s = 0.0
-            return self._limit_by_timings(now, waiting)
+        if self._by_limit:
+            if self._limit.counter.sees(now):
+                self._sight = Sight.LOAD
+            return self._keep_to_limit(now, waiting)
         was_full, self._budget = self.chat_gone, self._current_budget(now)
         self._admission.waited(now, self._budget)
         self._turns.waited(now, self._budget)
@@ -106,8 +112,8 @@ class Governor:
     @property
     def poll_interval(self) -> float:
         """Seconds until `/metrics` is worth reading again."""
-        if self._by_timings:
-            return 1.0
+        if self._by_limit:
+            return TUNING.load_poll_s if self._sight is Sight.LOAD else 1.0
         observer, unsure = self._observer, self._observer.detector.unsure
         if observer.chat_sequences or observer.chat.all_announced:
             wait = 2 * observer.costs.fixed
@@ -127,7 +133,7 @@ class Governor:
 
     @property
     def chat_gone(self) -> bool:
-        return self._budget.chat_gone
+        return self._limit.chat_gone if self._by_limit else self._budget.chat_gone
 
     @property
     def claim_size(self) -> int:
@@ -144,14 +150,14 @@ class Governor:
         return self._observer.chat.ttft_total, self._observer.chat.tpot_total
 
     def status(self) -> Status:
-        chat, by_timings = self._observer.chat, self._by_timings
-        tpot, alone = None if by_timings else chat.tpot.value, chat.tpot_alone.value
+        chat, by_limit = self._observer.chat, self._by_limit
+        tpot, alone = None if by_limit else chat.tpot.value, chat.tpot_alone.value
         status = Status(
             reason=self._reason,
-            sight=Sight.GATEWAY if chat.all_announced and not by_timings else self._sight,
+            sight=Sight.GATEWAY if chat.all_announced and not by_limit else self._sight,
             open_sequences=self._running.decode_sequences or self._running.sequences,
-            limit=self._timing_limiter.limit if by_timings else self._sequence_limit(),
-            chat_sequences=len(chat.open) if by_timings else self._observer.chat_sequences,
+            limit=self._limit.limit if by_limit else self._sequence_limit(),
+            chat_sequences=self._limit.chats if by_limit else self._observer.chat_sequences,
             chat_ttft=sum(chat.ttfts) / len(chat.ttfts) if chat.ttfts else None,
             chat_tpot=tpot,
             slowdown=tpot / alone if tpot and alone else None,
@@ -161,7 +167,7 @@ class Governor:
         return status if chat.proved else status.without_chat()
 
     @property
-    def _by_timings(self) -> bool:
+    def _by_limit(self) -> bool:
         return self._sight is not Sight.METRICS
 
     def _sequence_limit(self) -> int:
@@ -172,13 +178,17 @@ class Governor:
         fitting = self._budget.step_s * observer.sample.ranks / each_s
         return int(min(fitting, slots, self._backoff.limit))
 
+    def _note_quiet(self, now: float) -> None:
+        chat = self._observer.chat
+        if chat.last_seen == -inf:
+            chat.last_seen = now - max(self._quiet_s, 3 * self._observer.costs.fixed + 0.05)
+        self._quiet_s = now - chat.last_seen
+
     def _current_budget(self, now: float) -> Budget:
         observer, chat, costs = self._observer, self._observer.chat, self._observer.costs
         # Chat can drop out of one reading, so it counts as present for a step and a poll more.
         present_s = costs.fixed + 0.03
-        if chat.last_seen == -inf:
-            chat.last_seen = now - max(self._quiet_s, 3 * costs.fixed + 0.05)
-        self._quiet_s = now - chat.last_seen
+        self._note_quiet(now)
         # What we cannot see may be chat.
         if observer.chat_sequences or self._quiet_s < present_s or observer.source.is_stale(now):
             return beside_chat(self.policy, costs, chat, now)
@@ -202,7 +212,7 @@ class Governor:
         return pauses
 
     def _pausable(self, now: float) -> list[Request]:
-        step_s = (self._timing_limiter.tpot or 1.0) if self._by_timings else self._observer.step_s
+        step_s = (self._limit.timings.tpot or 1.0) if self._by_limit else self._observer.step_s
         return preemption.candidates(self._observer, now, step_s)
 
     def _take_turns(self, now: float, waiting: Iterable[Work], slice_s: float) -> list[Action]:
@@ -259,19 +269,21 @@ class Governor:
         less_urgent = [one for one in self._pausable(now) if one.work.precedence > work.precedence]
         return [self._pause(now, request) for request in less_urgent[:1]]
 
-    def _limit_by_timings(self, now: float, waiting: Iterable[Work]) -> list[Action]:
-        limiter, running = self._timing_limiter, self._running
-        limiter.update(now, self.policy.slowdown, self.policy.tpot_seconds)
+    def _keep_to_limit(self, now: float, waiting: Iterable[Work]) -> list[Action]:
+        limit, running, chat = self._limit, self._running, self._observer.chat
+        self._note_quiet(now)
+        if self._sight is not Sight.LOAD:
+            self._quiet_s = 0.0
+        limit.update(now, self.policy, len(running))
         actions: list[Action] = []
-        if (excess := len(running) - limiter.limit) > 0:
-            # A limit found by trial wavers, so only a deep cut is worth throwing tokens away.
-            deep = 2 * excess >= len(running) and limiter.slow
+        if (excess := len(running) - limit.limit) > 0 and not limit.chat_gone:
             chosen = self._pausable(now)[:excess]
-            actions += [self._pause(now, one) for one in chosen if one.work.resumable or deep]
-        self._reason = Reason.NO_WORK
-        for work in islice(waiting, limiter.limit + 1):
-            blocked = self._backoff.blocks(now, running.sequences) or limiter.blocks(len(running))
-            if blocked or self._observer.chat.unanswered:
+            actions += [self._pause(now, x) for x in chosen if x.work.resumable or limit.urgent]
+        self._reason = limit.reason if actions else Reason.NO_WORK
+        for work in islice(waiting, limit.limit + 1):
+            blocked = limit.reason if len(running) >= limit.limit else None
+            blocked = blocked or self._backoff.blocks(now, running.sequences)
+            if blocked or chat.unanswered:
                 return actions + self._make_room(now, work, blocked or Reason.CHAT_ACTIVE)
             actions.append(self._send(now, work, Prefill(work.prompt_tokens)))
         return actions
@@ -297,15 +309,19 @@ class Governor:
         tokens = max(generated, work.generated) / work.sequences
         if request.decodes:
             observer.answer_lengths.add(tokens)
-        if self._by_timings and not (work.streams and request.decodes):
+        if self._by_limit and not (work.streams and request.decodes):
             tpot = (now - request.sent_at) / max(1.0, tokens)
-            self._timing_limiter.add(tpot, request.sent_at, len(self._running))
+            self._limit.timings.add(tpot, request.sent_at, len(self._running))
+
+    def _close(self, now: float, request: Request, finished: bool) -> None:
+        self._limit.counter.closed(now, request.sequences, self._running.sequences, finished)
+        self._observer.closed(now, request, finished)
 
     def _pause(self, now: float, request: Request) -> Pause:
         observer, work, begun = self._observer, request.work, request.answered_at is not None
         self._pauses += 1
         self._pauses_show_at = now + TUNING.abort_steps * observer.step_s + 0.05
-        observer.closed(now, request, finished=False)
+        self._close(now, request, finished=False)
         if not work.resumable:
             self._wasted_tokens += request.generated(now, observer.step_s)
             # One that had not begun has lost nothing.

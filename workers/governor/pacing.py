@@ -11,7 +11,7 @@ from app.gateway.signals import ChatEvent
 from slackwater_vllm.settings import Settings
 from workers.governor.governor import Governor
 from workers.governor.plugin import PluginGovernor
-from workers.governor.signals import EngineSample, Latency
+from workers.governor.signals import EngineSample, Latency, Load
 from workers.governor.work import Action, Ending, Work
 
 # For so long the plugin may be silent, or go by another contract, before we pace from outside.
@@ -58,17 +58,27 @@ class Pacing:
         return self.policy.plugin_settings if listens and not self._inside.is_configured else None
 
     @property
+    def replicas(self) -> int:
+        """How many engines with the plugin are known to be behind the URL."""
+        return self._inside.replicas
+
+    @property
     def warning(self) -> str | None:
         if self._has_plugin and self._inside.plugin.active is False:
             return PLUGIN_STOPPED
         return PLUGIN_UNCONFIGURED if self.settings_to_send and not self.by_plugin else None
 
-    def saw_metrics(self, now: float, sample: EngineSample | None, asked_at: float) -> None:
-        """`sample` is None if the server has no vLLM metrics. Say nothing of a failed scrape."""
+    def saw_metrics(
+        self, now: float, sample: EngineSample | None, asked_at: float, load: Load | None = None
+    ) -> None:
+        """`sample` is None if the server has no vLLM metrics. Say nothing of a failed scrape.
+
+        Beside a `load`, which is that of a whole router, it is the page of just one replica.
+        """
         plugin = sample.plugin if sample and self.policy.plugin_settings else None
         self._has_plugin = plugin is not None
         if sample and plugin:
-            self._inside.saw_metrics(sample, plugin, self.by_plugin)
+            self._inside.saw_metrics(now, sample, plugin, load, self.by_plugin)
         if plugin is None or plugin.active is False:
             self.by_plugin, self._unusable_at, self._configured_at = False, now, None
         else:
@@ -76,7 +86,11 @@ class Pacing:
                 self._configured_at = now
             self.by_plugin = now - self._unusable_at > _RETURN_SECONDS
             self.check(now)
-        if not self.by_plugin:
+        if self.by_plugin:
+            return
+        if load:
+            self._outside.saw_load(now, load, asked_at)
+        else:
             self._outside.saw_metrics(now, sample, asked_at)
 
     def check(self, now: float) -> None:

@@ -12,7 +12,7 @@ from app.backends.pacing import Reason, Sight, Status
 from app.contract.policy import Policy
 from slackwater_vllm.report import Mode
 from workers.governor.backoff import Backoff
-from workers.governor.signals import EngineSample, Latency, PluginSample
+from workers.governor.signals import EngineSample, Latency, Load, PluginSample
 from workers.governor.work import Action, Ending, Start, Work
 
 # So many more sequences than the engine serves wait inside it: a share of those, and at least 8.
@@ -21,6 +21,8 @@ _QUEUE_SHARE, _LEAST_QUEUE = 0.5, 8
 _MOST_AT_ONCE_NEAR_CHAT = 4
 # A reading is needed only to size the supply, and sooner while the engine takes all that it gets.
 _POLL_SECONDS, _GROWING_POLL_SECONDS = 1.0, 0.3
+# A replica behind a load balancer counts for this long after a page of its own.
+_REPLICA_SECONDS = 30.0
 _REASONS = {
     Mode.NO_CHAT: Reason.ENGINE_FULL,
     Mode.BETWEEN_CHATS: Reason.PACING,
@@ -33,7 +35,10 @@ class PluginGovernor:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.plugin = PluginSample()
+        self.replicas = 1
         self._started_at: float | None = None
+        self._seen_at: dict[float | None, float] = {}
+        """When a page of each replica was last read, by its start time."""
         self._open: dict[Work, tuple[float, int]] = {}
         """When each was sent, and its precedence then."""
         self._sequences: Counter[int] = Counter()
@@ -49,17 +54,28 @@ class PluginGovernor:
         """Whether the plugin paces by this contract, on every rank."""
         return self.plugin.active is True and self.plugin.settings == self.policy.plugin_settings
 
-    def saw_metrics(self, sample: EngineSample, plugin: PluginSample, in_use: bool) -> None:
+    def saw_metrics(
+        self,
+        now: float,
+        sample: EngineSample,
+        plugin: PluginSample,
+        load: Load | None,
+        in_use: bool,
+    ) -> None:
         """Unless this governor is `in_use`, the other one counts chat's latencies."""
+        recent = {one: at for one, at in self._seen_at.items() if now - at < _REPLICA_SECONDS}
+        self._seen_at = recent | {sample.started_at: now}
+        self.replicas = max(len(self._seen_at), load.replicas if load else 1)
         before, self.plugin = self.plugin, plugin
         if in_use and self._has_read and sample.started_at == self._started_at:
             self._add_latencies(plugin.ttft.since(before.ttft), plugin.tpot.since(before.tpot))
         self._has_read, self._started_at = True, sample.started_at
-        served = plugin.batch_served
+        # A page is that of one replica, and the others are taken to be like it.
+        served, inside = self.replicas * plugin.batch_served, self.replicas * plugin.batch_requests
         # Where a request takes a single step, most of the open ones are on their way there or back.
-        in_transit = min(max(self._sequences.total() - plugin.batch_requests, 0), 2 * served)
+        in_transit = min(max(self._sequences.total() - inside, 0), 2 * served)
         queue = served if self._takes_all else int(_QUEUE_SHARE * served)
-        self._limit = served + max(_LEAST_QUEUE, queue) + in_transit
+        self._limit = served + max(_LEAST_QUEUE * self.replicas, queue) + in_transit
 
     def ended(self, now: float, work: Work, ending: Ending) -> None:
         if work not in self._open:
@@ -88,7 +104,7 @@ class PluginGovernor:
     def withheld(self) -> list[Work]:
         """The open requests that the last step left out, as far as its count can tell."""
         others = max(0, self.plugin.batch_requests - self._sequences.total())
-        room, held = self.plugin.batch_running - others, []
+        room, held = self.replicas * self.plugin.batch_running - others, []
         for work in sorted(self._open, key=lambda one: one.priority):
             if room <= 0:
                 held.append(work)
@@ -135,6 +151,8 @@ class PluginGovernor:
         if plugin.mode is Mode.CHAT_OVER_BOUND and self._open:
             # One request stays, so that the engine keeps stepping and says when that is over.
             return Reason.CHAT_OVER_BOUND
+        if not work.keeps_priority and not all(one.keeps_priority for one in self._open):
+            return Reason.PRIORITY_DROPPED
         if not self.chat_gone and sent >= _MOST_AT_ONCE_NEAR_CHAT:
             return _REASONS[plugin.mode]
         # The plugin puts this ahead of less urgent work, which therefore takes none of its room.

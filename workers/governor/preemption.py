@@ -68,5 +68,5 @@ def candidates(
 
     # The latest go first, since they have done least and the rest stay in file order.
     latest = reversed(observer.running.by_work.values())
-    chosen = [request for request in latest if request.decodes and worth_pausing(request)]
+    chosen = [one for one in latest if one.decodes and one.work.pausable and worth_pausing(one)]
     return sorted(chosen, key=lambda one: (not one.work.resumable, -one.work.precedence))

@@ -133,3 +133,16 @@ class EngineSample:
         """What the KV caches of all ranks can hold. It is zero on a server for embeddings."""
         tokens = self.kv_tokens or 0
         return tokens * self.ranks if tokens > (self.block_size or 0) else 0
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """All that a router or another engine than vLLM shows. Our own requests are in it."""
+
+    requests: int
+    """Running or waiting."""
+    waiting: int = 0
+    lag_s: float = 0.0
+    """The counts may be this old."""
+    slots: int | None = None
+    replicas: int = 1

@@ -8,7 +8,6 @@ ourselves, cuts the limit.
 from math import inf
 from statistics import median
 
-from app.backends.pacing import Reason
 from workers.governor.backoff import MOST_SEQUENCES
 from workers.governor.tuning import TUNING
 
@@ -31,11 +30,6 @@ class TimingLimiter:
             self._tpots.append(tpot)
             self._most_open = max(self._most_open, open_requests)
 
-    def blocks(self, open_requests: int) -> Reason | None:
-        if open_requests < self.limit:
-            return None
-        return Reason.ENGINE_SLOW if self.slow else Reason.PACING
-
     def update(self, now: float, slowdown: float | None, most_tpot: float | None) -> None:
         if self.limit == 0 and now - self._round_from > TUNING.rest_s:
             self._begin_round(now, 1)
@@ -51,7 +45,9 @@ class TimingLimiter:
         bound = min(self._baseline * (slowdown or inf) + TUNING.jitter_s, most_tpot or inf)
         self.slow, limit = tpot > bound, self.limit
         if self.slow:
-            limit = int(limit * max(0.5, 0.9 * bound / tpot))
+            # One request goes on, since a busy machine alone can slow it beyond any ratio.
+            fewest = int(tpot <= (most_tpot or inf))
+            limit = max(fewest, int(limit * max(0.5, 0.9 * bound / tpot)))
         elif now - self._baseline_at > TUNING.baseline_s:
             self._wants_baseline, limit = True, 1
         elif self._most_open >= limit:

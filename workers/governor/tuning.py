@@ -156,9 +156,18 @@ class Tuning:
     baseline_rise: float = 1.15
     """One request runs alone this often. Chat may slow it, so the baseline rises by little."""
     rest_s: float = 3.0
-    """Nothing is sent for this long when even one request alone is slow."""
+    """Nothing is sent for this long when even one request alone breaks an absolute bound."""
     jitter_s: float = 0.001
     """So much of a token's time may be the network's doing."""
+
+    # Pacing by the number of requests.
+    load_poll_s: float = 0.05
+    finished_shows_s: float = 0.05
+    """A router may count a request for this long after we have its answer."""
+    gap_wait_s: float = 30.0
+    """Work waits this long for a gap in chat, and then goes on beside it."""
+    load_growth: float = 0.25
+    """With chat gone, each round without a queue adds this share of the open requests."""
 
 
 TUNING = Tuning()

@@ -19,6 +19,10 @@ class Work:
     """A pause keeps the generated tokens. Otherwise it throws them away."""
     sliceable: bool = False
     """The prompt's token ids are known, and its prefix can be put in the cache beforehand."""
+    pausable: bool = True
+    """Closing its connection frees the engine."""
+    keeps_priority: bool = True
+    """No router on its way drops its priority, which would make it chat to the plugin."""
     adapter: str | None = None
     precedence: int = 0
     """Lower takes over from higher, and is paused later."""

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import socket
 import warnings
+from collections.abc import Callable
 
 from celery import Celery, signals
 from celery.exceptions import CPendingDeprecationWarning, SecurityWarning
@@ -14,6 +15,7 @@ from app.infra.broker import Task, create_celery
 from app.infra.services import Services
 from app.settings import Settings
 from workers.dispatch.dispatcher import dispatch
+from workers.runtime.store_watch import StoreWatch
 from workers.tasks.catalogue import look_for_lost_models
 from workers.tasks.clean_up import clean_up
 from workers.tasks.finalize import finalize
@@ -22,7 +24,7 @@ from workers.tasks.notify import notify
 from workers.tasks.reconcile import needs_dispatcher
 
 
-def run_worker(settings: Settings, queue: str, slots: int) -> None:
+def run_worker(settings: Settings, store: StoreWatch, queue: str, slots: int) -> None:
     """Run tasks in `slots` processes until SIGTERM."""
     # Celery waits for running tasks without telling them, and a dispatcher can run for days.
     stop = multiprocessing.RawValue(ctypes.c_bool, False)
@@ -36,7 +38,7 @@ def run_worker(settings: Settings, queue: str, slots: int) -> None:
     # It announces its shutdown on standard output, which belongs to the command's own results.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
-    celery = _with_tasks(settings, stop)
+    celery = _with_tasks(settings, lambda: stop.value or store.cut_off)
     celery.Worker(
         hostname=f"{queue}@{socket.gethostname()}",
         queues=[queue],
@@ -50,28 +52,28 @@ def run_worker(settings: Settings, queue: str, slots: int) -> None:
     ).start()
 
 
-def _with_tasks(settings: Settings, stop: ctypes.c_bool) -> Celery:
+def _with_tasks(settings: Settings, stopping: Callable[[], bool]) -> Celery:
+    """A task that is dropped because of `stopping` is asked for again by the reconciler."""
     # Opened by the first task of each process, and so after the fork.
     services = functools.cache(lambda: Services.open(settings))
-
-    def stopping() -> bool:
-        return stop.value
 
     celery = create_celery(settings)
 
     @celery.task(name=Task.INGEST.value)
     def ingest_batch(batch_id: str) -> None:
-        ingest(services(), batch_id, stopping)
+        if not stopping():
+            ingest(services(), batch_id, stopping)
 
     @celery.task(name=Task.DISPATCH.value)
     def dispatch_to(backend: str) -> None:
         # A turn lasts a second even without work, and repeated wake-ups would each take one.
-        if needs_dispatcher(services(), backend):
+        if not stopping() and needs_dispatcher(services(), backend):
             dispatch(services(), backend, stopping)
 
     @celery.task(name=Task.FINALIZE.value)
     def finalize_batch(batch_id: str) -> None:
-        finalize(services(), batch_id, stopping)
+        if not stopping():
+            finalize(services(), batch_id, stopping)
 
     @celery.task(name=Task.NOTIFY.value)
     def deliver_webhooks() -> None:
@@ -79,7 +81,8 @@ def _with_tasks(settings: Settings, stop: ctypes.c_bool) -> Celery:
 
     @celery.task(name=Task.CLEAN_UP.value)
     def remove_expired() -> None:
-        clean_up(services(), stopping)
+        if not stopping():
+            clean_up(services(), stopping)
 
     @celery.task(name=Task.FIND_MODELS.value)
     def find_models() -> None:

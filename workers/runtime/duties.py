@@ -14,13 +14,14 @@ from app.backends import slots
 from app.backends.models import LEASE_SECONDS
 from app.fleet.discovery import discover
 from app.infra.services import Services
+from workers.runtime.store_watch import StoreWatch
 
 log = logging.getLogger(__name__)
 
 ALIVE_FILE = "worker-alive"
 """In the data folder. Its age is a health check for a process that has no port."""
 
-_LOOK_UP_SECONDS = 5.0
+_LOOK_UP_SECONDS = _STORE_CHECK_SECONDS = 5.0
 # Others wait for a stalled writer's locks with their own leases running, so these two together
 # must stay under the four fifths of a lease after which a dispatcher gives up.
 _STALLED_SECONDS = 8.0
@@ -32,11 +33,11 @@ def new_worker_id() -> str:
 
 
 @contextmanager
-def on_duty(services: Services, worker: str, dispatchers: int) -> Iterator[None]:
-    db, over = services.db, threading.Event()
+def on_duty(services: Services, store: StoreWatch, dispatchers: int) -> Iterator[None]:
+    db, worker, over = services.db, store.worker, threading.Event()
 
     def announce() -> None:
-        slots.announce(db, worker, dispatchers)
+        slots.announce(db, worker, dispatchers, has_store=store.has_store)
         (services.settings.data_dir / ALIVE_FILE).touch()
 
     def end_stalled() -> None:
@@ -45,6 +46,7 @@ def on_duty(services: Services, worker: str, dispatchers: int) -> Iterator[None]
 
     duties = {
         "announce this worker": (announce, LEASE_SECONDS / 3),
+        "check the file store": (lambda: store.look(services), _STORE_CHECK_SECONDS),
         "follow DNS": (lambda: discover(db), _LOOK_UP_SECONDS),
         "look for stalled transactions": (end_stalled, _STALL_CHECK_SECONDS),
     }

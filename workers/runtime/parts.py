@@ -1,11 +1,8 @@
 """The processes that `slackwater worker` runs, and that `serve` and `run` add to."""
 
-import logging
 import threading
 from contextlib import closing
 from functools import partial
-
-from obstore.exceptions import BaseError as StorageError
 
 from app.batches.validations import TENANT_SLOTS
 from app.infra.broker import DISPATCH_QUEUE, SHORT_QUEUE
@@ -15,10 +12,9 @@ from workers.dispatch.clock import Clock
 from workers.dispatch.idle import monitor_idle_backends
 from workers.runtime.celery_app import run_worker
 from workers.runtime.duties import new_worker_id, on_duty
+from workers.runtime.store_watch import StoreWatch
 from workers.runtime.supervisor import Part, stop_requested
 from workers.tasks.reconcile import Reconciler
-
-log = logging.getLogger(__name__)
 
 # One is always left for other tenants' files, for results and for webhooks.
 _SHORT_SLOTS = TENANT_SLOTS + 1
@@ -27,21 +23,18 @@ _SPARE_DISPATCHERS = 2
 
 
 def worker_parts(settings: Settings, backends: int, dispatchers: int | None) -> list[Part]:
-    slots = dispatchers or backends + _SPARE_DISPATCHERS
+    slots, store = dispatchers or backends + _SPARE_DISPATCHERS, StoreWatch(new_worker_id())
+    work = partial(run_worker, settings, store)
     return [
-        Part("reconciler", partial(_reconcile, settings, new_worker_id(), slots)),
-        Part("worker for short tasks", partial(run_worker, settings, SHORT_QUEUE, _SHORT_SLOTS)),
-        Part("worker for dispatchers", partial(run_worker, settings, DISPATCH_QUEUE, slots)),
+        Part("reconciler", partial(_reconcile, settings, store, slots)),
+        Part("worker for short tasks", partial(work, SHORT_QUEUE, _SHORT_SLOTS)),
+        Part("worker for dispatchers", partial(work, DISPATCH_QUEUE, slots)),
     ]
 
 
-def _reconcile(settings: Settings, worker: str, slots: int) -> None:
+def _reconcile(settings: Settings, store: StoreWatch, slots: int) -> None:
     stopping = stop_requested()
-    with closing(Services.open(settings)) as services, on_duty(services, worker, slots):
-        try:
-            services.storage.check()
-        except (StorageError, OSError) as error:
-            log.error("Cannot use --storage-url: %s", str(error).partition("\n")[0])
+    with closing(Services.open(settings)) as services, on_duty(services, store, slots):
         watcher = threading.Thread(
             target=monitor_idle_backends, args=(services, stopping, Clock()), daemon=True
         )

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from app.backends.addresses import is_chosen
 from app.backends.repository import list_backends, served_models
 from app.batches.repository import models_in_use
 from app.infra.services import Services
@@ -38,7 +39,7 @@ class Catalogue:
     def _look_for(self, model: str) -> None:
         batch, db = self._batch, self._services.db
         with db.read() as session:
-            backends = [one for one in list_backends(session) if batch.backend in (None, one.name)]
+            backends = [one for one in list_backends(session) if is_chosen(one.name, batch.backend)]
         allowed = batch.allowed_models is None or model in batch.allowed_models
         # A resolver joins the name to its folder of adapters, which no user may lead it out of.
         contained = not model.startswith("/") and ".." not in model

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 
-from app.batches import tidying
+from app.access import audit
+from app.batches import deletion, tidying
 from app.files import removal
 from app.files.uploads.service import expire_uploads
 from app.flex import queues
 from app.history import store as history
+from app.http.durations import DAY
 from app.infra.services import Services
 
 # The reconciler calls again while there is more, and other tasks get their turn in between.
@@ -18,6 +20,11 @@ def clean_up(services: Services, stopping: Callable[[], bool]) -> None:
     history.thin(services.db)
     with services.db.write() as session:
         queues.remove_expired(session)
+        deletion.forget_deleted(session)
+    if days := services.settings.purge_days:
+        with services.db.write() as session:
+            deletion.delete_old(session, days * DAY, _AT_ONCE)
+            audit.delete_old(session, days * DAY)
     with services.db.read() as session:
         files = removal.removable(session, _AT_ONCE)
     for file_id in files:

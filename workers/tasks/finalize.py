@@ -67,6 +67,7 @@ def _fail_unfinished(step: steps.Step, outcome: Unanswered) -> None:
         stored = segments.store(step.services.storage, step.batch.id, entries, backend=None)
         with step.write() as (session, batch):
             segments.record(session, batch, stored, now(session))
+            batch.not_run += len(stored)
 
 
 def _write_files(step: steps.Step, status: Status) -> None:

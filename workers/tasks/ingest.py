@@ -8,7 +8,7 @@ from contextlib import closing, nullcontext
 from app.batches import steps
 from app.batches.indexing import Index
 from app.batches.leftovers import Leftovers
-from app.batches.repository import get_batch
+from app.batches.repository import source_of
 from app.batches.service import end
 from app.files.models import File
 from app.infra.broker import Task
@@ -100,5 +100,6 @@ def _open_input(services: Services, batch: Batch) -> io.BufferedReader | Leftove
     with services.db.read() as session:
         if batch.retry_of is None:
             return services.storage.open(session.get_one(File, batch.input_file_id).key)
-        source = get_batch(session, batch.tenant, batch.retry_of)
+        source = source_of(session, batch.retry_of)
+    assert source, "a deleted batch keeps its requests until its retry has read them"
     return Leftovers(services, source, batch)

@@ -7,16 +7,21 @@ import { empty } from "./lib/widgets.js";
 import { batch } from "./pages/batch.js";
 import { batches } from "./pages/batches.js";
 import { contract } from "./pages/contract.js";
+import { files } from "./pages/files.js";
 import { overview } from "./pages/overview.js";
 import { reference } from "./pages/reference.js";
 import { report } from "./pages/report.js";
 import { signIn } from "./pages/sign-in.js";
+import { tenantBatch, tenants } from "./pages/tenants.js";
+import { acceptDrops } from "./parts/submission.js";
 
 const PAGES = [
   { path: "/", title: "Overview", show: overview, needs: "operator" },
   { path: "/batches", title: "Batches", show: batches, showOne: batch, needs: "key" },
+  { path: "/files", title: "Files", show: files, needs: "key" },
+  { path: "/tenants", title: "Tenants", show: tenants, showOne: tenantBatch, needs: "operator" },
   { path: "/contract", title: "Contract", show: contract, needs: "operator" },
-  { path: "/report", title: "Report", show: report, needs: "operator" },
+  { path: "/report", title: "Report", show: report, needs: "key" },
   { path: "/api", title: "API", show: reference },
 ];
 const RETRY_MS = 2000;
@@ -99,4 +104,5 @@ document.getElementById("skip").onclick = () => root.focus();
 window.addEventListener("hashchange", route);
 window.addEventListener("keychange", identify);
 window.addEventListener("themechange", drawAccount);
+acceptDrops(() => viewer);
 identify();

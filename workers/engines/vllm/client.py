@@ -18,9 +18,7 @@ from app.infra.jsonlines import dump_line
 from app.ledger.outcomes import Answer
 from workers.engines.vllm.connections import Connection, NotConnected, Pool
 from workers.engines.vllm.failures import Failure, Kind, check_answer, check_whole, from_reply
-from workers.engines.vllm.metrics import SHORT_PAGE, WHOLE_PAGE, parse_metrics
 from workers.engines.vllm.shaping import ends_response
-from workers.governor.signals import EngineSample
 
 Body = dict[str, Any]
 T = TypeVar("T")
@@ -46,7 +44,6 @@ class Client:
         self.url = url
         self.api_key = api_key
         self.refuses_priority = False
-        self._has_short_page = True
         self._pool = Pool(url, tls)
 
     async def __aenter__(self) -> Self:
@@ -129,27 +126,15 @@ class Client:
             if failure.status is None or failure.status >= 500:
                 raise
 
-    async def metrics(self) -> EngineSample | None:
-        """None if the server has no vLLM metrics for us."""
-        if self._has_short_page:
-            try:
-                if sample := await self._read_page(SHORT_PAGE):
-                    return sample
-            except Failure as failure:
-                if failure.status is None:
-                    raise
+    async def page(self, path: str, *, absent_on_error: bool = False) -> str:
+        """Empty if the server has no such page for us."""
         try:
-            sample = await self._read_page(WHOLE_PAGE)
+            return (await self._quickly(path)).decode(errors="replace")
         except Failure as failure:
-            if failure.status is None or failure.status >= 500 or failure.overloaded:
+            status = failure.status
+            if status is None or (not absent_on_error and (status >= 500 or failure.overloaded)):
                 raise
-            sample = None
-        # A proxy may not pass the short one, and a vLLM with several API servers leaves it empty.
-        self._has_short_page = False
-        return sample
-
-    async def _read_page(self, path: str) -> EngineSample | None:
-        return parse_metrics((await self._quickly(path)).decode(errors="replace"))
+            return ""
 
     async def _ask(self, path: str, body: Body | None = None) -> Body:
         return check_answer(_parse(await self._quickly(path, body)))

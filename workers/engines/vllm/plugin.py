@@ -1,6 +1,7 @@
 """Give the plugin its settings, in one tiny request on whichever route the model serves."""
 
 import asyncio
+import secrets
 from contextlib import suppress
 
 from slackwater_vllm.settings import Settings
@@ -10,16 +11,23 @@ from workers.engines.vllm.failures import Failure, Kind
 
 # The plugin reads them as the request arrives, and may then hold it back like any batch work.
 _ANSWER_SECONDS = 1.0
+# A router chooses the replica, so several go at once.
+_COPIES_FOR_EACH_REPLICA = 4
 
 
-async def send_settings(client: Client, model: str, settings: Settings, ranks: int) -> None:
+async def send_settings(
+    client: Client, model: str, settings: Settings, ranks: int, replicas: int = 1
+) -> None:
     """Only `/metrics` says whether they were taken, so no failure is raised."""
     fields = {"model": model, "priority": settings.batch_priority, "cache_salt": settings.to_salt()}
-    await asyncio.gather(*(_send(client, fields, rank) for rank in range(ranks)))
+    copies = 1 if replicas == 1 else _COPIES_FOR_EACH_REPLICA * replicas
+    await asyncio.gather(*(_send(client, fields, n % ranks) for n in range(ranks * copies)))
 
 
 async def _send(client: Client, fields: Body, rank: int) -> None:
-    for path, prompt in BASIC_REQUESTS.items():
+    for path, basic in BASIC_REQUESTS.items():
+        # A router that goes by prefixes would send equal prompts to one replica.
+        prompt = {name: secrets.token_hex(2) if v == "a" else v for name, v in basic.items()}
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_ANSWER_SECONDS):

@@ -32,8 +32,18 @@ export function get(path, query = {}) {
   });
 }
 
-export function post(path, body = {}) {
-  const headers = { ...authorization(), "Content-Type": "application/json" };
+/** Headers with which a call takes effect once, however often it is sent. */
+export function once() {
+  // `randomUUID` exists only on pages that came over TLS.
+  return { "Idempotency-Key": crypto.getRandomValues(new Uint32Array(4)).join("-") };
+}
+
+export function remove(path) {
+  return call(path, { method: "DELETE", headers: authorization() });
+}
+
+export function post(path, body = {}, more = {}) {
+  const headers = { ...authorization(), ...more, "Content-Type": "application/json" };
   return call(path, { method: "POST", headers, body: JSON.stringify(body) });
 }
 
@@ -47,7 +57,7 @@ async function call(path, options) {
 }
 
 /** Through XMLHttpRequest, since fetch cannot tell how much has been sent. */
-export function upload(file, onProgress, signal) {
+export function upload(file, more, onProgress, signal) {
   const form = new FormData();
   form.append("purpose", "batch");
   form.append("file", file);
@@ -55,7 +65,8 @@ export function upload(file, onProgress, signal) {
     const request = new XMLHttpRequest();
     request.open("POST", "v1/files");
     request.responseType = "json";
-    for (const header of Object.entries(authorization())) request.setRequestHeader(...header);
+    const headers = { ...authorization(), ...more };
+    for (const header of Object.entries(headers)) request.setRequestHeader(...header);
     request.upload.onprogress = (event) => onProgress(event.loaded / event.total);
     request.onloadend = () => {
       if (request.status === 200) resolve(request.response);

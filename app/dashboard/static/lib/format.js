@@ -6,6 +6,7 @@ const DAY = { month: "short", day: "numeric" };
 const TIME = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
 const timeOfDay = new Intl.DateTimeFormat("en", { ...TIME, second: "2-digit" });
 const dayAndTime = new Intl.DateTimeFormat("en", { ...DAY, ...TIME });
+const dateAndTime = new Intl.DateTimeFormat("en", { ...DAY, ...TIME, year: "numeric" });
 
 export const count = (value) => (value == null ? NONE : whole.format(value));
 export const compact = (value) => (value < 10_000 ? count(value) : short.format(value));
@@ -51,9 +52,13 @@ export function bytes(size) {
   return `${decimal(size / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
+export const fullMoment = (seconds) => dateAndTime.format(seconds * 1000);
+
+/** It leaves out what today's date makes plain. */
 export function moment(seconds) {
-  const date = new Date(seconds * 1000);
-  return (date.toDateString() === new Date().toDateString() ? timeOfDay : dayAndTime).format(date);
+  const [date, today] = [new Date(seconds * 1000), new Date()];
+  if (date.getFullYear() !== today.getFullYear()) return fullMoment(seconds);
+  return (date.toDateString() === today.toDateString() ? timeOfDay : dayAndTime).format(date);
 }
 
 export function excerpt(text, length) {

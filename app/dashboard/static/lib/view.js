@@ -4,18 +4,32 @@ import { empty, prose, toast } from "./widgets.js";
 
 const RETRY_MS = 2000;
 const outage = document.getElementById("outage");
+const places = new Map();
+const addresses = new Map();
+history.scrollRestoration = "manual";
+
+/** The address at which a page was last left, with its filters. */
+export const lastAddress = (path) => addresses.get(path) ?? `#${path}`;
 
 /** One visit to a page. It ends when the path changes, and outlives a change of the query. */
 export class View {
   #ended = new AbortController();
   #wake = () => {};
   #stale = false;
+  #drawn = false;
+  #acting = false;
 
   constructor(root, viewer, path, query) {
     Object.assign(this, { root, viewer, path, query, signal: this.#ended.signal });
   }
 
+  get #address() {
+    return this.with({ after: this.query.after });
+  }
+
   end() {
+    addresses.set(this.path, this.#address);
+    places.set(this.#address, scrollY);
     this.#ended.abort();
     patch(outage);
     this.#wake();
@@ -50,6 +64,8 @@ export class View {
         if (this.#stale) continue;
         wait = draw(data);
         patch(outage);
+        if (!this.#drawn) scrollTo(0, places.get(this.#address) ?? 0);
+        this.#drawn = true;
       } catch (error) {
         if (!(error instanceof ApiError)) throw error;
         if (this.signal.aborted || this.#giveUp(error)) return;
@@ -59,15 +75,18 @@ export class View {
     }
   }
 
-  /** A click handler that runs `action`, says how it went and redraws. */
+  /** A click handler that runs `action`, says how it went and redraws. It ignores a double click. */
   act(action) {
     return async () => {
+      if (this.#acting) return;
+      this.#acting = true;
       try {
         const said = await action();
         if (said) toast("good", said);
       } catch (error) {
         toast("bad", error.message);
       }
+      this.#acting = false;
       this.refresh();
     };
   }

@@ -85,28 +85,50 @@ export function toast(tone, text) {
   setTimeout(() => shown.remove(), tone === "bad" ? 10_000 : 4000);
 }
 
-/** `action` gets the form's fields. If it throws, the dialog stays and says why. */
-export function ask({ title, content, confirm, dismiss = "Close", danger = false, action }) {
+/** Links to the newest page of a list, and to the next older one. */
+export function pager(view, label, { has_more: more, last_id: last }) {
+  const link = (text, after) => h("a.button", { href: view.with({ after }), "data-key": text }, text);
+  const links = [view.query.after && link("Newest", null), more && link("Older", last)];
+  return links.some(Boolean) && h("nav.controls.pager", { "aria-label": label }, links);
+}
+
+/** It keeps its place by its label, so that a redraw never puts another under the pointer. */
+export const button = (label, onclick, kind, key = label) =>
+  h("button", { "data-key": key, class: kind, onclick }, label);
+
+/**
+ * `action` gets the form's fields. If it throws, the dialog stays and says why. Once it has begun,
+ * the dialog can be closed only if there is an `onDismiss` to undo it. One dialog is open at a time.
+ */
+export function ask({ title, content, confirm, dismiss = "Close", danger, action, onDismiss }) {
+  if (document.querySelector("dialog")) return;
+  let done = false;
   const problem = h("div", { role: "alert" });
   const submit = h("button", { class: danger ? "danger" : "primary" }, confirm);
   const close = h("button", { type: "button", onclick: () => dialog.close() }, dismiss);
   const onsubmit = async (event) => {
     event.preventDefault();
     submit.disabled = true;
+    close.disabled = !onDismiss;
     try {
       await action(Object.fromEntries(new FormData(event.target)));
+      done = true;
       dialog.close();
     } catch (error) {
       problem.replaceChildren(notice("bad", prose(error.message)));
     }
-    submit.disabled = false;
+    submit.disabled = close.disabled = false;
+  };
+  const oncancel = () => !close.disabled;
+  const onclose = () => {
+    dialog.remove();
+    if (!done) onDismiss?.();
   };
   const dialog = h(
     "dialog",
-    { "aria-label": title, onclose: () => dialog.remove() },
+    { "aria-label": title, oncancel, onclose },
     h("form", { onsubmit }, h("h2", title), content, problem, h("div.controls", close, submit)),
   );
   document.body.append(dialog);
   dialog.showModal();
-  return dialog;
 }

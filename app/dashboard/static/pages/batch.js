@@ -1,52 +1,23 @@
-import { download, get, post } from "../lib/api.js";
+import { get } from "../lib/api.js";
 import { h, patch } from "../lib/dom.js";
-import {
-  NONE,
-  compact,
-  count,
-  decimal,
-  duration,
-  excerpt,
-  moment,
-  percent,
-  plural,
-  roughly,
-  sentence,
-} from "../lib/format.js";
-import {
-  ask,
-  card,
-  estimate,
-  facts,
-  field,
-  heading,
-  notice,
-  prose,
-  stats,
-  table,
-} from "../lib/widgets.js";
-import { finished, hasEnded, isActive, progressBar, statusPill } from "../parts/batch-state.js";
+import { count, excerpt, moment, plural, sentence } from "../lib/format.js";
+import { lastAddress } from "../lib/view.js";
+import { card, facts, heading, notice, prose, table } from "../lib/widgets.js";
+import { actions } from "../parts/batch-actions.js";
+import { hasEnded, statusPill } from "../parts/batch-state.js";
+import { progress } from "../parts/progress.js";
+import { loadSuspects, suspectsCard } from "../parts/suspects.js";
 
 const SAMPLES = 10;
-// Waits that are the usual course of things.
-const ORDINARY = [
-  "no_work",
-  "supplying",
-  "growing",
-  "engine_full",
-  "kv_reserve",
-  "adapter_reserve",
-  "pacing",
-  "chat_possible",
-];
 
 export function batch(view, id) {
   let samples = { rows: [] };
 
   async function load() {
     const found = await get(`v1/batches/${encodeURIComponent(id)}`);
+    const { completed, failed } = found.request_counts;
     // Each reading of results goes into the audit log, so only new ones are asked for.
-    if (samples.rows.length < Math.min(SAMPLES, finished(found)) && !samples.gone) {
+    if (samples.rows.length < Math.min(SAMPLES, completed + failed) && !samples.gone) {
       const query = { order: "finished", limit: SAMPLES };
       samples = await get(`slackwater/v1/batches/${found.id}/results`, query).then(
         (page) => ({
@@ -56,15 +27,15 @@ export function batch(view, id) {
         (error) => (error.status === 410 ? { rows: [], gone: error.message } : samples),
       );
     }
-    return found;
+    return [found, await loadSuspects(view, found)];
   }
 
-  view.keepFresh(load, (found) => {
+  view.keepFresh(load, ([found, suspects]) => {
     const { name, warnings } = found.slackwater;
     view.title = name ?? found.id;
     patch(
       view.root,
-      h("a.back", { href: "#/batches" }, "Batches"),
+      h("a.back", { href: lastAddress("/batches") }, "Batches"),
       heading(
         [h("span", { class: !name && "id" }, name ?? found.id), statusPill(found)],
         null,
@@ -79,6 +50,7 @@ export function batch(view, id) {
         h(
           "div.rows",
           found.status !== "failed" && progress(found),
+          suspects && suspectsCard(view, suspects),
           problems(found),
           errors(found),
           results(found, samples),
@@ -88,140 +60,6 @@ export function batch(view, id) {
     );
     return hasEnded(found) ? Infinity : 1000;
   });
-}
-
-function actions(view, batch) {
-  const ours = `slackwater/v1/batches/${batch.id}`;
-  const { paused, truncated } = batch.slackwater;
-  const button = (key, label, onclick, kind) =>
-    h("button", { "data-key": key, class: kind, onclick }, label);
-  const change = (path, body) => post(path, body).then(() => view.refresh());
-
-  const cancel = () =>
-    ask({
-      title: "Cancel this batch?",
-      content: h(
-        "p",
-        "The answers so far are kept. The rest go to the error file, and a retry can run them later.",
-      ),
-      confirm: "Cancel the batch",
-      dismiss: "Keep it",
-      danger: true,
-      action: () => change(`v1/batches/${batch.id}/cancel`),
-    });
-  const extend = () =>
-    ask({
-      title: "Give it more time",
-      content: field(
-        "Window",
-        h("input", { name: "completion_window", value: batch.completion_window, required: true }),
-        "The whole of it, from the batch's creation: up to 30d.",
-      ),
-      confirm: "Extend",
-      action: (fields) => change(`${ours}/extend`, fields),
-    });
-  const retry = () =>
-    ask({
-      title: "Retry in a new batch",
-      content: [
-        h("p", `${plural(batch.request_counts.failed, "request")} failed or never ran.`),
-        truncated > 0 &&
-          h(
-            "label.check",
-            h("input", { type: "checkbox", name: "truncated" }),
-            `Also repeat ${plural(truncated, "answer")} that hit the token limit`,
-          ),
-        truncated > 0 &&
-          field(
-            "New token limit",
-            h("input", { name: "max_tokens", type: "number", min: 1 }),
-            "Optional. With the same limit, they will probably be cut short again.",
-          ),
-      ],
-      confirm: "Retry",
-      async action(fields) {
-        const next = await post(`${ours}/retry`, {
-          truncated: "truncated" in fields,
-          max_tokens: Number(fields.max_tokens) || null,
-        });
-        location.hash = `#/batches/${next.id}`;
-      },
-    });
-
-  if (isActive(batch)) {
-    return [
-      button(
-        "pause",
-        paused ? "Resume" : "Pause",
-        view.act(() => change(`${ours}/${paused ? "resume" : "pause"}`)),
-      ),
-      button("extend", "Extend", extend),
-      button("cancel", "Cancel", cancel, "risky"),
-    ];
-  }
-  const save = (key, label, fileId, kind) =>
-    fileId &&
-    button(
-      key,
-      label,
-      view.act(() => download(fileId)),
-      kind,
-    );
-  return [
-    hasEnded(batch) &&
-      batch.request_counts.failed + truncated > 0 &&
-      button("retry", "Retry", retry),
-    save("errors", "Download errors", batch.error_file_id),
-    save("output", "Download results", batch.output_file_id, "primary"),
-  ];
-}
-
-function progress(batch) {
-  const { total, completed, failed } = batch.request_counts;
-  const {
-    waiting,
-    eta_seconds: eta,
-    requests_per_second: rate,
-    truncated,
-    resumed,
-    wasted_tokens: wasted,
-  } = batch.slackwater;
-  const { input_tokens: input, output_tokens: output } = batch.usage;
-  const endedAt = hasEnded(batch) && batch[`${batch.status}_at`];
-  const time = endedAt
-    ? ["Took", duration(endedAt - batch.created_at), `until ${moment(endedAt)}`]
-    : [
-        "Time left",
-        estimate(eta === null ? NONE : roughly(eta)),
-        rate ? `at ${decimal(rate)} requests/s` : "no rate yet",
-      ];
-  const tally = total
-    ? `${count(finished(batch))} of ${plural(total, "request")}`
-    : hasEnded(batch)
-      ? "The file was never read"
-      : "Reading the file…";
-  return h(
-    "section.card.progress-card",
-    { "data-key": "progress", "aria-label": "Progress" },
-    h("div.spread", h("h2", tally), total > 0 && h("span.muted", percent(finished(batch) / total))),
-    progressBar(batch),
-    waiting &&
-      notice(
-        ORDINARY.includes(waiting.code) ? "busy" : "warn",
-        h("b", "Why it is not faster: "),
-        prose(waiting.message),
-      ),
-    stats(
-      [
-        "Answered",
-        count(completed),
-        truncated ? `${count(truncated)} hit the token limit` : `${count(resumed)} paused and continued`,
-      ],
-      ["Failed", count(failed), failed ? "grouped below" : "none"],
-      time,
-      ["Tokens", compact(input + output), `${compact(output)} out, ${compact(wasted)} wasted`],
-    ),
-  );
 }
 
 function problems(batch) {

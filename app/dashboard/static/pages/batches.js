@@ -1,8 +1,8 @@
 import { get } from "../lib/api.js";
 import { h, patch } from "../lib/dom.js";
-import { NONE, count, moment, plural, roughly, sentence } from "../lib/format.js";
-import { choices, empty, estimate, heading, prose, table } from "../lib/widgets.js";
-import { finished, hasEnded, progressBar, statusPill } from "../parts/batch-state.js";
+import { NONE, moment, plural, roughly, sentence } from "../lib/format.js";
+import { choices, empty, estimate, heading, pager, prose, table } from "../lib/widgets.js";
+import { hasEnded, progressBar, statusPill, tally } from "../parts/batch-state.js";
 import { dropZone } from "../parts/submission.js";
 
 const FILTERS = { all: "All", open: "Open", ended: "Ended", errors: "With errors" };
@@ -16,45 +16,41 @@ const COLUMNS = [
 ];
 
 export function batches(view) {
+  batchList(view, { title: "Batches", route: "dashboard/batches", above: dropZone(view), none });
+}
+
+/** `route` gives the batches, and each leads to the page below this one's path. */
+export function batchList(view, { title, subtitle, route, above, none }) {
   const [filters, list] = [h("div"), h("section.card.flush", { "aria-label": "Batches" })];
   const search = h("input", {
     type: "search",
     value: view.query.search,
     maxlength: 255,
-    placeholder: "Find by name or id",
-    "aria-label": "Find by name or id",
+    placeholder: "Find by name, file or id",
+    "aria-label": "Find by name, file or id",
     oninput: () => location.replace(view.with({ search: search.value.trim() })),
   });
-  view.root.append(heading("Batches", null, search, filters), dropZone(view), list);
+  view.root.append(heading(title, subtitle, search, filters), above ?? "", list);
 
   const shown = () => (Object.hasOwn(FILTERS, view.query.show) ? view.query.show : "all");
-  const load = () => get("dashboard/batches", { ...view.query, show: shown() });
+  const load = () => get(route, { ...view.query, show: shown() });
   view.keepFresh(load, (page) => {
-    const narrowed = shown() !== "all" || view.query.search || view.query.after;
+    const narrowed = Object.values(view.query).some((value) => value !== "all");
     if (document.activeElement !== search) search.value = view.query.search ?? "";
     patch(filters, choices(view, "Show", "show", FILTERS, shown()));
+    const rows = page.data.map((batch) => row(view, batch));
+    const showAll = h("a.button", { href: `#${view.path}` }, "Show all");
+    const nothing = narrowed ? empty("No batch matches", showAll) : none();
     patch(
       list,
-      page.data.length ? table(COLUMNS, page.data.map(row), { stack: true }) : nothing(narrowed),
-      (page.has_more || view.query.after) &&
-        h(
-          "nav.controls.pager",
-          { "aria-label": "More batches" },
-          view.query.after &&
-            h("a.button", { href: view.with({}), "data-key": "newest" }, "Newest"),
-          page.has_more &&
-            h(
-              "a.button",
-              { href: view.with({ after: page.last_id }), "data-key": "older" },
-              "Older",
-            ),
-        ),
+      rows.length ? table(COLUMNS, rows, { stack: true }) : nothing,
+      pager(view, "More batches", page),
     );
     return page.data.every(hasEnded) ? 3000 : 1000;
   });
 }
 
-function row(batch) {
+function row(view, batch) {
   const {
     name,
     queue_class: queueClass,
@@ -63,19 +59,18 @@ function row(batch) {
     models,
     validation_errors: problems,
   } = batch.slackwater;
-  const { total, failed } = batch.request_counts;
-  const tally = total
-    ? `${count(finished(batch))} of ${count(total)}`
-    : problems > 0 && `${plural(problems, "problem")} in the file`;
+  const { total, words } = tally(batch);
+  const state = total ? words : problems > 0 && `${plural(problems, "problem")} in the file`;
   return {
     key: batch.id,
     cells: [
       [
-        h("a.name", { href: `#/batches/${batch.id}`, class: !name && "id" }, name ?? batch.id),
+        h("a.name", { href: `#${view.path}/${batch.id}`, class: !name && "id" }, name ?? batch.id),
+        batch.tenant && h("small", h("a", { href: view.with({ tenant: batch.tenant }) }, batch.tenant)),
         h("small.muted", waiting ? sentence(waiting.message) : models.join(", ")),
       ],
       statusPill(batch),
-      [progressBar(batch), h("small.muted", tally, failed > 0 && `, ${count(failed)} failed`)],
+      [progressBar(batch), h("small.muted", state)],
       eta === null ? h("span.none", NONE) : estimate(roughly(eta)),
       queueClass,
       moment(batch.created_at),
@@ -83,8 +78,7 @@ function row(batch) {
   };
 }
 
-function nothing(narrowed) {
-  if (narrowed) return empty("No batch matches", h("a.button", { href: "#/batches" }, "Show all"));
+function none() {
   const line = {
     custom_id: "1",
     method: "POST",

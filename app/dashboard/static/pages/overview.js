@@ -1,7 +1,8 @@
-import { get, post } from "../lib/api.js";
+import { get } from "../lib/api.js";
 import { h, patch } from "../lib/dom.js";
 import { compact, count, duration, moment, plural, sentence } from "../lib/format.js";
-import { bar, card, choices, empty, heading, notice, pill, prose, table } from "../lib/widgets.js";
+import { bar, card, choices, empty, heading, notice, prose } from "../lib/widgets.js";
+import { backendSummary, backendTable, holdSwitch } from "../parts/backends.js";
 import { impactStats, percentileStats } from "../parts/impact.js";
 import { KINDS, Timeline } from "../parts/timeline.js";
 
@@ -11,13 +12,6 @@ const SPANS = {
   "24h": "24 hours",
   "7d": "7 days",
   "30d": "30 days",
-};
-const SIGHTS = {
-  plugin: "Paced inside vLLM, by the plugin",
-  gateway: "Paced from outside, by the gateway's timings",
-  metrics: "Paced from outside, by vLLM's metrics",
-  replicas: "Paced from outside, by its own timings",
-  timings: "Paced from outside, by its own timings",
 };
 const REFRESH_MS = 1000;
 const EVENTS_SHOWN = 8;
@@ -58,36 +52,29 @@ export function overview(view) {
 
   view.keepFresh(load, ({ since, fleet, queues, suspects, backend, past }) => {
     const several = fleet.data.length > 1;
+    const hasOwnStops = backend?.stops.some((stop) => stop !== "hold:all");
+    const queued = queues.some((queue) => queue.batches > 0);
     patch(
       top,
       heading(
         "Overview",
         null,
         choices(view, "Time span", "since", SPANS, since),
-        holdSwitch(view, several ? "Hold all batch work" : "Hold batch work", isHeld(fleet)),
+        holdSwitch(view, several ? "Hold all batch work" : "Hold batch work", fleet.held),
       ),
       notices(fleet, suspects),
-      several && backendTable(view, fleet.data, backend),
+      (several || hasOwnStops) && backendTable(view, fleet.data, backend),
       !backend && noBackends(),
     );
     body.hidden = !backend;
     if (backend) {
-      patch(summary, backendSummary(backend), impactStats(past.impact), percentileStats(past.impact));
+      const figures = [impactStats(past.impact), percentileStats(past.impact)];
+      patch(summary, backendSummary(backend, queued), figures);
       patch(side, queueCard(queues), eventCard(past));
       if (past !== drawn) timeline.show((drawn = past));
     }
     return REFRESH_MS;
   });
-}
-
-const isHeld = ({ held, data }) => (data.length ? data.every((one) => one.state === "held") : held);
-
-function holdSwitch(view, label, held, backend) {
-  const onclick = view.act(async () => {
-    await post(`slackwater/v1/${held ? "release" : "hold"}`, { backend });
-  });
-  const attributes = { role: "switch", "aria-checked": String(held), "aria-label": label, onclick };
-  return h("button.switch", attributes, h("span.track"), !backend && label);
 }
 
 function notices(fleet, suspects) {
@@ -100,16 +87,16 @@ function notices(fleet, suspects) {
           ? "A batch is held: it may crash the engine. "
           : "Some requests may crash the engine. ",
       ),
-      ["It is ", h("code", id), ` of the tenant ${tenant}. `],
-      prose("`slackwater suspects` names the lines."),
+      ["It is ", h("a.id", { href: `#/tenants/${id}` }, id), ` of the tenant ${tenant}.`],
     );
+  const exempt = fleet.data.filter((one) => one.state !== "held").map((one) => one.name);
   return h(
     "div.rows",
     { "data-key": "notices" },
-    isHeld(fleet) &&
+    fleet.held &&
       notice(
         "held",
-        h("b", "Batch work is held. "),
+        h("b", `Batch work is held${exempt.length ? `, except on ${exempt.join(", ")}` : ""}. `),
         "Nothing is sent, also after a restart, and chat is still watched. Batches' windows keep running.",
       ),
     fleet.dispatcher_slots === 0 &&
@@ -126,70 +113,6 @@ function notices(fleet, suspects) {
 function noBackends() {
   const help = prose("Add a vLLM server with `slackwater backends add http://localhost:8000`.");
   return h("div.card", empty("No backends yet", h("p", help)));
-}
-
-function statePill({ state, reachable, dispatching, reason }) {
-  if (reachable === null) return pill("quiet", "Not reached yet");
-  if (!reachable) return pill("bad", "Down");
-  if (state === "held") return pill("held", "Held");
-  if (state === "draining" || state === "drained") return pill("held", sentence(state));
-  if (!dispatching) return pill("quiet", "Idle");
-  if (reason.startsWith("chat_") || reason === "overloaded") return pill("warn", "Backing off");
-  return pill("busy", state === "ramping" ? "Ramping up" : "Working");
-}
-
-function backendTable(view, backends, chosen) {
-  const row = (backend) => ({
-    key: backend.name,
-    class: backend === chosen && "chosen",
-    cells: [
-      h(
-        "a.name",
-        {
-          href: view.with({ backend: backend.name }),
-          "aria-current": backend === chosen && "true",
-        },
-        backend.name,
-      ),
-      backend.models.join(", "),
-      statePill(backend),
-      count(backend.figures.chat_sequences),
-      count(backend.figures.open_sequences),
-      holdSwitch(view, `Hold ${backend.name}`, backend.state === "held", backend.name),
-    ],
-  });
-  const columns = [
-    "Backend",
-    ["Models", "wide muted"],
-    "State",
-    ["Chats", "number"],
-    ["Batch", "number"],
-    ["Hold", "number"],
-  ];
-  return h(
-    "section.card.flush.backends",
-    { "data-key": "backends", "aria-label": "Backends" },
-    table(columns, backends.map(row)),
-  );
-}
-
-function backendSummary(backend) {
-  const idle = backend.reason === "no_work" && !backend.dispatching;
-  const message = idle
-    ? "No batch work to send"
-    : (backend.message ?? "No worker has reported on it yet");
-  return h(
-    "div.backend",
-    h(
-      "div.title",
-      h("h2", backend.name),
-      statePill(backend),
-      backend.reachable && h("span.muted.sight", SIGHTS[backend.figures.sight]),
-      h("span.muted.models", backend.models.join(", ")),
-    ),
-    h("p.muted", prose(sentence(message))),
-    backend.warnings.map((warning) => notice("warn", prose(sentence(warning)))),
-  );
 }
 
 function queueCard(queues) {
@@ -220,12 +143,16 @@ function queueCard(queues) {
   return card("Queue by class", h("ul.list", queues.map(item)));
 }
 
-function eventCard({ episodes, changes }) {
-  const backOff = ({ kind, message, start, seconds, pauses }) => ({
+function eventCard({ episodes, changes, episodes_left_out: leftOut }) {
+  const backOff = ({ kind, message, start, end, seconds, pauses }) => ({
     at: start,
     tone: KINDS[kind].tone,
     what: sentence(message),
-    more: `for ${duration(seconds)}${pauses >= 0.5 ? `, ${plural(pauses, "pause")}` : ""}`,
+    more: [
+      `for ${duration(seconds)}`,
+      end - start > 2 * seconds + 60 && ` in all, until ${moment(end)}`,
+      pauses >= 0.5 && `, ${plural(pauses, "pause")}`,
+    ],
   });
   const change = ({ at, version, author, reason, restores }) => ({
     at,
@@ -240,10 +167,18 @@ function eventCard({ episodes, changes }) {
       h("i.swatch", { class: tone }),
       h("div", what, h("small.muted", moment(at), " ", more)),
     );
+  const earlier = events.slice(EVENTS_SHOWN);
   return card(
     "Back-offs and changes",
     events.length
       ? h("ul.list.events", events.slice(0, EVENTS_SHOWN).map(item))
       : h("p.muted", "None in this time. When batch work gives way, the reason shows here."),
+    earlier.length > 0 &&
+      h(
+        "details",
+        h("summary", `${count(earlier.length)} earlier`),
+        h("ul.list.events", earlier.map(item)),
+        leftOut > 0 && h("p.muted", `${count(leftOut)} more are left out.`),
+      ),
   );
 }

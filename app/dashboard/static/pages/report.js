@@ -1,6 +1,6 @@
 import { get } from "../lib/api.js";
 import { h, patch } from "../lib/dom.js";
-import { count, duration, latency, moment, percent, plural, sentence } from "../lib/format.js";
+import { count, duration, fullMoment, latency, percent, plural, sentence } from "../lib/format.js";
 import { bar, card, choices, empty, estimate, heading, prose, table } from "../lib/widgets.js";
 import { NO_PERCENTILES, hasPercentiles, impactStats, percentileStats } from "../parts/impact.js";
 import { KINDS } from "../parts/timeline.js";
@@ -16,18 +16,22 @@ const SPANS = {
 export function report(view) {
   const since = () => view.query.since ?? "24h";
   const load = () => get("slackwater/v1/report", { since: since() });
-  view.keepFresh(load, ({ start, end, total, backends, flex }) => {
+  view.keepFresh(load, ({ start, end, total, backends, flex, tenants }) => {
+    const subject = view.viewer.operator
+      ? "What batch work gained, and what it cost chat"
+      : "What your tenant was served";
     patch(
       view.root,
       heading(
         "Impact report",
-        `What batch work gained, and what it cost chat, from ${moment(start)} to ${moment(end)}.`,
+        `${subject}, from ${fullMoment(start)} to ${fullMoment(end)}.`,
         choices(view, "Time span", "since", SPANS, since()),
       ),
       backends.length > 1 && card("All backends", impactStats(total), percentileStats(total)),
       backends.map(backendCard),
+      tenants.length > 0 && tenantCard(tenants),
       flex.length > 0 && flexCard(flex),
-      backends.length ? method(since()) : nothing(),
+      backends.length ? method(since()) : !tenants.length && nothing(view.viewer),
     );
     return 15_000;
   });
@@ -55,6 +59,16 @@ function backendCard(impact) {
   );
 }
 
+function tenantCard(tenants) {
+  const row = ({ tenant, answers, failed, input_tokens: input, output_tokens: output }) => ({
+    key: tenant,
+    cells: [tenant, ...[answers, failed, input, output].map((n) => count(n))],
+  });
+  const figures = ["Answered", "Failed", "Tokens in", "Tokens out"];
+  const columns = ["Tenant", ...figures.map((name) => [name, "number"])];
+  return card("By tenant", table(columns, tenants.map(row)));
+}
+
 function flexCard(classes) {
   const row = (one) => ({
     key: one.queue_class,
@@ -72,7 +86,7 @@ function flexCard(classes) {
 }
 
 function latencies({ chat, chat_with_batch: beside, chat_without_batch: alone }) {
-  if (!chat.seconds) return h("p.muted", "No chat was seen in this time.");
+  if (!chat.seconds) return h("p.muted", "No chat was timed in this time.");
   const row = (label, show) => ({ cells: [label, show(alone), show(beside)] });
   const mean = (name) => (one) => estimate(latency(one[name]), one.estimated);
   const percentiles = hasPercentiles(chat) ? ["p50", "p95"] : [];
@@ -114,9 +128,9 @@ function method(since) {
   );
 }
 
-function nothing() {
+function nothing({ operator }) {
   const help = prose(
     "A worker watches every backend, with or without work. `slackwater backends` shows whether one does.",
   );
-  return h("div.card", empty("Nothing was recorded in this time", h("p", help)));
+  return h("div.card", empty("Nothing was recorded in this time", operator && h("p", help)));
 }

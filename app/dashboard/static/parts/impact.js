@@ -1,5 +1,5 @@
 import { h } from "../lib/dom.js";
-import { NONE, compact, duration, latency, percent, plural, times } from "../lib/format.js";
+import { NONE, count, duration, latency, percent, plural, times } from "../lib/format.js";
 import { estimate, stats } from "../lib/widgets.js";
 
 export const NO_PERCENTILES = "Chat's p50 and p95 are not measured: only the plugin does that.";
@@ -34,7 +34,7 @@ export function impactStats(impact) {
     [
       "Chat within its bound",
       estimate(percent(chat.within_bound)),
-      chat.seconds ? `of ${duration(chat.seconds)} with chat` : "no chat was seen",
+      chat.seconds ? `of ${duration(chat.seconds)} with chat` : "no chat was timed",
     ],
     [
       "Chat beside batch work",
@@ -43,7 +43,7 @@ export function impactStats(impact) {
         ? "no chat met batch work"
         : `per token; first token ${times(ttft)}`,
     ],
-    ["Tokens gained", compact(input + output), `${compact(input)} in, ${compact(output)} out`],
-    ["Tokens wasted", compact(wasted), `${plural(impact.pauses, "request")} paused`],
+    ["Tokens gained", count(input + output), `${count(input)} in, ${count(output)} out`],
+    ["Tokens wasted", count(wasted), `${plural(impact.pauses, "request")} paused`],
   );
 }

@@ -1,16 +1,17 @@
-// Upload a file and start a batch, from a button or by dropping the file anywhere on the page.
-import { get, post, upload } from "../lib/api.js";
+// Upload a file and start a batch, from a button or by dropping the file on any page.
+import { get } from "../lib/api.js";
 import { h, patch } from "../lib/dom.js";
 import { bytes } from "../lib/format.js";
 import { ask, bar, field, toast } from "../lib/widgets.js";
+import { Start } from "./start.js";
 
 export function dropZone(view) {
   const onchange = () => {
-    offer(view, [...picker.files]);
+    offer(view.viewer, [...picker.files]);
     picker.value = "";
   };
   const picker = h("input", { type: "file", hidden: true, onchange });
-  const zone = h(
+  return h(
     "div.drop-zone",
     h(
       "div",
@@ -20,44 +21,43 @@ export function dropZone(view) {
     h("button.primary", { onclick: () => picker.click() }, "Choose a file"),
     picker,
   );
-  const on = (name, handle) => {
-    const withFiles = (event) => {
-      if (!event.dataTransfer?.types.includes("Files")) return;
-      event.preventDefault();
-      zone.classList.toggle("over", name === "dragover");
-      if (!document.querySelector("dialog")) handle?.(event);
-    };
-    document.addEventListener(name, withFiles, { signal: view.signal });
-  };
-  on("dragover");
-  on("dragleave");
-  on("drop", (event) => offer(view, [...event.dataTransfer.files]));
-  return zone;
 }
 
-async function offer(view, files) {
+/** Without this, the browser would leave the dashboard and open the file. */
+export function acceptDrops(currentViewer) {
+  for (const name of ["dragover", "dragleave", "drop"]) {
+    document.addEventListener(name, (event) => {
+      if (!event.dataTransfer?.types.includes("Files")) return;
+      event.preventDefault();
+      document.querySelector(".drop-zone")?.classList.toggle("over", name === "dragover");
+      if (name === "drop") offer(currentViewer(), [...event.dataTransfer.files]);
+    });
+  }
+}
+
+async function offer(known, files) {
+  if (!known) return toast("bad", "Sign in before you drop a file.");
   if (files.length > 1) return toast("bad", "A batch is one file. Drop them one at a time.");
   const [file] = files;
   if (!file) return;
   // The contract may have changed the classes since the page was loaded.
-  const viewer = (await get("dashboard/viewer").catch(() => null)) ?? view.viewer;
+  const viewer = (await get("dashboard/viewer").catch(() => null)) ?? known;
   const isTable = /\.[ct]sv$/i.test(file.name);
   const limit = isTable ? viewer.max_table_bytes : viewer.max_file_bytes;
   if (file.size > limit) {
     return toast("bad", `The file has ${bytes(file.size)}, and the limit is ${bytes(limit)}.`);
   }
-  const [closed, progress] = [new AbortController(), h("div")];
-  const option = (name) => h("option", { selected: name === viewer.default_class }, name);
-  const showProgress = (share) =>
+  const progress = h("div");
+  const start = new Start(file, isTable, (share) =>
     patch(
       progress,
       bar(
         { role: "progressbar", "aria-label": "Upload", "aria-valuenow": Math.round(100 * share) },
         ["batch", share],
       ),
-    );
-  let stored;
-  const dialog = ask({
+    ),
+  );
+  ask({
     title: "Start a batch",
     content: [
       h("p", h("b", file.name), h("span.muted", ` ${bytes(file.size)}`)),
@@ -67,35 +67,22 @@ async function offer(view, files) {
         h("input", { name: "name", maxlength: 255, autocomplete: "off" }),
         "Optional, and unique in your tenant.",
       ),
-      h(
-        "div.pair",
-        field("Class", h("select", { name: "queue_class" }, viewer.classes.map(option))),
-        field("Window", h("input", { name: "window", value: "24h", required: true })),
-      ),
+      classField(viewer),
+      field("Window", h("input", { name: "window", value: "24h", required: true })),
       progress,
     ],
     confirm: "Start",
-    async action({ name, queue_class, window, prompt, model, max_tokens }) {
-      // A name that is refused does not cost a second upload.
-      stored ??= await upload(file, showProgress, closed.signal);
-      const requests = isTable
-        ? await post("dashboard/table", {
-            file_id: stored.id,
-            prompt,
-            model: model.trim() || null,
-            max_tokens: Number(max_tokens) || null,
-          })
-        : { file_id: stored.id };
-      const batch = await post("v1/batches", {
-        input_file_id: requests.file_id,
-        completion_window: window.trim(),
-        metadata: { ...requests.metadata, queue_class },
-        slackwater: { name: name.trim() || null },
-      });
-      location.hash = `#/batches/${batch.id}`;
+    async action(fields) {
+      location.hash = `#/batches/${await start.send(fields)}`;
     },
+    onDismiss: () => start.undo().catch((error) => toast("bad", error.message)),
   });
-  dialog.addEventListener("close", () => closed.abort());
+}
+
+function classField({ classes, default_class: chosen }) {
+  const option = ([name, intent]) =>
+    h("option", { value: name, selected: name === chosen }, intent ? `${name}: ${intent}` : name);
+  return field("Class", h("select", { name: "queue_class" }, Object.entries(classes).map(option)));
 }
 
 function promptFields() {

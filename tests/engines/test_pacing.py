@@ -1,0 +1,103 @@
+"""The real dispatcher before engines that only count their requests, and the real `vllm-router`."""
+
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from bench.engine import H100
+from bench.throughput.router import vllm_router
+from slackwater_vllm.settings import Settings
+from tests.doctor.test_doctor import examine
+from tests.support.dispatching import Rig, chats, is_line
+from tests.support.engine import SimEngine, chatting
+from tests.support.servers import find_program
+
+SMALL = replace(H100, max_sequences=8, step_seconds=0.02)
+LONG = {"max_tokens": 1000, "ignore_eos": True}
+
+
+def figure(rig, name):
+    return rig.status.get("figures", {}).get(name)
+
+
+def lines_at(*engines):
+    return [sum(map(is_line, engine.open)) for engine in engines]
+
+
+@pytest.mark.parametrize("name", ["sglang", "tgi"])
+def test_work_fills_another_engine_without_a_priority_and_gives_way_to_chat(services, name):
+    with SimEngine(SMALL, poses_as=name) as engine, Rig(services, engine) as rig:
+        rig.apply("backends: {main: {max_num_seqs: 4}}")
+        rig.seed(chats(2) + chats(50, **LONG))
+        rig.start()
+        rig.until(lambda: len(rig.open) == 3 and rig.status["reason"] == "engine_full")
+        with chatting(engine.url, tokens=150):
+            rig.until(lambda: rig.status["reason"] == "chat_active" and not rig.open)
+        rig.until(lambda: rig.open)
+        assert (figure(rig, "sight"), rig.status["warnings"]) == ("load", [])
+        assert (engine.priorities, rig.sent) == ({None}, engine.requests)
+        said = examine(engine.url)[1]
+    assert "counts its requests" in said and "vLLM" not in said
+
+
+def test_an_unknown_server_has_as_many_requests_as_the_operator_states(services):
+    with SimEngine(SMALL, poses_as="acme") as engine, Rig(services, engine) as rig:
+        rig.seed(chats(50, **LONG))
+        rig.start()
+        rig.until(lambda: rig.open and rig.status["reason"] in ("chat_unseen", "engine_slow"))
+        assert "no priority" in rig.status["warnings"][-1]
+        rig.apply("backends: {main: {engine: other, open_requests: 5}}")
+        rig.until(lambda: len(rig.open) == 5 and rig.status["reason"] == "stated_limit")
+        assert (engine.priorities, rig.status["warnings"]) == ({None}, [])
+
+
+@contextmanager
+def routed(services, folder, profile, *flags):
+    with ExitStack() as stack:
+        engines = [stack.enter_context(SimEngine(profile)) for _ in range(2)]
+        urls, program = [engine.url for engine in engines], find_program("vllm-router")
+        url = stack.enter_context(vllm_router(program, urls, folder, *flags))
+        yield stack.enter_context(Rig(services, SimpleNamespace(url=url))), engines
+
+
+@pytest.mark.scaled_out
+def test_behind_the_router_work_fills_both_replicas_and_gives_way_to_chat(services, tmp_path):
+    with routed(services, tmp_path, SMALL) as (rig, engines):
+        rig.seed(chats(100, **LONG))
+        rig.start()
+        rig.until(lambda: min(lines_at(*engines)) >= 6)
+        with chatting(rig.engine.url, tokens=150):
+            rig.until(lambda: rig.status["reason"] == "chat_active" and not any(lines_at(*engines)))
+        assert figure(rig, "sight") == "load"
+        assert "This is a router, with 2 replicas" in examine(rig.engine.url)[1]
+
+
+@pytest.mark.scaled_out
+def test_a_router_that_counts_nothing_is_not_taken_to_have_no_chat(services, tmp_path):
+    with routed(services, tmp_path, SMALL, "--policy", "round_robin") as (rig, _):
+        rig.seed(chats(100, **LONG))
+        rig.start()
+        rig.until(lambda: rig.status["reason"] in ("chat_unseen", "engine_slow"))
+
+
+@pytest.mark.scaled_out
+def test_with_the_plugin_every_replica_gets_the_bound_and_is_filled(services, tmp_path):
+    with routed(services, tmp_path, replace(SMALL, plugin=True)) as (rig, engines):
+        rig.apply("bound: {slowdown: 1.1}")
+        rig.seed(chats(200, **LONG))
+        rig.start()
+        rig.until(lambda: min(lines_at(*engines)) >= SMALL.max_sequences)
+        assert {engine.live.core.pacer.settings for engine in engines} == {Settings(slowdown=1.1)}
+
+
+@pytest.mark.scaled_out
+def test_embeddings_lose_their_priority_at_the_router_and_so_go_one_at_a_time(services, tmp_path):
+    with routed(services, tmp_path, replace(SMALL, plugin=True)) as (rig, engines):
+        for engine in engines:
+            engine.stalls = is_line
+        rig.seed([{"model": "test-model", "input": "a"}] * 20, endpoint="/v1/embeddings")
+        rig.start()
+        rig.until(lambda: rig.status["reason"] == "priority_dropped" and any(lines_at(*engines)))
+        assert [seen.priority for one in engines for seen in one.open if is_line(seen)] == [None]

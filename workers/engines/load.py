@@ -1,0 +1,97 @@
+"""Read how busy a backend is, whichever engine or router answers at its URL."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from app.backends.engines import Engine
+from app.backends.engines.engine import Gauges
+from workers.engines.vllm.client import Client
+from workers.engines.vllm.metrics import SHORT_PAGE, WHOLE_PAGE, parse_metrics
+from workers.governor.signals import EngineSample, Load
+from workers.governor.tuning import TUNING
+
+# The router of vLLM's production-stack gives its own count for each replica under vLLM's name.
+_STACK_ROUTER = "vllm:num_requests_running{server="
+WORKERS_ROUTE = "/workers"
+"""`vllm-router` lists its replicas here, and passes `/metrics` on to one of them."""
+
+
+class Reading(NamedTuple):
+    sample: EngineSample | None = None
+    load: Load | None = None
+
+
+@dataclass(eq=False)
+class LoadReader:
+    client: Client
+    is_vllm_router: bool | None = None  # None until it has been asked.
+    _has_short_page: bool = True
+
+    async def read(self, engine: Engine) -> Reading:
+        """Raise a `Failure` if the backend cannot say now, and may later."""
+        if engine.gauges:
+            return parse_page(await self.client.page(WHOLE_PAGE), engine)
+        reading, workers = await self._read_vllm(engine), ""
+        if self.is_vllm_router is not False:
+            workers = await self.client.page(WORKERS_ROUTE, absent_on_error=True)
+        load = parse_workers(workers, reading.sample)
+        self.is_vllm_router = self.is_vllm_router or load is not None
+        return reading._replace(load=load) if load and load.replicas > 1 else reading
+
+    def passes_priority(self, path: str) -> bool:
+        """`vllm-router` keeps only the fields that it knows of a request for embeddings."""
+        return not (self.is_vllm_router and path == "/v1/embeddings")
+
+    async def _read_vllm(self, engine: Engine) -> Reading:
+        if self._has_short_page:
+            reading = parse_page(await self.client.page(SHORT_PAGE, absent_on_error=True), engine)
+            if any(reading):
+                return reading
+        reading = parse_page(await self.client.page(WHOLE_PAGE), engine)
+        # A proxy may not pass the short one, and a vLLM with several API servers leaves it empty.
+        self._has_short_page = False
+        return reading
+
+
+def parse_page(page: str, engine: Engine) -> Reading:
+    if engine.gauges:
+        return Reading(load=_parse_gauges(page, engine.gauges))
+    if _STACK_ROUTER in page:
+        counts = _values(page, _STACK_ROUTER.partition("{")[0])
+        return Reading(load=Load(sum(counts), replicas=max(1, len(counts))))
+    return Reading(parse_metrics(page))
+
+
+def parse_workers(text: str, one_replica: EngineSample | None) -> Load | None:
+    try:
+        workers = json.loads(text)["workers"]
+        counts = [int(worker["load"]) for worker in workers if worker["is_healthy"]]
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+        return None
+    waiting = 0
+    if one_replica:
+        # A replica whose KV cache is nearly full has no more room than one with a queue.
+        waiting = one_replica.waiting or int(one_replica.kv_usage > TUNING.kv_admit)
+    return Load(sum(counts), waiting, replicas=len(counts))
+
+
+def _parse_gauges(page: str, gauges: Gauges) -> Load | None:
+    running, waiting = (
+        _values(page, name, gauges.ignored_labels) for name in (gauges.running, gauges.waiting)
+    )
+    if not (running or waiting):
+        return None
+    runs, waits = sum(running), sum(waiting)
+    slots = runs if gauges.waiting_means_full and waits else None
+    return Load(runs + waits, waits, gauges.lag_s, slots)
+
+
+def _values(page: str, name: str, ignored_labels: str | None = None) -> list[int]:
+    series = re.findall(rf"^{name}(\{{.*\}})? (\d{{1,9}})(?:\.\d*)?(?: |\r?$)", page, re.MULTILINE)
+    return [
+        int(value)
+        for labels, value in series
+        if not (ignored_labels and re.search(ignored_labels, labels))
+    ]
