@@ -116,7 +116,7 @@ def test_a_start_or_a_dialog_happens_once_or_not_at_all(page, stack, complaints)
 
     for path in ("files", "batches"):
         files, batches, delayed = listed(stack, "files"), listed(stack), []
-        page.route(f"**/v1/{path}", lambda route, to=delayed: to.append(route), times=1)
+        page.route(f"**/v1/{path}", lambda route, _, to=delayed: to.append(route), times=1)
         drop(page, "never.jsonl", jsonl(chat_lines(3000)))
         button(page, "Start").click()
         wait_until(lambda to=delayed: page.wait_for_timeout(20) or to)

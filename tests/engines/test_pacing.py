@@ -65,7 +65,7 @@ def routed(services, folder, profile, *flags):
 @pytest.mark.scaled_out
 def test_behind_the_router_work_fills_both_replicas_and_gives_way_to_chat(services, tmp_path):
     with routed(services, tmp_path, SMALL) as (rig, engines):
-        rig.seed(chats(100, **LONG))
+        rig.seed(chats(1000, max_tokens=40))
         rig.start()
         rig.until(lambda: min(lines_at(*engines)) >= 6)
         with chatting(rig.engine.url, tokens=150):

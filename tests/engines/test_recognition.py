@@ -38,7 +38,7 @@ def test_gauges_count_each_request_once(name):
 
 def test_the_page_of_production_stacks_router_is_not_taken_for_an_engines():
     page = "".join(f'vllm:num_requests_running{{server="http://{n}"}} {n}.0\n' for n in (1, 2))
-    assert parse_page(page, VLLM) == (None, Load(3, replicas=2))
+    assert parse_page(page, VLLM) == (None, Load(3, by_replica=(1, 2)))
 
 
 @pytest.mark.parametrize("text", ["", "[]", "{}", '{"workers": 3}', '{"workers": [{"load": "x"}]}'])

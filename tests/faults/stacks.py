@@ -296,7 +296,7 @@ def _restart(server, random):
 
 def _is_data_file(path):
     name = path.name.removesuffix("-wal").removesuffix("-shm").removesuffix("-journal")
-    return name in _DATA_FILES or path.is_socket()
+    return name in _DATA_FILES or path.suffix == ".sock"
 
 
 STACKS = {"embedded": Embedded, "scaled-out": ScaledOut}

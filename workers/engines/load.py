@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from app.backends.engines import Engine
@@ -60,7 +60,7 @@ def parse_page(page: str, engine: Engine) -> Reading:
         return Reading(load=_parse_gauges(page, engine.gauges))
     if _STACK_ROUTER in page:
         counts = _values(page, _STACK_ROUTER.partition("{")[0])
-        return Reading(load=Load(sum(counts), replicas=max(1, len(counts))))
+        return Reading(load=Load(sum(counts), by_replica=tuple(counts)))
     return Reading(parse_metrics(page))
 
 
@@ -70,11 +70,11 @@ def parse_workers(text: str, one_replica: EngineSample | None) -> Load | None:
         counts = [int(worker["load"]) for worker in workers if worker["is_healthy"]]
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         return None
-    waiting = 0
-    if one_replica:
-        # A replica whose KV cache is nearly full has no more room than one with a queue.
-        waiting = one_replica.waiting or int(one_replica.kv_usage > TUNING.kv_admit)
-    return Load(sum(counts), waiting, replicas=len(counts))
+    load = Load(sum(counts), by_replica=tuple(counts))
+    if one_replica is None or load.lacking(one_replica.running):
+        return load
+    # A replica whose KV cache is nearly full has no more room than one with a queue.
+    return replace(load, waiting=one_replica.waiting or int(one_replica.kv_usage > TUNING.kv_admit))
 
 
 def _parse_gauges(page: str, gauges: Gauges) -> Load | None:

@@ -24,9 +24,11 @@ class LoadCounter:
 
     def closed(self, now: float, sequences: int, were_open: int, finished: bool) -> None:
         if self.sees(now):
-            lingers_s = TUNING.finished_shows_s if finished else TUNING.abort_most_s
             self._open.append((now, were_open))
-            self._closed.append((now + lingers_s, sequences))
+            if not finished:
+                self._closed.append((now + TUNING.abort_most_s, sequences))
+            elif self.load.by_replica:
+                self._closed.append((now + TUNING.finished_shows_s, sequences))
 
     def read(self, now: float, load: Load, asked_at: float, ours: int) -> None:
         """`ours` is the number of our sequences that are open now."""

@@ -76,6 +76,8 @@ class PluginGovernor:
         in_transit = min(max(self._sequences.total() - inside, 0), 2 * served)
         queue = served if self._takes_all else int(_QUEUE_SHARE * served)
         self._limit = served + max(_LEAST_QUEUE * self.replicas, queue) + in_transit
+        if load and (lacking := load.lacking(plugin.batch_served + _LEAST_QUEUE)):
+            self._limit = max(self._limit, self._sequences.total() + lacking)
 
     def ended(self, now: float, work: Work, ending: Ending) -> None:
         if work not in self._open:

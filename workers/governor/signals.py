@@ -5,6 +5,7 @@ from itertools import zip_longest
 
 from slackwater_vllm.report import Mode
 from slackwater_vllm.settings import Settings
+from workers.governor.tuning import TUNING
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,4 +146,20 @@ class Load:
     lag_s: float = 0.0
     """The counts may be this old."""
     slots: int | None = None
-    replicas: int = 1
+    by_replica: tuple[int, ...] = ()
+    """The requests again, if this is a router."""
+
+    @property
+    def replicas(self) -> int:
+        return max(1, len(self.by_replica))
+
+    def lacking(self, each: int) -> int:
+        """How many more requests would give each replica so many.
+
+        A router that goes by prefixes sends a batch to one replica, until that is far ahead of the
+        others. So a queue on one is no reason to stop, as long as the router may still give in.
+        """
+        counts = self.by_replica
+        if not counts or max(counts) - min(counts) > TUNING.router_imbalance:
+            return 0
+        return sum(max(0, each - count) for count in counts)

@@ -164,6 +164,8 @@ class Tuning:
     load_poll_s: float = 0.05
     finished_shows_s: float = 0.05
     """A router may count a request for this long after we have its answer."""
+    router_imbalance: int = 128
+    """This is twice the lead at which `vllm-router` by default turns to another replica."""
     gap_wait_s: float = 30.0
     """Work waits this long for a gap in chat, and then goes on beside it."""
     load_growth: float = 0.25
