@@ -19,6 +19,6 @@ LLAMACPP = Engine(
     advice=(
         "Give llama-server --parallel 2 or more, so that a slot can stay free for chat.",
         "A chat waits for the step under way, which can hold --batch-size prompt tokens of batch "
-        "work. On a CPU, lower it to 64 or so.",
+        "work. On a CPU, lower it to 32 or 64.",
     ),
 )
