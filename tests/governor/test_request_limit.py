@@ -70,3 +70,12 @@ def test_slow_tokens_leave_one_request_unless_they_break_an_absolute_bound():
         return min(limits)
 
     assert (lowest_limit(None), lowest_limit(0.05)) == (1, 0)
+
+
+def test_where_pauses_are_slow_to_work_few_chats_meet_a_request():
+    engine, met = Engine(lingers=1.0), 0
+    for _ in range(100):
+        engine.run(1.5)
+        met += bool(engine.ours)
+        engine.run(1, chats=1)
+    assert 5 < met < 20

@@ -39,6 +39,9 @@ class LoadCounter:
         at_least = load.requests - most_open - sum(count for _, count in self._closed)
         # A chat that has been seen is there until our open requests explain the whole count.
         self.chats = max(0, at_least, min(self.chats, load.requests - ours))
+        if load.requests <= ours and not load.lag_s:
+            # Those that we have closed are gone, and must not hide the next chat.
+            self._closed.clear()
 
         # Some routers count nothing under some of their policies, and would hide chat too.
         self._empty_since = min(self._empty_since, now) if ours and not load.requests else inf

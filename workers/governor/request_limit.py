@@ -26,13 +26,17 @@ class RequestLimit:
         self._chat = chat
         self._gap_at = self._grown_at = -inf
         self._room, self._slots = 1, inf
+        self._chat_s = self._shared_s = 0.0
+        """The time with chat since the last update, and the part of it with work of ours too."""
+        self._credit_s = 0.0
+        """For how much longer chat may share the engine with us. A pause takes time to work."""
 
     @property
     def chats(self) -> int:
         return max(self.counter.chats, len(self._chat.open))
 
     def read(self, now: float, load: Load, asked_at: float, ours: int) -> None:
-        before = self.chats
+        before, elapsed_s = self.chats, min(now - self.counter.read_at, TUNING.stale_s)
         self.counter.read(now, load, asked_at, ours)
         if self.chats > load.requests and now - self._chat.last_seen > TUNING.lost_chat_s:
             self._chat.open.clear()
@@ -42,6 +46,10 @@ class RequestLimit:
             self._chat.proved = True
         if not before or self._gap_at == -inf:
             self._gap_at = now
+        if before or self.chats:
+            self._chat_s += elapsed_s
+            harmless = now - self._gap_at > TUNING.gap_wait_s and not self.timings.slow
+            self._shared_s += elapsed_s * (load.requests > self.chats and not harmless)
         self._slots = load.slots or self._slots
         self._follow_queue(now, load, ours)
 
@@ -52,27 +60,38 @@ class RequestLimit:
         if was_gone and not self.chat_gone:
             # What it has timed on a full engine says nothing about one request alone.
             self.timings = TimingLimiter()
+        self._settle(policy)
         self.timings.update(now, policy.slowdown, policy.tpot_seconds)
-        self.limit, self.reason = self._choose(now, policy, sees)
+        self.limit, self.reason = self._choose(now, policy, sees, ours)
         # A limit that is found by trial wavers, so only a deep cut counts.
         deep = 2 * self.limit <= ours and (self.timings.slow or self.chats > 0)
         self.urgent = deep and not self.chat_gone
 
-    def _choose(self, now: float, policy: Policy, sees: bool) -> tuple[int, Reason]:
+    def _choose(self, now: float, policy: Policy, sees: bool, ours: int) -> tuple[int, Reason]:
         timings = self.timings
         if policy.open_requests:
             return policy.open_requests, Reason.STATED_LIMIT
         if not sees:
             return timings.limit, Reason.ENGINE_SLOW if timings.slow else Reason.CHAT_UNSEEN
+        gap_is_due = self.chats and now - self._gap_at < TUNING.gap_wait_s
+        if gap_is_due or self._credit_s < 0:
+            # What is already running in a gap may finish, since that costs chat nothing.
+            return 0 if self.chats else min(ours, timings.limit), Reason.CHAT_ACTIVE
         if self.chats:
-            gaps_come = now - self._gap_at < TUNING.gap_wait_s
-            return 0 if gaps_come else timings.limit, Reason.CHAT_ACTIVE
+            return timings.limit, Reason.CHAT_ACTIVE
         if not self.chat_gone:
             return timings.limit, Reason.PACING
         slots = (policy.max_sequences or self._slots) * self.counter.load.replicas
         usable = max(1, int(min(slots * (1 - TUNING.slot_reserve), MOST_SEQUENCES)))
         full = self.counter.load.waiting or self._room >= usable
         return min(self._room, usable), Reason.ENGINE_FULL if full else Reason.GROWING
+
+    def _settle(self, policy: Policy) -> None:
+        """With no costs to go by, time that chat shares with us is taken to be lost to it."""
+        share = TUNING.shared_slack * ((policy.slowdown or TUNING.slowdown_if_unset) - 1)
+        credit_s = self._credit_s + share * self._chat_s - self._shared_s
+        self._credit_s = 0.0 if self.chat_gone else min(credit_s, TUNING.shared_credit_s)
+        self._chat_s = self._shared_s = 0.0
 
     def _follow_queue(self, now: float, load: Load, ours: int) -> None:
         if not self.chat_gone:

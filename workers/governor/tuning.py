@@ -166,6 +166,12 @@ class Tuning:
     """A router may count a request for this long after we have its answer."""
     router_imbalance: int = 128
     """This is twice the lead at which `vllm-router` by default turns to another replica."""
+    shared_slack: float = 0.5
+    """Shared time falls on few chats, so spending all of the slack on it would break the tail."""
+    shared_credit_s: float = 0.5
+    """No more is saved up, or it would come out as a burst."""
+    slowdown_if_unset: float = 1.25
+    """An absolute bound says nothing here, since chat's latency is not known."""
     gap_wait_s: float = 30.0
     """Work waits this long for a gap in chat, and then goes on beside it."""
     load_growth: float = 0.25
