@@ -32,7 +32,8 @@ def delete_batch(session: Session, batch: Batch, *, with_input: bool) -> None:
     shared = exists().where(Batch.input_file_id == batch.input_file_id, IS_KEPT)
     if with_input and not session.scalar(select(shared)):
         ids.append(batch.input_file_id)
-    for file in session.scalars(select(File).where(File.id.in_(ids))):
+    # One that has expired may be locked by its removal, which is waiting for this batch.
+    for file in session.scalars(select(File).where(File.id.in_(ids), File.expires_at > NOW)):
         hide(file)
 
 

@@ -24,11 +24,12 @@ class LoadCounter:
 
     def closed(self, now: float, sequences: int, were_open: int, finished: bool) -> None:
         if self.sees(now):
-            self._open.append((now, were_open))
             if not finished:
                 self._closed.append((now + TUNING.abort_most_s, sequences))
             elif self.load.by_replica:
                 self._closed.append((now + TUNING.finished_shows_s, sequences))
+            else:
+                self._open.append((now, were_open))
 
     def read(self, now: float, load: Load, asked_at: float, ours: int) -> None:
         """`ours` is the number of our sequences that are open now."""
