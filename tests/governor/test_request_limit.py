@@ -79,3 +79,13 @@ def test_where_pauses_are_slow_to_work_few_chats_meet_a_request():
         met += bool(engine.ours)
         engine.run(1, chats=1)
     assert 5 < met < 20
+
+
+def test_our_own_calls_to_tokenize_are_no_chat_to_a_router():
+    def chats(own_questions):
+        governor = Governor(Policy())
+        governor.saw_load(1, Load(3, own_questions=own_questions, by_replica=(2, 1)), 1)
+        governor.decide(1, [])
+        return governor.status().chat_sequences
+
+    assert (chats(3), chats(2)) == (0, 1)

@@ -17,7 +17,7 @@ from tests.support.engine import SimEngine, chatting, error
 from workers.engines.vllm.plugin_metrics import parse_plugin
 from workers.governor import Pacing
 from workers.governor.pacing import PLUGIN_STOPPED, PLUGIN_UNCONFIGURED
-from workers.governor.signals import EngineSample, PluginSample
+from workers.governor.signals import EngineSample, Load, PluginSample
 from workers.governor.work import Ending, Work
 
 QUICK, SMALL = replace(INSTANT, plugin=True), replace(H100, plugin=True, max_sequences=4)
@@ -141,6 +141,16 @@ def test_only_a_short_queue_is_kept_in_the_engine():
     assert pacing.status().reason is Reason.ENGINE_FULL
     assert len(pacing.decide(0, works(500, precedence=8))) == 150
     assert not pacing.decide(0, works(500, precedence=20))
+
+
+@pytest.mark.parametrize(("counts", "most"), [((0, 0), 36), ((200, 0), 36), ((60, 2), 78)])
+def test_behind_a_router_the_supply_grows_only_to_fill_a_replica(counts, most):
+    pacing, sent = Pacing(Policy()), 0
+    for second in range(10):
+        load = Load(sum(counts), by_replica=counts)
+        pacing.saw_metrics(second, reading(batch_served=10, batch_requests=100), second, load)
+        sent += len(pacing.decide(second, works(500)))
+    assert sent == most
 
 
 def test_a_503_halves_the_supply():

@@ -28,17 +28,23 @@ class LoadReader:
     client: Client
     is_vllm_router: bool | None = None  # None until it has been asked.
     _has_short_page: bool = True
+    _questions_ended: int = 0  # This is as of the reading before.
 
     async def read(self, engine: Engine) -> Reading:
         """Raise a `Failure` if the backend cannot say now, and may later."""
         if engine.gauges:
             return parse_page(await self.client.page(WHOLE_PAGE), engine)
-        reading, workers = await self._read_vllm(engine), ""
+        client, workers = self.client, ""
+        ended, self._questions_ended = self._questions_ended, client.questions_ended
+        # This comes first, since the router counts a reading of /metrics as a request too.
         if self.is_vllm_router is not False:
-            workers = await self.client.page(WORKERS_ROUTE, absent_on_error=True)
+            workers = await client.page(WORKERS_ROUTE, absent_on_error=True)
+        questions, reading = client.questions_asked - ended, await self._read_vllm(engine)
         load = parse_workers(workers, reading.sample)
         self.is_vllm_router = self.is_vllm_router or load is not None
-        return reading._replace(load=load) if load and load.replicas > 1 else reading
+        if load is None or load.replicas < 2:
+            return reading
+        return reading._replace(load=replace(load, own_questions=questions))
 
     def passes_priority(self, path: str) -> bool:
         """`vllm-router` keeps only the fields that it knows of a request for embeddings."""
@@ -73,8 +79,10 @@ def parse_workers(text: str, one_replica: EngineSample | None) -> Load | None:
     load = Load(sum(counts), by_replica=tuple(counts))
     if one_replica is None or load.lacking(one_replica.running):
         return load
-    # A replica whose KV cache is nearly full has no more room than one with a queue.
-    return replace(load, waiting=one_replica.waiting or int(one_replica.kv_usage > TUNING.kv_admit))
+    # vLLM shows a queue only after its next step, and a full KV cache is as good as a queue.
+    unstarted = min(counts, default=0) - int(one_replica.running * (1 + TUNING.load_growth)) - 2
+    is_full = one_replica.kv_usage > TUNING.kv_admit
+    return replace(load, waiting=max(one_replica.waiting, unstarted, int(is_full)))
 
 
 def _parse_gauges(page: str, gauges: Gauges) -> Load | None:

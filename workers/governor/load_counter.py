@@ -37,7 +37,8 @@ class LoadCounter:
         self._open = deque(one for one in self._open if one[0] >= asked_at - load.lag_s)
         self._closed = deque(one for one in self._closed if one[0] >= asked_at)
         most_open = max([ours, *(count for _, count in self._open)])
-        at_least = load.requests - most_open - sum(count for _, count in self._closed)
+        lingering = load.own_questions + sum(count for _, count in self._closed)
+        at_least = load.requests - most_open - lingering
         # A chat that has been seen is there until our open requests explain the whole count.
         self.chats = max(0, at_least, min(self.chats, load.requests - ours))
         if load.requests <= ours and not load.lag_s:

@@ -77,7 +77,8 @@ class PluginGovernor:
         queue = served if self._takes_all else int(_QUEUE_SHARE * served)
         self._limit = served + max(_LEAST_QUEUE * self.replicas, queue) + in_transit
         if load and (lacking := load.lacking(plugin.batch_served + _LEAST_QUEUE)):
-            self._limit = max(self._limit, self._sequences.total() + lacking)
+            # This goes by the router's count and not ours, since some policies count nothing.
+            self._limit = max(self._limit, min(load.requests, self._sequences.total()) + lacking)
 
     def ended(self, now: float, work: Work, ending: Ending) -> None:
         if work not in self._open:

@@ -146,6 +146,8 @@ class Load:
     lag_s: float = 0.0
     """The counts may be this old."""
     slots: int | None = None
+    own_questions: int = 0
+    """So many calls of ours that run no inference may have been counted too."""
     by_replica: tuple[int, ...] = ()
     """The requests again, if this is a router."""
 

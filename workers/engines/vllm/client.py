@@ -44,6 +44,8 @@ class Client:
         self.url = url
         self.api_key = api_key
         self.refuses_priority = False
+        # These count the calls that run no inference, such as those to /tokenize.
+        self.questions_asked = self.questions_ended = 0
         self._pool = Pool(url, tls)
 
     async def __aenter__(self) -> Self:
@@ -137,7 +139,11 @@ class Client:
             return ""
 
     async def _ask(self, path: str, body: Body | None = None) -> Body:
-        return check_answer(_parse(await self._quickly(path, body)))
+        self.questions_asked += 1
+        try:
+            return check_answer(_parse(await self._quickly(path, body)))
+        finally:
+            self.questions_ended += 1
 
     async def _quickly(self, path: str, body: Body | None = None) -> bytes:
         try:
