@@ -105,7 +105,7 @@ export class Timeline {
       // From zero, chat and its bound would lie on top of each other.
       const bottom = sparse && top ? 0.75 * scale * Math.min(...values) : 0;
       const yaxis = { range: [bottom, top || 1], showticklabels: top > 0, showgrid: top > 0 };
-      chart.dataset.empty = top ? "" : sparse ? "No chat in this time" : "Nothing in this time";
+      chart.dataset.empty = top ? "" : sparse ? "No chat was timed" : "Nothing in this time";
       plot(chart, sparse ? traces.reverse() : traces, { range, shapes, yaxis });
     }
     const bands = Object.entries(KINDS).map(([kind, { tone }]) => {
