@@ -18,7 +18,7 @@ pytestmark = pytest.mark.real_vllm
 def test_the_readme_s_table_and_the_parts_of_a_result(vllm_url, tmp_path, monkeypatch):
     with Stack(tmp_path, vllm_url) as stack:
         monkeypatch.setenv("SLACKWATER_URL", stack.url)
-        _, example = (code for kind, code in blocks("README.md") if kind == "python")
+        (example,) = (code for _, code in blocks("README.md") if "submit_table(" in code)
         exec(example, names := {})
         labelled, job = names["labelled"], names["job"]
         assert labelled["error"].isna().all() and labelled["urgent"].notna().all()
