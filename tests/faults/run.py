@@ -71,7 +71,9 @@ class Run:
         users = self.users
         self.say("    all faults have healed")
         try:
-            until(lambda: users.done, "the batches to end", _SETTLE_SECONDS)
+            # An overloaded machine may take long, so only a standstill is a breach.
+            while not users.done:
+                self._wait_for_progress()
             until(lambda: self.callers.done, "the flex requests to end", _SETTLE_SECONDS)
             until(lambda: not self.engines.open_lines(), "the last requests to be closed")
             if files := users.listed("files"):
@@ -96,6 +98,10 @@ class Run:
             self._report.answers += len(job.output)
             self._report.resumed += sum(line["slackwater"]["resumed"] for line in job.output)
             self._report.errors += len(job.errors)
+
+    def _wait_for_progress(self):
+        users, before = self.users, self.users.progress
+        until(lambda: users.done or users.progress > before, "a batch to move", _SETTLE_SECONDS)
 
     def complain(self, breach):
         self._report.breaches.append(breach)

@@ -55,6 +55,12 @@ class Users:
         return not any(thread.is_alive() for thread in self._threads)
 
     @property
+    def progress(self):
+        """How many requests are known to have ended."""
+        counts = [job.batch["request_counts"] for job in self.jobs if job.batch]
+        return sum(one["completed"] + one["failed"] for one in counts)
+
+    @property
     def bulk_waiting(self):
         """How many bulk batches the service has yet to accept."""
         return sum(job.is_bulk and job.batch is None for job in self.jobs)
