@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+# The tests start hundreds of processes. Only what they import is compiled, and only once.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow check real-vllm test-plugin test-real test-scaled-out test-browser test-faults
 
@@ -40,5 +42,5 @@ test-real: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
