@@ -16,6 +16,7 @@ from tests.support.engine import SimEngine, error
 from tests.support.stack import wait_until
 from workers.dispatch import outbox
 from workers.dispatch.idle import monitor_idle_backends
+from workers.dispatch.surplus import SurplusClaims
 
 ONE_AT_A_TIME = "classes: {batch: {priority: 10, limits: {open_requests: 1}}}"
 
@@ -116,6 +117,23 @@ def test_a_restart_costs_an_attempt_only_to_what_was_open(services):
         rig.assert_answered(rig.finish(batch_id), bodies)
         assert rig.attempts(batch_id) == [1, 0, 0, 0, 0, 0]
         assert said(rig.sent[1]) == "line 0" and rig.sent[1].body["max_tokens"] == 300
+
+
+def test_a_rejection_during_an_outage_costs_no_attempt(rig, monkeypatch):
+    # A short outage can end before the dispatcher has given its requests back.
+    monkeypatch.setattr(SurplusClaims, "release_stalled", lambda *_: None)
+    engine, bodies = rig.engine, chats(1)
+    engine.stalls, engine.intercept = is_line, failing({"line 0": 1}, lambda: error(401, "No."))
+    batch_id = rig.seed(bodies)
+    rig.start()
+    rig.until(lambda: any(map(is_line, engine.open)))
+    engine.api_key = "another"
+    rig.until(lambda: rig.status["reason"] == "backend_unauthorized")
+    engine.stalls = None
+    rig.until(lambda: not engine.open)
+    engine.api_key = None
+    rig.assert_answered(rig.finish(batch_id), bodies)
+    assert (len(rig.sent), rig.attempts(batch_id)) == (2, [0])
 
 
 def test_a_rotated_key_is_waited_for(services, engine, tmp_path):

@@ -128,8 +128,10 @@ class Attribution:
         route, failure, waited_s = self._route_of(request), case.failure, now - case.failed_at
         if waited_s >= self.timing.crash_window_s and self.monitor.checked_at > case.failed_at:
             case.may_be_a_crash = False
-        evidence_at = max(route.last_success_sent_at, route.failed_control_sent_at)
-        if failure.may_be_the_lines and evidence_at < case.failed_at:
+        # A control would wait for the end of an outage, and its success would blame the request.
+        backend_fails = bool(self.monitor.outage) or route.failed_control_sent_at > case.failed_at
+        has_evidence = backend_fails or route.last_success_sent_at >= case.failed_at
+        if failure.may_be_the_lines and not has_evidence:
             if route.control is None or route.control.done():
                 route.control = asyncio.create_task(self._run_control(route, request))
             return
@@ -138,7 +140,7 @@ class Attribution:
         del self._unexplained[request]
         if not failure.may_be_the_lines:
             return
-        if route.failed_control_sent_at > case.failed_at:
+        if backend_fails:
             self.retries.delay(request, retry_after_s(failure))
             return
         if self.is_rate_limit(now, request, failure):
