@@ -126,7 +126,7 @@ def test_a_rejection_during_an_outage_costs_no_attempt(rig, monkeypatch):
     engine.stalls, engine.intercept = is_line, failing({"line 0": 1}, lambda: error(401, "No."))
     batch_id = rig.seed(bodies)
     rig.start()
-    rig.until(lambda: any(map(is_line, engine.open)))
+    rig.until(lambda: rig.open)
     engine.api_key = "another"
     rig.until(lambda: rig.status["reason"] == "backend_unauthorized")
     engine.stalls = None
