@@ -12,6 +12,8 @@ from pathlib import Path
 
 import click
 
+from slackwater_vllm.settings import KEY_VARIABLE
+
 _START_SECONDS = 120
 _STOP_SECONDS = 15
 
@@ -38,7 +40,8 @@ def running(
     environment = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith("SLACKWATER_") or name == "SLACKWATER_BACKEND_API_KEY"
+        if not name.startswith("SLACKWATER_")
+        or name in ("SLACKWATER_BACKEND_API_KEY", KEY_VARIABLE)
     } | dict(variables or {})
     with (
         log.open("a") as output,

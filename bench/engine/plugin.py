@@ -2,16 +2,16 @@
 
 import heapq
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain, groupby, takewhile
 from math import inf
 from operator import attrgetter
 
 from bench.engine.profiles import Profile
 from bench.engine.scheduler import Engine, Step
 from bench.engine.sequence import Sequence, State
-from slackwater_vllm.policy import Candidate, Load, Pacer
-from slackwater_vllm.policy.packing import KV_RESERVE
+from slackwater_vllm.policy import KV_RESERVE, Candidate, Load, Pacer, Passing
 from slackwater_vllm.report import BUCKET_SECONDS
 from workers.governor.signals import EngineSample, Latency, PluginSample
 
@@ -35,6 +35,8 @@ class PluginEngine(Engine):
         """Batch sequences that hold KV, the most urgent first."""
         self._queued: list[Sequence] = []
         self._served: set[Sequence] = set()
+        self._pieces: dict[Sequence, int] = {}
+        self._passing = Passing(self._tokens_left)
         self._schedules = 0
         self._empty = self._sleeps = False
 
@@ -103,8 +105,9 @@ class PluginEngine(Engine):
         context = sum(one.length for one in decoding)
         wanted = Load(len(decoding), sum(one.length for one in prefills), context)
         most = self.profile.max_step_tokens
-        work = self.pacer.plan(now, wanted, self._candidates(), most - int(wanted.tokens))
+        work = self.pacer.plan(now, wanted, self._candidates(now), most - int(wanted.tokens))
 
+        self._pieces = {one.request: one.tokens for one in work.chosen if not one.decodes}
         self._serve([one.request for one in work.chosen])
         tokens = self._schedule(now, len(decoding) + work.tokens if work.chosen else most)
         self._requeue_refused()
@@ -119,28 +122,46 @@ class PluginEngine(Engine):
         chat, batch = (chat, batch.plus(prefill)) if work.chosen else (chat.plus(prefill), Load())
         self.pacer.step_began(now, chat, batch, len(self._served), overlapped)
         self._sleeps = self.profile.asynchronous and self.pacer.steps_singly
-        return self._duration(tokens, overlapped)
+        profile, sequences = self.profile, len(self._decoding) + len(self._prefilling)
+        own = profile.plugin_step_seconds + profile.plugin_sequence_seconds * sequences
+        return self._duration(tokens, overlapped) + own
 
-    def _candidates(self) -> Iterator[Candidate]:
-        for sequence in heapq.merge(self._resident, self._admissible(), key=_rank):
-            if sequence.state is State.DECODING or self._is_held_decode(sequence):
-                yield Candidate(sequence, 1, sequence.length, decodes=True)
-                continue
-            queued = sequence.state is State.QUEUED
-            computed = self._cache.look_up(sequence)[0] if queued else sequence.computed
-            yield Candidate(sequence, sequence.length - computed, computed, decodes=False)
+    def _prefill(self, sequence: Sequence, budget: int) -> int:
+        return super()._prefill(sequence, min(budget, self._pieces.get(sequence, budget)))
 
-    def _admissible(self) -> Iterator[Sequence]:
+    def _candidates(self, now: float) -> Iterator[Candidate]:
         cache, taken = self._cache, len(self._resident) + len(self._chats)
         free = cache.free - KV_RESERVE * cache.blocks
         if self._resident:
             free = min(free, self._spare_kv_tokens() / self.profile.block_size)
-        for sequence in self._queued:
-            free -= cache.blocks_for(sequence.length)
-            if taken >= self.profile.max_sequences or (free < 0 and taken):
-                return
-            taken += 1
-            yield sequence
+        merged = heapq.merge(self._resident, self._queued, key=lambda one: one.rank[0])
+        for level in (group for _, group in groupby(merged, lambda one: one.rank[0])):
+            started: list[Sequence] = []
+            queued: Iterable[Sequence] = ()
+            for sequence in level:
+                if sequence.state is State.QUEUED:
+                    queued = chain([sequence], level)
+                    break
+                if sequence.state is State.DECODING or self._is_held_decode(sequence):
+                    yield Candidate(sequence, 1, sequence.length, decodes=True)
+                else:
+                    started.append(sequence)
+            # It reads `free` as that is when the next one is asked for.
+            queued = takewhile(lambda _: free > -inf, queued)  # noqa: B023
+            prompts = heapq.merge(started, queued, key=_rank)
+            for sequence in self._passing.order(now, iter(prompts), self.pacer.settings):
+                computed = sequence.computed
+                if sequence.state is State.QUEUED:
+                    free -= cache.blocks_for(sequence.length)
+                    if taken >= self.profile.max_sequences or (free < 0 and taken):
+                        free = -inf
+                        continue
+                    taken, computed = taken + 1, cache.look_up(sequence)[0]
+                yield Candidate(sequence, sequence.length - computed, computed, decodes=False)
+
+    @staticmethod
+    def _tokens_left(sequence: Sequence) -> int:
+        return sequence.length - (0 if sequence.state is State.QUEUED else sequence.computed)
 
     def _serve(self, chosen: list[Sequence]) -> None:
         """Put these in the step, and take all other batch work out."""

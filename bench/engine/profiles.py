@@ -36,6 +36,9 @@ class Profile:
     """The standard deviation of a step's time, as a share of it."""
     plugin: bool = False
     """The policy of `slackwater_vllm` paces batch work."""
+    plugin_step_seconds: float = 0.0
+    plugin_sequence_seconds: float = 0.0
+    """The plugin's own time, for a step and for each sequence in it. No overlap hides it."""
 
     def duration(
         self, prefill_tokens: int, decoding: int, context_tokens: int, attended: int = 0
@@ -51,6 +54,9 @@ class Profile:
             + self.batching_overhead_seconds * (1 - 1 / max(1, prefill_tokens + decoding))
         )
 
+
+# These follow `scripts/test-plugin overhead`.
+_PLUGIN_STEP_SECONDS, _PLUGIN_SEQUENCE_SECONDS = 150e-6, 0.8e-6
 
 # Llama-3.1-8B. The decode terms are fitted to published measurements of up to 91 sequences. The
 # prefill term is an estimate: results that depend on it should be repeated at 15 and 30 us. The
@@ -71,6 +77,8 @@ H100 = Profile(
     asynchronous=True,
     host_seconds=0.001,
     noise=0.04,
+    plugin_step_seconds=_PLUGIN_STEP_SECONDS,
+    plugin_sequence_seconds=_PLUGIN_SEQUENCE_SECONDS,
 )
 
 # Fitted to the steps of a real vLLM: 12 layers of SmolLM2-135M, in float32, on one core.
@@ -86,6 +94,8 @@ CPU = Profile(
     block_size=32,
     mixed_step_seconds=0.003,
     noise=0.06,
+    plugin_step_seconds=_PLUGIN_STEP_SECONDS,
+    plugin_sequence_seconds=_PLUGIN_SEQUENCE_SECONDS,
 )
 
 INSTANT = replace(
@@ -99,6 +109,8 @@ INSTANT = replace(
     mixed_step_seconds=0.0,
     asynchronous=False,
     host_seconds=0.0,
+    plugin_step_seconds=0.0,
+    plugin_sequence_seconds=0.0,
 )
 
 PROFILES = {"h100": H100, "cpu": CPU}

@@ -33,7 +33,7 @@ class StepCount:
     value: int = 0
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     prompt_tokens: int
     output_tokens: int

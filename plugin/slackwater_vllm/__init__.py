@@ -5,14 +5,13 @@
 
 from typing import Any
 
+from slackwater_vllm.engine.loading import build_scheduler
+
 __all__ = ["Scheduler"]
 
 
 class Scheduler:
     """Builds vLLM's own scheduler for this configuration, with pacing around it."""
 
-    def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
-        # Imported late, so that the policy can be used where there is no vLLM.
-        from slackwater_vllm.engine.loading import build_scheduler
-
-        return build_scheduler(vllm_config, *args, **kwargs)
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return build_scheduler(*args, **kwargs)

@@ -1,13 +1,32 @@
 """What the plugin has to know of the contract, and how that reaches it.
 
 vLLM has no route to its scheduler. So the settings travel as the `cache_salt` of one tiny request,
-since that field arrives unchanged for every kind of model.
+since that field arrives unchanged for every kind of model. Any caller can set a salt, so they are
+signed with a key that only the operator has.
 """
 
-from dataclasses import dataclass
+import hmac
+import os
+import struct
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass
 from math import inf
 
 SALT_PREFIX = "slackwater-settings:"
+KEY_VARIABLE = "SLACKWATER_PLUGIN_KEY"
+MOST_TOKENS = 2**31
+
+# The time of signing, and then the fields in their order. vLLM takes salts of up to 128 characters.
+_LAYOUT = struct.Struct("!dIdddIId")
+_SIGNATURE_BYTES = 16
+# The clocks of the service and of the engine may differ by so much.
+_FRESH_SECONDS = 300.0
+
+
+def operator_key() -> str:
+    """Empty if there is none."""
+    return os.environ.get(KEY_VARIABLE, "").strip()
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,22 +38,60 @@ class Settings:
     slowdown: float | None = 1.25
     ttft_seconds: float | None = None
     tpot_seconds: float | None = None
-
-    def to_salt(self) -> str:
-        bounds = (self.slowdown, self.ttft_seconds, self.tpot_seconds)
-        return SALT_PREFIX + ",".join([str(self.batch_priority), *(repr(b or 0) for b in bounds)])
+    slice_tokens: int | None = None
+    """The largest piece of a long batch prompt in one step."""
+    long_prompt_tokens: int | None = None
+    """A prompt up to this length is short."""
+    passing_seconds: float = 10.0
+    """How long short prompts may pass a long one."""
 
     @classmethod
-    def from_salt(cls, salt: str | None) -> "Settings | None":
-        """None unless the salt holds sound settings."""
-        if not salt or not salt.startswith(SALT_PREFIX):
+    def from_numbers(cls, numbers: Mapping[str, float]) -> "Settings":
+        """From the fields by name, where 0 stands for None."""
+        return cls(
+            batch_priority=int(numbers.get("batch_priority", 0)),
+            slowdown=numbers.get("slowdown") or None,
+            ttft_seconds=numbers.get("ttft_seconds") or None,
+            tpot_seconds=numbers.get("tpot_seconds") or None,
+            slice_tokens=int(numbers.get("slice_tokens", 0)) or None,
+            long_prompt_tokens=int(numbers.get("long_prompt_tokens", 0)) or None,
+            passing_seconds=numbers.get("passing_seconds", 0.0),
+        )
+
+    def protects_like(self, other: "Settings") -> bool:
+        """Whether these hold back all that `other` calls batch work, at least as strictly."""
+        return self.batch_priority <= other.batch_priority and all(
+            (getattr(self, bound) or inf) <= (getattr(other, bound) or inf)
+            for bound in ("slowdown", "ttft_seconds", "tpot_seconds")
+        )
+
+    def to_salt(self, key: str, unix_time: float) -> str:
+        payload = _LAYOUT.pack(unix_time, *(value or 0 for value in astuple(self)))
+        return SALT_PREFIX + urlsafe_b64encode(payload + _signature(key, payload)).decode()
+
+
+class SettingsVerifier:
+    """Takes settings only from the operator, and never an older copy that is sent again."""
+
+    def __init__(self, key: str) -> None:
+        self._key, self._signed_at = key, -inf
+
+    def read(self, salt: str | None, unix_time: float) -> Settings | None:
+        if not (self._key and salt and salt.startswith(SALT_PREFIX)):
             return None
         try:
-            first, *rest = salt.removeprefix(SALT_PREFIX).split(",")
-            priority, (slowdown, ttft, tpot) = int(first), map(float, rest)
+            signed = urlsafe_b64decode(salt.removeprefix(SALT_PREFIX))
         except ValueError:
             return None
-        in_range = all(0 <= bound < inf for bound in (slowdown, ttft, tpot))
-        if not in_range or 0 < slowdown < 1 or not 1 <= priority < 2**31:
+        payload, signature = signed[: _LAYOUT.size], signed[_LAYOUT.size :]
+        if not hmac.compare_digest(signature, _signature(self._key, payload)):
             return None
-        return cls(priority, slowdown or None, ttft or None, tpot or None)
+        signed_at, *values = _LAYOUT.unpack(payload)
+        if signed_at < self._signed_at or abs(unix_time - signed_at) > _FRESH_SECONDS:
+            return None
+        self._signed_at = signed_at
+        return Settings.from_numbers(dict(zip(Settings.__match_args__, values, strict=True)))
+
+
+def _signature(key: str, payload: bytes) -> bytes:
+    return hmac.digest(os.fsencode(key), payload, "sha256")[:_SIGNATURE_BYTES]

@@ -15,7 +15,7 @@ from slackwater_vllm.policy.bound import Bound
 from slackwater_vllm.policy.costs import Costs
 from slackwater_vllm.policy.timing import Sample
 from slackwater_vllm.report import Mode
-from slackwater_vllm.settings import SALT_PREFIX, Settings
+from slackwater_vllm.settings import Settings
 
 pytestmark = pytest.mark.slow
 
@@ -196,16 +196,3 @@ def test_the_simulated_plugin_loses_no_sequence_and_no_block(seed):
     assert {one.state for one in sequences} == {State.FINISHED, State.ABORTED}
     assert world.engine.counters.preemptions > 0
     assert world.engine.sample().kv_usage == 0
-
-
-@pytest.mark.parametrize("settings", [Settings(), Settings(1_000_000, None, 1 / 3, 1e-7 / 3)])
-def test_settings_fit_in_a_cache_salt(settings):
-    assert len(settings.to_salt()) <= 128
-    assert Settings.from_salt(settings.to_salt()) == settings
-
-
-@pytest.mark.parametrize(
-    "rest", ["", "8,1.25,0", "0,1.25,0,0", "8,0.5,0,0", "8,nan,0,0", "8,2,-1,0", "8,2,0,inf", "x"]
-)
-def test_unsound_settings_are_ignored(rest):
-    assert Settings.from_salt(SALT_PREFIX + rest) is None

@@ -5,6 +5,7 @@ It is installed from the checkout's git URL, so these tests see only what has be
 
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,14 +14,17 @@ import httpx2
 import pytest
 
 from slackwater import submit_batch
+from slackwater_vllm.settings import KEY_VARIABLE, SALT_PREFIX, Settings
+from tests.doctor.test_doctor import examine
 from tests.support.real_vllm import ROOT, real_vllm
 from tests.support.stack import Stack, chat_lines, jsonl, wait_until
 
 pytestmark = [pytest.mark.real_vllm, pytest.mark.timeout(600)]
 
-SLOTS = 4
+SLOTS, KEY = 4, "the operator's key"
 FLAGS = (
     f"--max-num-seqs {SLOTS} --block-size 128 --num-gpu-blocks-override 10 --max-model-len 512 "
+    "--max-num-queued-reqs 12 --max-num-queued-tokens 1500 "
     "--enable-auto-tool-choice --tool-call-parser hermes "
     '--structured-outputs-config {"backend":"xgrammar","disable_any_whitespace":true}'
 )
@@ -68,6 +72,7 @@ def server(tmp_path_factory):
         "PLUGIN_TARGET": str(folder / "installed"),
         "PYTHONPATH": str(Path(__file__).parent / "spy"),
         "SPY_FOLDER": str(folder),
+        KEY_VARIABLE: KEY,
     }
     with (
         real_vllm(folder, "plugin", FLAGS, **variables) as url,
@@ -125,6 +130,7 @@ def test_a_chat_starts_within_one_step_though_a_flood_holds_every_slot_and_the_k
         wait_until(lambda: server.gauge("vllm:kv_cache_usage_perc") > 0.85, 120, server.log)
         assert server.gauge("slackwater_plugin_batch_requests") > SLOTS
         assert server.gauge("vllm:num_requests_waiting") == 0
+        # The flood has reached vLLM's limit on requests, and stock vLLM would answer 503.
         server.http.post("/v1/completions", json=body(99, 400, max_tokens=2)).raise_for_status()
 
     events = server.events()
@@ -134,6 +140,19 @@ def test_a_chat_starts_within_one_step_though_a_flood_holds_every_slot_and_the_k
     assert step["step"] == {chat["added"]: 400}
     # One gave up its slot, and another the rest of the four blocks.
     assert len(step["preempted"]) == 2
+
+
+def test_only_the_operator_s_key_changes_the_bound(server):
+    def slowdown_after(settings, key):
+        body = {"model": "test-model", "prompt": "a", "max_tokens": 1, "priority": 10}
+        salt = settings.to_salt(key, time.time())
+        server.http.post("/v1/completions", json=body | {"cache_salt": salt}).raise_for_status()
+        wait_until(lambda: not server.gauge("slackwater_plugin_batch_requests"), 60, server.log)
+        return server.gauge("slackwater_plugin_slowdown")
+
+    assert slowdown_after(Settings(slowdown=9), "a guess") == 1.25
+    assert slowdown_after(Settings(slowdown=9), KEY) == 9
+    assert slowdown_after(Settings(), KEY) == 1.25
 
 
 def test_schemas_tools_and_seeds_run_beside_chat_and_equal_the_direct_answers(
@@ -151,7 +170,8 @@ def test_schemas_tools_and_seeds_run_beside_chat_and_equal_the_direct_answers(
         answers = {result.custom_id: gist(result.body) for result in job.results()}
 
     events = server.events()[before:]
-    batch = {e["added"] for e in events if e.get("priority", 0) >= 8 and not e["salt"]}
+    added = [event for event in events if event.get("priority", 0) >= 8]
+    batch = {event["added"] for event in added if not event["salt"].startswith(SALT_PREFIX)}
     assert len(batch) == len(lines)
     steps = [event["step"].keys() for event in events if "step" in event]
     assert any(step & batch and step - batch for step in steps)
@@ -171,6 +191,8 @@ def test_a_fault_in_the_plugin_leaves_chat_and_a_batch_running(server, stack):
         wait_until(lambda: figures(stack)["sight"] != "plugin", 60, stack.log)
     assert stack.wait(batch_id, seconds=200)["request_counts"]["completed"] == 8
     assert server.log().count("From now on this is vLLM's stock scheduler") == 1
+    code, said = examine(server.url)
+    assert code == 1 and "off in vLLM 0.32.0" in said and "it failed (RuntimeError)" in said
 
     server.ask(chat_lines(1)[0]["body"])
     assert stack.wait(stack.submit(chat_lines(2)), seconds=200)["request_counts"]["completed"] == 2

@@ -1,27 +1,41 @@
 """The real dispatcher, in front of a simulated engine that has the plugin."""
 
+import asyncio
 from dataclasses import replace
+from types import SimpleNamespace
 
+import httpx2
 import pytest
 
 from app.backends.pacing import Reason
 from app.contract.document import RequestRules
 from app.contract.guard import Refusal, guard_body
 from app.contract.policy import Policy
-from bench.engine import H100, INSTANT, PluginEngine
+from bench.engine import H100, INSTANT, Engine, PluginEngine
+from bench.throughput.router import vllm_router
 from slackwater_vllm.report import Mode
-from slackwater_vllm.settings import Settings
+from slackwater_vllm.settings import KEY_VARIABLE, Settings
+from tests.doctor.test_doctor import examine
 from tests.support.calls import chat
 from tests.support.dispatching import Rig, chats, said
 from tests.support.engine import SimEngine, chatting, error
+from tests.support.servers import find_program
+from tests.support.stack import free_port
 from workers.engines.vllm.plugin_metrics import parse_plugin
+from workers.engines.vllm.replicas import Replicas
 from workers.governor import Pacing
-from workers.governor.pacing import PLUGIN_STOPPED, PLUGIN_UNCONFIGURED
+from workers.governor.pacing import PLUGIN_STRICTER, PLUGIN_UNCONFIGURED
 from workers.governor.signals import EngineSample, Load, PluginSample
 from workers.governor.work import Ending, Work
 
 QUICK, SMALL = replace(INSTANT, plugin=True), replace(H100, plugin=True, max_sequences=4)
 CHAT = "/v1/chat/completions"
+
+
+@pytest.fixture
+def key(monkeypatch):
+    """The simulated engine and the dispatcher share this process, and so the key."""
+    monkeypatch.setenv(KEY_VARIABLE, "the operator's key")
 
 
 def sight(rig):
@@ -35,7 +49,8 @@ def test_each_request_goes_once_and_as_it_was_written(services):
             lines = rig.run(bodies)
         rig.assert_answered(lines, bodies)
         # Each has a connection of its own, so they can pass each other on the way.
-        expected = [body | {"priority": 10} for body in bodies]
+        salt = rig.sent[0].body["cache_salt"]
+        expected = [body | {"priority": 10, "cache_salt": salt} for body in bodies]
         assert sorted((seen.body for seen in rig.sent), key=expected.index) == expected
         others = {seen.headers["x-request-id"].split("-")[1] for seen in engine.requests}
         assert others <= {"batch", "settings"}
@@ -43,7 +58,7 @@ def test_each_request_goes_once_and_as_it_was_written(services):
 
 
 @pytest.mark.parametrize("generates", [True, False])
-def test_the_plugin_is_given_the_live_contract(services, generates):
+def test_the_plugin_is_given_the_live_contract(services, generates, key):
     def refuse(seen):
         return error(404, "Not Found") if seen.path == "/v1/completions" and not generates else None
 
@@ -51,12 +66,12 @@ def test_the_plugin_is_given_the_live_contract(services, generates):
         rig.seed(chats(200, max_tokens=200, ignore_eos=True))
         rig.start()
         rig.until(lambda: rig.open)
-        rig.apply("bound: {slowdown: 1.1, tpot_seconds: 0.05}")
-        rig.until(lambda: engine.live.core.pacer.settings == Settings(8, 1.1, None, 0.05))
+        rig.apply("bound: {slowdown: 1.1, tpot_seconds: 0.05}\nprefill: {slice_tokens: 64}")
+        rig.until(lambda: engine.live.core.pacer.settings == Settings(8, 1.1, None, 0.05, 64))
         assert not any(seen.disconnected for seen in rig.sent)
 
 
-def test_time_held_in_the_engine_is_no_hang_and_no_timeout(services):
+def test_time_held_in_the_engine_is_no_hang_and_no_timeout(services, key):
     bodies = chats(3, max_tokens=4)
     with SimEngine(SMALL) as engine, Rig(services, engine) as rig:
         rig.apply(
@@ -91,8 +106,11 @@ def test_a_plugin_that_stops_leaves_the_batch_to_be_paced_from_outside(services,
         batch_id = rig.seed(bodies)
         rig.start()
         rig.until(lambda: rig.open)
-        monkeypatch.setattr(PluginEngine, "_plugin_sample", lambda _: PluginSample(active=False))
-        rig.until(lambda: PLUGIN_STOPPED in rig.status["warnings"])
+        stopped = PluginSample(active=False, release="9.0.0", reason='it lacks "this"')
+        monkeypatch.setattr(PluginEngine, "_plugin_sample", lambda _: stopped)
+        rig.until(
+            lambda: 'off in vLLM 9.0.0, because it lacks "this"' in "".join(rig.status["warnings"])
+        )
         rig.assert_answered(rig.finish(batch_id), bodies)
         assert any(seen.body.get("stream") for seen in rig.sent)
         assert set(rig.attempts(batch_id)) == {0}
@@ -121,7 +139,7 @@ def test_a_cancel_frees_the_engine(services):
 
 def test_users_cannot_send_settings():
     with pytest.raises(Refusal, match="reserved"):
-        guard_body(RequestRules(), "tenant", {"cache_salt": Settings(slowdown=9).to_salt()})
+        guard_body(RequestRules(), "tenant", {"cache_salt": Settings(slowdown=9).to_salt("key", 0)})
 
 
 def reading(**plugin):
@@ -171,6 +189,64 @@ def test_nothing_is_sent_under_another_bound_and_in_the_end_it_paces_from_outsid
     assert (pacing.by_plugin, pacing.warning) == (False, PLUGIN_UNCONFIGURED)
     pacing.saw_metrics(12, reading(settings=Settings(slowdown=1.1)), 12)
     assert (pacing.by_plugin, pacing.warning) == (True, None)
+
+
+def test_a_plugin_that_is_stricter_than_the_contract_is_used_with_a_warning():
+    pacing = Pacing(Policy(slowdown=2.0, batch_priority=10))
+    pacing.saw_metrics(0, reading(), 0)
+    assert pacing.decide(0, works(1)) and pacing.warning is None
+    pacing.saw_metrics(11, reading(), 11)
+    assert (pacing.by_plugin, pacing.warning) == (True, PLUGIN_STRICTER)
+
+
+def test_admission_only_is_a_warning_with_its_reason():
+    pacing = Pacing(Policy())
+    pacing.saw_metrics(0, reading(admission_only=True, release="9.0.0", reason="so"), 0)
+    assert pacing.by_plugin and pacing.warning.endswith("start in vLLM 9.0.0, because so")
+
+
+@pytest.mark.parametrize("limit", [{"max_queued_requests": 8}, {"max_queued_tokens": 80}], ids=str)
+def test_requests_that_the_plugin_has_yet_to_report_leave_a_queue_limit_to_chat(limit):
+    pacing = Pacing(Policy())
+    pacing.saw_metrics(0, reading(**limit), 0)
+    assert [len(pacing.decide(now, works(8))) for now in (0, 0.1, 0.3)] == [2, 0, 2]
+
+
+@pytest.mark.scaled_out
+def test_behind_a_router_a_replica_without_the_plugin_is_not_flooded(services, tmp_path):
+    with (
+        SimEngine(SMALL) as first,
+        SimEngine(SMALL) as second,
+        vllm_router(find_program("vllm-router"), [first.url, second.url], tmp_path) as url,
+        Rig(services, SimpleNamespace(url=url)) as rig,
+    ):
+        # The router shows the page of one replica, and the other loses its plugin.
+        hidden = (
+            second if f"{first.live.started_at}" in httpx2.get(f"{url}/metrics").text else first
+        )
+        hidden.live.core = Engine(replace(SMALL, plugin=False))
+        rig.start()
+        rig.until(
+            lambda: f"{hidden.url} does not have it" in "".join(rig.status.get("warnings", ()))
+        )
+        assert sight(rig) != "plugin"
+        code, said = examine(url)
+        assert code == 1 and "does not have it" in said
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_a_replica_that_cannot_be_asked_has_the_plugin_only_if_that_is_declared(declared):
+    shown, url = reading().plugin, f"http://127.0.0.1:{free_port()}"
+    plugin = asyncio.run(Replicas().plugin([url], shown, declared))
+    assert plugin == shown if declared else (plugin.active, url in plugin.reason) == (False, True)
+
+
+def test_every_replica_that_can_be_asked_has_to_have_the_settings():
+    with SimEngine(SMALL, api_key="secret") as engine:
+        for slowdown, agree in ((1.25, True), (1.1, False)):
+            shown = reading(settings=Settings(slowdown=slowdown)).plugin
+            plugin = asyncio.run(Replicas().plugin([engine.url], shown, False))
+            assert (plugin.active, plugin.settings is not None) == (True, agree)
 
 
 def test_replicas_with_and_without_the_plugin_do_not_make_it_flap():

@@ -8,7 +8,7 @@ from typing import Any
 from app.backends.pacing import Status
 from app.contract.policy import Policy
 from app.gateway.signals import ChatEvent
-from slackwater_vllm.settings import Settings
+from slackwater_vllm.settings import KEY_VARIABLE, Settings
 from workers.governor.governor import Governor
 from workers.governor.plugin import PluginGovernor
 from workers.governor.signals import EngineSample, Latency, Load
@@ -20,13 +20,17 @@ _PATIENCE_SECONDS = 10.0
 # plugin, it must not be taken up at every other reading.
 _RETURN_SECONDS = 30.0
 
-PLUGIN_STOPPED = (
-    "vLLM has Slackwater's plugin, but it is not pacing, so work is paced from outside: "
-    "vLLM's log says why"
+_HOW_TO_CONFIGURE = (
+    f"set {KEY_VARIABLE} to the same secret for vLLM and for the service, let `priority` and "
+    "`cache_salt` through any proxy, and give the engine a single service"
 )
 PLUGIN_UNCONFIGURED = (
     "Slackwater's plugin has not taken the contract's bound, so work is paced from outside: "
-    "let `priority` and `cache_salt` through any proxy, and give the engine a single service"
+    + _HOW_TO_CONFIGURE
+)
+PLUGIN_STRICTER = (
+    "Slackwater's plugin keeps the bound, but by its own settings and not the contract's: "
+    + _HOW_TO_CONFIGURE
 )
 
 
@@ -41,7 +45,10 @@ class Pacing:
         """When this changes, the caller has to close every request that is open."""
         self._has_plugin = False
         self._configured_at: float | None = None
+        self._agreed_at: float | None = None
         self._unusable_at = -inf
+        self.settings_refused = False
+        """The plugin has had time to take the contract's settings, and has not."""
 
     @property
     def policy(self) -> Policy:
@@ -64,9 +71,16 @@ class Pacing:
 
     @property
     def warning(self) -> str | None:
-        if self._has_plugin and self._inside.plugin.active is False:
-            return PLUGIN_STOPPED
-        return PLUGIN_UNCONFIGURED if self.settings_to_send and not self.by_plugin else None
+        plugin = self._inside.plugin
+        if self._has_plugin and plugin.active is False:
+            return f"work is paced from outside. {plugin.shortfall}"
+        if self.settings_to_send and self.settings_refused:
+            return PLUGIN_STRICTER if self._inside.keeps_bound else PLUGIN_UNCONFIGURED
+        return plugin.shortfall if self.by_plugin else None
+
+    @property
+    def plugin_has_stepped(self) -> bool:
+        return self._inside.plugin.active is not None
 
     def saw_metrics(
         self, now: float, sample: EngineSample | None, asked_at: float, load: Load | None = None
@@ -81,8 +95,12 @@ class Pacing:
             self._inside.saw_metrics(now, sample, plugin, load, self.by_plugin)
         if plugin is None or plugin.active is False:
             self.by_plugin, self._unusable_at, self._configured_at = False, now, None
+            self._agreed_at = None
         else:
-            if self._inside.is_configured or self._configured_at is None:
+            if self._inside.is_configured or self._agreed_at is None:
+                self._agreed_at = now
+            self.settings_refused = now - self._agreed_at > _PATIENCE_SECONDS
+            if self._inside.keeps_bound or self._configured_at is None:
                 self._configured_at = now
             self.by_plugin = now - self._unusable_at > _RETURN_SECONDS
             self.check(now)

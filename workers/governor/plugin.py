@@ -6,6 +6,7 @@ and batches still decides what runs next.
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import takewhile
 from math import inf
 
 from app.backends.pacing import Reason, Sight, Status
@@ -23,6 +24,8 @@ _MOST_AT_ONCE_NEAR_CHAT = 4
 _POLL_SECONDS, _GROWING_POLL_SECONDS = 1.0, 0.3
 # A replica behind a load balancer counts for this long after a page of its own.
 _REPLICA_SECONDS = 30.0
+# A request is reported within so long, and those that are not yet get this share of a queue limit.
+_REPORT_SECONDS, _QUEUE_LIMIT_SHARE = 0.25, 0.25
 _REASONS = {
     Mode.NO_CHAT: Reason.ENGINE_FULL,
     Mode.BETWEEN_CHATS: Reason.PACING,
@@ -53,6 +56,12 @@ class PluginGovernor:
     def is_configured(self) -> bool:
         """Whether the plugin paces by this contract, on every rank."""
         return self.plugin.active is True and self.plugin.settings == self.policy.plugin_settings
+
+    @property
+    def keeps_bound(self) -> bool:
+        """Whether it paces at least as strictly as this contract asks, as its defaults may."""
+        has, wanted = self.plugin.settings, self.policy.plugin_settings
+        return bool(self.plugin.active and has and wanted and has.protects_like(wanted))
 
     def saw_metrics(
         self,
@@ -147,7 +156,7 @@ class PluginGovernor:
 
     def _refusal(self, now: float, work: Work, sent: int) -> Reason | None:
         plugin = self.plugin
-        if not self.is_configured:
+        if not self.keeps_bound or self._crowds_queue(now, work):
             return Reason.GROWING
         if self._backoff.blocks(now, self._sequences.total()):
             return Reason.OVERLOADED
@@ -163,6 +172,20 @@ class PluginGovernor:
         if ahead < self._limit:
             return None
         return Reason.GROWING if self._takes_all else _REASONS[plugin.mode]
+
+    def _crowds_queue(self, now: float, work: Work) -> bool:
+        """Until the plugin has reported a request, it counts against vLLM's limits for chat."""
+        most_requests, most_tokens = self.plugin.max_queued_requests, self.plugin.max_queued_tokens
+        if not (most_requests or most_tokens):
+            return False
+        latest = reversed(self._open.items())
+        new = [
+            sent for sent, _ in takewhile(lambda item: now - item[1][0] < _REPORT_SECONDS, latest)
+        ]
+        return bool(new) and (
+            0 < most_requests * _QUEUE_LIMIT_SHARE < sum(w.sequences for w in (*new, work))
+            or 0 < most_tokens * _QUEUE_LIMIT_SHARE < sum(w.prompt_tokens for w in (*new, work))
+        )
 
     @property
     def _takes_all(self) -> bool:

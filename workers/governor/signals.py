@@ -54,6 +54,22 @@ class PluginSample:
     schedules: float = 0.0
     ttft: Latency = Latency()
     tpot: Latency = Latency()
+    admission_only: bool = False
+    max_queued_requests: int = 0
+    max_queued_tokens: int = 0
+    """These two are the queue limits of vLLM's API server, or 0 for none."""
+    release: str = ""
+    reason: str = ""
+    """Why it is off, or only admits."""
+
+    @property
+    def shortfall(self) -> str | None:
+        """What keeps it from pacing in full."""
+        if self.active is not False and not self.admission_only:
+            return None
+        state = "is off" if self.active is False else "only decides when batch requests start"
+        where = f" in vLLM {self.release}" if self.release else ""
+        return f"Slackwater's plugin {state}{where}" + (self.reason and f", because {self.reason}")
 
     @classmethod
     def of(cls, ranks: list[dict[str, float]], ttft: Latency, tpot: Latency) -> "PluginSample":
@@ -65,16 +81,7 @@ class PluginSample:
         def total(name: str) -> int:
             return int(sum(gauges.get(name, 0) for gauges in ranks))
 
-        settings = {
-            Settings(
-                int(gauges.get("batch_priority", 0)),
-                *(
-                    gauges.get(name) or None
-                    for name in ("slowdown", "ttft_seconds", "tpot_seconds")
-                ),
-            )
-            for gauges in ranks
-        }
+        settings = set(map(Settings.from_numbers, ranks))
         modes = [mode for mode in Mode if any(gauges.get("mode") == mode for gauges in ranks)]
         # Work goes on while any rank takes it.
         working = [mode for mode in modes if mode is not Mode.CHAT_OVER_BOUND]
@@ -87,6 +94,9 @@ class PluginSample:
             batch_running=total("batch_running"),
             batch_served=total("batch_served"),
             schedules=total("schedules"),
+            admission_only=total("admission_only") > 0,
+            max_queued_requests=total("max_queued_requests") // len(ranks),
+            max_queued_tokens=total("max_queued_tokens") // len(ranks),
             ttft=ttft,
             tpot=tpot,
         )

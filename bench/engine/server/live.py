@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from bench.engine.plugin import PluginEngine, engine_for
 from bench.engine.profiles import Profile
 from bench.engine.sequence import Content, Sequence, State
-from slackwater_vllm.settings import Settings
+from slackwater_vllm.settings import SettingsVerifier, operator_key
 
 # Timers fire late. Up to this much is made up for in the next step, so that rates stay true.
 _CATCH_UP_SECONDS = 0.005
@@ -50,6 +50,7 @@ class LiveEngine:
         self.finish_reasons: Counter[str] = Counter()
         self.finished_totals: dict[str, float] = dict.fromkeys(_FINISHED_FIGURES, 0.0)
         self._submitted = asyncio.Event()
+        self._verifier = SettingsVerifier(operator_key())
 
     @contextmanager
     def running(
@@ -61,7 +62,9 @@ class LiveEngine:
     ) -> Iterator[Running]:
         """Submit the sequences. Leaving early, as a disconnect does, aborts them."""
         running = Running(streams)
-        if isinstance(self.core, PluginEngine) and (settings := Settings.from_salt(salt)):
+        if isinstance(self.core, PluginEngine) and (
+            settings := self._verifier.read(salt, time.time())
+        ):
             self.core.pacer.configure(settings)
         try:
             for prompt, output in prompts_and_outputs:

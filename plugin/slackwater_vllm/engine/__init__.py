@@ -1,1 +1,1 @@
-"""All that touches vLLM. Its scheduler is no public interface, so `loading.py` names the range."""
+"""All that touches vLLM. Its scheduler is no public interface, so `needs.py` lists what is used."""

@@ -1,28 +1,29 @@
 """The methods of vLLM's scheduler that pacing wraps.
 
-Between calls, every request is where the stock scheduler would have it. So after any fault of our
-own, it is enough to stop.
+After any fault of our own, every request goes back to where the stock scheduler would have it, and
+none of our code stays in its calls.
 """
 
 import json
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from contextlib import ExitStack
+from functools import partial
+from inspect import isfunction
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from vllm.v1.core.sched.request_queue import create_request_queue
-from vllm.v1.request import RequestStatus
-
-from slackwater_vllm.engine.eviction import BatchFirstEviction
-from slackwater_vllm.engine.selection import Selection
+from slackwater_vllm.engine import features, needs
+from slackwater_vllm.engine.admission_only import AdmissionSelector
+from slackwater_vllm.engine.full import FullSelector
+from slackwater_vllm.engine.held import restore_queues
+from slackwater_vllm.engine.selection import Selector, patch
 from slackwater_vllm.engine.tracker import Tracker
-from slackwater_vllm.report import Report
+from slackwater_vllm.report import REPORT_PREFIX, Report
 
 log = logging.getLogger("vllm.slackwater")
 
 T = TypeVar("T")
-REPORT_PREFIX = "slackwater-report:"
 _REPORT_SECONDS = 0.25
 
 if TYPE_CHECKING:
@@ -31,153 +32,183 @@ else:
     Stock = object
 
 
+def start_pacing(scheduler: Any, config: Any) -> None:
+    """All that can fail comes before the scheduler is changed."""
+    tracker, limitation = Tracker(scheduler), features.limitation(scheduler, config)
+    selector = (AdmissionSelector if limitation else FullSelector)(scheduler, config, tracker)
+    reports, queue_limits = needs.has_stat_logger(), needs.queue_limits(config)
+
+    # Python lets an object change its class only if the first base has the same layout.
+    stock = type(scheduler)
+    scheduler.__class__ = type("Scheduler", (type("Layout", (stock,), {}), Pacing, stock), {})
+    scheduler.tracker, scheduler.selector, scheduler.reason = tracker, selector, limitation or ""
+    scheduler.reports, scheduler.queue_limits = reports, queue_limits
+    scheduler.evict_batch_first()
+    mode = f"by admission only, because {limitation}" if limitation else "in full"
+    log.info("Slackwater's plugin paces vLLM %s %s.", needs.release(), mode)
+    if not reports:
+        log.warning(
+            "Slackwater's stat logger is not loaded, so the service will not find the plugin. "
+            "Install slackwater-vllm with pip, and add `slackwater` to VLLM_PLUGINS if that is set."
+        )
+
+
 class Pacing(Stock):  # type: ignore[misc]
     """Goes in front of `Scheduler` or `AsyncScheduler`. Arguments pass through unread."""
 
-    reports = False
-    tracker: Tracker | None = None
-    """None while it is the stock scheduler."""
+    tracker: Tracker | None
+    """None after a fault."""
+    selector: Selector
+    reason: str
+    reports: bool
+    queue_limits: list[int]
+    _needs_restoring = False
     _report_at = 0.0
+    _reported_queue = (0, 0)
     _empty_steps = 0
 
-    def start_pacing(self) -> None:
-        self.tracker = tracker = Tracker(self)
-        manager = self.kv_cache_manager
-        eviction = BatchFirstEviction(manager)
-        queue = manager.block_pool.free_block_queue
-        free, pop = manager.free, queue.popleft_n
+    def evict_batch_first(self) -> None:
+        eviction = self.selector.tracker.eviction
+        queue = self.kv_cache_manager.block_pool.free_block_queue
+        pop = queue.popleft_n
 
-        def free_request(request: Any, *args: Any, **kwargs: Any) -> Any:
-            self._guarded(lambda: eviction.freeing(request, tracker.is_batch(request)))
-            return free(request, *args, **kwargs)
+        def watching(put: Callable[[list[Any]], None]) -> Callable[[list[Any]], None]:
+            def put_n(blocks: list[Any]) -> None:
+                put(blocks)
+                self._guarded(eviction.freed, blocks)
 
-        def popleft_n(count: int) -> Any:
+            return put_n
+
+        def popleft_n(count: int) -> list[Any]:
             if not eviction.batch:
-                return pop(count)
+                return list(pop(count))
             blocks: list[Any] = []
             self._guarded(eviction.take, count, pop, blocks)
-            return blocks + pop(count - len(blocks))
+            return blocks if len(blocks) == count else blocks + pop(count - len(blocks))
 
-        manager.free = free_request
-        queue.popleft_n = popleft_n
-        log.info("Slackwater paces batch work: %s", tracker.pacer.settings)
-
-    def stop_pacing(self) -> None:
-        """Call it while handling the exception that is the cause."""
-        log.exception("Slackwater's plugin failed. From now on this is vLLM's stock scheduler.")
-        self.tracker, self._report_at = None, 0.0
+        self._unpatch = ExitStack()
+        for name in filter(partial(hasattr, queue), ("append_n", "prepend_n")):
+            patch(queue, name, watching(getattr(queue, name)), self._unpatch)
+        patch(queue, "popleft_n", popleft_n, self._unpatch)
 
     def add_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         result = super().add_request(request, *args, **kwargs)
-        if self.tracker:
-            self._guarded(self.tracker.added, request)
-        return result
+        self._guarded(self.selector.tracker.added, request)
+        return self._settled(result)
+
+    def set_pause_state(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().set_pause_state(*args, **kwargs)
+        self._guarded(self.selector.tracker.pausing)
+        return self._settled(result)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        tracker = self.tracker
-        if tracker is None:
-            return super().schedule(*args, **kwargs)
+        selector, tracker = self.selector, self.selector.tracker
         self._guarded(tracker.scheduling)
-        if not (self.tracker and tracker.batch):
-            output = super().schedule(*args, **kwargs)
-        else:
-            budget, preempted = self.max_num_scheduled_tokens, set[str]()
-            selection = self._guarded(Selection, self, tracker, preempted)
-            if selection:
-                self._guarded(selection.hide)
-            if self.tracker is None:
+        selects, selector.preempted = bool(self.tracker and tracker.batch), set()
+        with ExitStack() as undo:
+            if selects:
+                self._guarded(selector.begin, self._guarded, undo)
+            if self._settled(self.tracker) is None and selects:
                 # This step stays empty, since vLLM cannot resume what it preempts in the same one.
-                self._recover(tracker.queue_names, budget=0)
-            manager, allocate = self.kv_cache_manager, self.kv_cache_manager.allocate_slots
-            if selection:
-                manager.allocate_slots = self._allocator(selection, allocate)
+                patch(self, "max_num_scheduled_tokens", 0, undo)
             output = super().schedule(*args, **kwargs)
-            manager.allocate_slots = allocate
-            if selection:
-                self._guarded(selection.restore)
-                self._guarded(selection.review, output)
-            if self.tracker is None:
-                self._recover(tracker.queue_names, budget)
-            # The model runner has to hear of these even if pacing has just failed.
-            if preempted:
-                output.preempted_req_ids = {*output.preempted_req_ids, *preempted}
+        if selects:
+            self._guarded(selector.end, output)
+        # The model runner has to hear of these even if pacing has just failed.
+        if selector.preempted:
+            output.preempted_req_ids = {*output.preempted_req_ids, *selector.preempted}
         self._guarded(tracker.scheduled, output)
-        return output
+        return self._settled(output)
+
+    def get_num_unfinished_requests(self) -> int:
+        held = len(self.tracker.held.requests) if self.tracker else 0
+        return int(super().get_num_unfinished_requests()) + held
 
     def has_requests(self) -> bool:
         # Saying no makes an asynchronous engine wait for the step in flight, and then ask again.
-        if self.tracker and self._guarded(self.tracker.awaits_step):
-            return False
-        return bool(super().has_requests())
+        waits = self._settled(self._guarded(self.selector.tracker.awaits_step))
+        return not waits and bool(super().has_requests())
 
     def update_from_output(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
         self._empty_steps = 0 if scheduler_output.num_scheduled_tokens else self._empty_steps + 1
         outputs = super().update_from_output(scheduler_output, *args, **kwargs)
-        if self.tracker:
-            self._guarded(self.tracker.executed, scheduler_output)
-        try:
-            if self.reports:
-                self._attach_report(outputs)
-        except Exception:
-            self.reports = self.tracker is not None
-            self.stop_pacing()
+        self._guarded(self.selector.tracker.executed, scheduler_output)
+        self._guarded(self._report, outputs)
+        # The fault has to be reported first, and not every step has statistics to carry that.
+        if self._settled(self.tracker) is None and (_has_stats(outputs) or not self.reports):
+            try:
+                self._attach(Report({"active": 0}, reason=self.reason), outputs)
+            except Exception:
+                log.exception("Slackwater's plugin cannot report its fault.")
+            self._step_aside()
         return outputs
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
-        holds = self.tracker and self.tracker.batch and self.requests
         # While all work is held, the engine makes an empty step every millisecond, and the API
         # server would have to record the same figures each time. A connector's may be new.
-        resting = holds and self._empty_steps > 2 and not self.connector
-        if resting and time.monotonic() < self._report_at:
+        resting = self._empty_steps > 2 and not getattr(self, "connector", None)
+        if resting and self.tracker and self.tracker.batch and not self._is_report_due():
             return None
-        stats = super().make_stats(*args, **kwargs)
-        if stats and self.tracker and holds:
-            self._guarded(self.tracker.count_only_chat_as_waiting, stats)
-        return stats
+        return super().make_stats(*args, **kwargs)
 
-    def _allocator(
-        self, selection: Selection, allocate: Callable[..., T]
-    ) -> Callable[..., T | None]:
-        def allocate_slots(request: Any, *args: Any, **kwargs: Any) -> T | None:
-            if selection.has_waiting and self._guarded(selection.forbids, request, *args, **kwargs):
-                return None
-            while (blocks := allocate(request, *args, **kwargs)) is None:
-                if not self._guarded(selection.make_room, request):
-                    break
-            return blocks
+    def _queue(self) -> tuple[int, int]:
+        return len(self.selector.tracker.batch), self.selector.tracker.batch_queued_tokens
 
-        return allocate_slots
+    def _is_report_due(self) -> bool:
+        return (
+            time.monotonic() >= self._report_at
+            # An engine that runs out of requests stops stepping, so its last report is current.
+            or not self.requests
+            or (any(self.queue_limits) and self._queue() != self._reported_queue)
+        )
 
-    def _recover(self, queue_names: list[str], budget: int) -> None:
-        """After a fault in the middle of a step, put each request where its status says."""
-        self.max_num_scheduled_tokens, self.running = budget, list[Any]()
-        for name in queue_names:
-            setattr(self, name, create_request_queue(self.policy))
-        enqueue = getattr(self, "_enqueue_waiting_request", self.waiting.add_request)
-        for request in self.requests.values():
-            if request.status == RequestStatus.RUNNING:
-                self.running.append(request)
-            elif not request.is_finished():
-                enqueue(request)
+    def _report(self, outputs: dict[int, Any]) -> None:
+        if self._is_report_due() and _has_stats(outputs):
+            report = self.selector.tracker.report()
+            report.reason, gauges = self.reason, report.gauges
+            gauges["admission_only"] = int(isinstance(self.selector, AdmissionSelector))
+            gauges["max_queued_requests"], gauges["max_queued_tokens"] = self.queue_limits
+            self._attach(report, outputs)
+            self._report_at = time.monotonic() + _REPORT_SECONDS
+            self._reported_queue = self._queue()
 
-    def _attach_report(self, outputs: dict[int, Any]) -> None:
-        now = time.monotonic()
-        # An engine that runs out of requests stops stepping, so its last report has to be current.
-        if now < self._report_at and self.requests:
-            return
-        for output in outputs.values():
+    def _attach(self, report: Report, outputs: dict[int, Any]) -> None:
+        for output in outputs.values() if self.reports else ():
             if stats := output.scheduler_stats:
-                report = self.tracker.report() if self.tracker else Report({"active": 0})
                 # The stats have fixed fields. This takes any key, and our logger reads it first.
-                stats.waiting_lora_adapters[REPORT_PREFIX + json.dumps(asdict(report))] = 0
-                self._report_at = now + _REPORT_SECONDS
-                return
+                stats.waiting_lora_adapters[REPORT_PREFIX + json.dumps(vars(report))] = 0
 
-    def _guarded(self, call: Callable[..., T], *args: Any, **kwargs: Any) -> T | None:
+    def _guarded(self, call: Callable[..., T], *args: Any) -> T | None:
         if self.tracker is None:
             return None
         try:
-            return call(*args, **kwargs)
-        except Exception:
-            self.stop_pacing()
+            return call(*args)
+        except Exception as error:
+            log.exception(
+                "Slackwater failed on vLLM %s. From now on this is vLLM's stock scheduler.",
+                needs.release(),
+            )
+            # Only an error of this kind is sure not to quote a request on a public page.
+            detail = error if isinstance(error, AttributeError) else type(error).__name__
+            self.tracker, self.reason = None, f"it failed ({detail})"
+            self._needs_restoring = True
             return None
+
+    def _step_aside(self) -> None:
+        """Calls now go straight to vLLM. The class stays, since others may hold a bound method."""
+        self._unpatch.close()
+        stock = type(self).__bases__[-1]
+        for name, member in vars(Pacing).items():
+            if isfunction(member) and hasattr(stock, name):
+                setattr(type(self), name, getattr(stock, name))
+
+    def _settled(self, result: T) -> T:
+        """A fault may come in the middle of vLLM's own code, so it is cleared up only after."""
+        if self._needs_restoring:
+            self._needs_restoring = False
+            restore_queues(self)
+        return result
+
+
+def _has_stats(outputs: dict[int, Any]) -> bool:
+    return any(getattr(output, "scheduler_stats", None) for output in outputs.values())

@@ -1,24 +1,21 @@
-"""Tell the pacer what happens in vLLM: which chats come and go, and what each step held."""
+"""Tell the pacer what happens in vLLM: which requests come and go, and what each step held."""
 
 import logging
 import time
 from collections import deque
 from collections.abc import Callable
-from itertools import repeat
+from itertools import compress
 from operator import sub
 from typing import Any
 
-from vllm.v1.core.sched.request_queue import SchedulingPolicy, create_request_queue
-from vllm.v1.request import RequestStatus
-
-from slackwater_vllm.policy import Load, Pacer
+from slackwater_vllm.engine.held import HeldQueue
+from slackwater_vllm.engine.kv_cache import BatchFirstEviction
+from slackwater_vllm.policy import NOTHING, Load, Pacer
 from slackwater_vllm.report import Report
-from slackwater_vllm.settings import Settings
+from slackwater_vllm.settings import Settings, SettingsVerifier, operator_key
 
 log = logging.getLogger("vllm.slackwater")
 
-# Each release has the first, and at most one of the others.
-_QUEUES = ("waiting", "skipped_waiting", "kv_holding_waiting")
 # A step that has been in flight for longer may never report back, and nothing waits for it.
 _LOST_STEP_SECONDS = 2.0
 # The API server stamps a request by its own clock, which on another machine may be far off.
@@ -30,16 +27,17 @@ class Tracker:
         self.set_clocks(time.monotonic, time.time)
         self.chats: dict[str, Any] = {}
         self.batch: dict[str, Any] = {}
-        self.queue_names = [name for name in _QUEUES if hasattr(scheduler, name)]
-        self.least_prefill_tokens = 1
-        """Raised while the engine refuses smaller pieces, as it does in the middle of an image."""
-        self.refused_at_free_blocks = -1
-        """The free blocks that were too few for the last batch request to be let in."""
+        self.held = HeldQueue(scheduler)
+        self.eviction = BatchFirstEviction(scheduler.kv_cache_manager.block_pool.free_block_queue)
+        self.schedules = 0
+        self.batch_queued_tokens = 0
+        """What vLLM's API server counts of batch work against its limit on queued tokens."""
 
         self._scheduler = scheduler
-        self._unanswered: dict[str, Any] = {}
+        self._verifier = SettingsVerifier(operator_key())
+        self._unanswered: dict[str, int] = {}
+        """The prompt tokens of each request that has had no output."""
         self._in_flight: deque[tuple[Any, float]] = deque()
-        self._schedules = 0
         self._began_at = 0.0
 
     def set_clocks(self, clock: Callable[[], float], wall_clock: Callable[[], float]) -> None:
@@ -47,55 +45,76 @@ class Tracker:
         self.clock, self._wall_clock = clock, wall_clock
         self.pacer = Pacer(clock())
 
-    def is_batch(self, request: Any) -> bool:
-        return bool(request.priority >= self.pacer.settings.batch_priority)
-
     def added(self, request: Any) -> None:
         self._forget_finished()
-        settings = Settings.from_salt(request.cache_salt)
+        settings = self._verifier.read(request.cache_salt, self._wall_clock())
         if settings and settings != self.pacer.settings:
             self._configure(settings)
         if self._scheduler.requests.get(request.request_id) is request:
             self._track(request)
 
+    def pausing(self) -> None:
+        """vLLM ends a pause only once it can account for every request, so it gets them all."""
+        for request in list(self.held.requests) if self.held.paused else ():
+            self.held.release(request)
+
     def scheduling(self) -> None:
         self._began_at = self.clock()
-        self._schedules += 1
+        self.schedules += 1
         self._forget_finished()
 
     def scheduled(self, output: Any) -> None:
         tokens, cached = output.num_scheduled_tokens, output.scheduled_cached_reqs
         if not tokens:
             return
-        # This runs for every sequence of every step, so it reads the output and no request.
-        context = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
+        self.eviction.scheduled(output, self.chats)
+        # This covers every sequence of every step, so it reads the output and no request.
+        names, context = cached.req_ids, cached.num_computed_tokens
         prefills = {new.req_id: new.num_computed_tokens for new in output.scheduled_new_reqs}
-        if output.total_num_scheduled_tokens > len(tokens) or 0 in cached.num_output_tokens:
-            most = 1 + self._scheduler.num_spec_tokens
-            for key, answered in zip(cached.req_ids, cached.num_output_tokens, strict=True):
-                if not answered or tokens[key] > most:
-                    prefills[key] = context.pop(key)
-        for new in output.scheduled_new_reqs:
-            if new.req_id in self.chats:
-                self.pacer.chat_admitted(new.num_computed_tokens)
-        batch = {key: tokens[key] for key in tokens if key in self.batch} if self.batch else {}
-        total, ours = _load(tokens, context, prefills), _load(batch, context, prefills)
-        chat = Load(*map(sub, total, ours))
+        for request_id in filter(self.chats.__contains__, prefills):
+            self.pacer.chat_admitted(prefills[request_id])
+        total_tokens, longest = (
+            output.total_num_scheduled_tokens,
+            1 + self._scheduler.num_spec_tokens,
+        )
+        single = total_tokens == len(tokens)
+        if not all(cached.num_output_tokens) or (not single and max(tokens.values()) > longest):
+            context = context.copy()
+            for n, answered in enumerate(cached.num_output_tokens):
+                if not answered or tokens[names[n]] > longest:
+                    prefills[names[n]], context[n] = context[n], 0
+        chat, batch, served = _load(tokens, total_tokens, sum(context), prefills), NOTHING, 0
+        if self.batch:
+            is_batch = list(map(self.batch.__contains__, names))
+            started = [new.req_id for new in output.scheduled_new_reqs if new.req_id in self.batch]
+            ours = [*compress(names, is_batch), *started]
+            served = len(ours)
+            batch = _load(
+                tokens,
+                served if single else sum(map(tokens.__getitem__, ours)),
+                sum(compress(context, is_batch)),
+                {key: before for key, before in prefills.items() if key in self.batch},
+            )
+            chat = Load(*map(sub, chat, batch))
         overlapped = bool(self._in_flight)
         self._in_flight.append((output, self._began_at))
-        self.pacer.step_began(self._began_at, chat, ours, len(batch), overlapped)
+        self.pacer.step_began(self._began_at, chat, batch, served, overlapped)
 
     def executed(self, output: Any) -> None:
         now = self.clock()
         while any(output is sent for sent, _ in self._in_flight):
             self._in_flight.popleft()
             self.pacer.step_ended(now)
-        for request_id in [key for key in self._unanswered if key in output.num_scheduled_tokens]:
-            request = self._unanswered[request_id]
+        stepped = output.num_scheduled_tokens if self._unanswered else ()
+        for request_id in list(filter(self._unanswered.__contains__, stepped)):
+            request = self.chats.get(request_id) or self.batch[request_id]
             # An embedding has no output token, and is answered when it stops.
             if request.num_output_tokens or request.status.name == "FINISHED_STOPPED":
-                del self._unanswered[request_id]
-                self.pacer.chat_answered(request_id, now)
+                prompt_tokens = self._unanswered.pop(request_id)
+                if request_id in self.chats:
+                    self.pacer.chat_answered(request_id, now)
+                else:
+                    self.batch_queued_tokens -= prompt_tokens
         self._forget_finished()
 
     def awaits_step(self) -> bool:
@@ -106,71 +125,54 @@ class Tracker:
             and self.clock() - self._in_flight[-1][1] < _LOST_STEP_SECONDS
         )
 
-    def count_only_chat_as_waiting(self, stats: Any) -> None:
-        running = RequestStatus.RUNNING
-        states = [one.status.name for one in self.chats.values() if one.status != running]
-        waiting = states.count("WAITING") + states.count("PREEMPTED")
-        blocked = sum(state.startswith("WAITING_FOR") for state in states)
-        if hasattr(stats, "num_skipped_waiting_reqs"):
-            stats.num_waiting_reqs, stats.num_skipped_waiting_reqs = waiting, blocked
-        else:
-            stats.num_waiting_reqs = waiting + blocked
-
     def report(self) -> Report:
-        return self.pacer.report(self.clock(), len(self.batch), self._schedules)
+        report = self.pacer.report(self.clock(), len(self.batch), self.schedules)
+        report.gauges["batch_queued_tokens"] = self.batch_queued_tokens
+        return report
+
+    def _is_batch(self, request: Any) -> bool:
+        return bool(request.priority >= self.pacer.settings.batch_priority)
 
     def _track(self, request: Any) -> None:
-        if self.is_batch(request):
-            self._order_by_priority()
-            self.batch[request.request_id] = request
+        self._unanswered[request.request_id] = request.num_prompt_tokens
+        if self._is_batch(request):
+            self.batch[request.request_id], self.eviction.enabled = request, True
+            self.batch_queued_tokens += request.num_prompt_tokens
+            self.held.hold(request)
             return
-        self.chats[request.request_id] = self._unanswered[request.request_id] = request
+        self.chats[request.request_id] = request
         now, lag = self.clock(), self._wall_clock() - request.arrival_time
         sent_at = now - (lag if 0 < lag < _LONGEST_LAG_SECONDS else 0.0)
         self.pacer.chat_arrived(request.request_id, now, sent_at, request.num_prompt_tokens)
 
-    def _forget(self, request_id: str) -> None:
-        self.batch.pop(request_id, None)
-        self._unanswered.pop(request_id, None)
-        if chat := self.chats.pop(request_id, None):
-            self.pacer.chat_ended(request_id, self.clock(), chat.num_output_tokens)
+    def _forget(self, request: Any) -> None:
+        prompt_tokens = self._unanswered.pop(request.request_id, 0)
+        if self.batch.pop(request.request_id, None):
+            self.batch_queued_tokens -= prompt_tokens
+            self.held.forget(request)
+        else:
+            del self.chats[request.request_id]
+            self.pacer.chat_ended(request.request_id, self.clock(), request.num_output_tokens)
 
     def _forget_finished(self) -> None:
         for request_id in self._scheduler.finished_req_ids:
             request = self.chats.get(request_id) or self.batch.get(request_id)
             if request and request.is_finished():
-                self._forget(request_id)
+                self._forget(request)
 
     def _configure(self, settings: Settings) -> None:
-        log.info("Slackwater paces batch work: %s", settings)
+        log.info("Slackwater's plugin now goes by %s", settings)
         self.pacer.configure(settings)
         for request in [*self.chats.values(), *self.batch.values()]:
-            if self.is_batch(request) != (request.request_id in self.batch):
-                self._forget(request.request_id)
+            if self._is_batch(request) != (request.request_id in self.batch):
+                self._forget(request)
                 self._track(request)
 
-    def _order_by_priority(self) -> None:
-        """Chat has to pass waiting batch work. Until there is any, the engine's order is kept."""
-        scheduler = self._scheduler
-        if scheduler.policy == SchedulingPolicy.PRIORITY:
-            return
-        log.info("Batch work has arrived, so requests are now scheduled by priority.")
-        queues = {
-            name: create_request_queue(SchedulingPolicy.PRIORITY) for name in self.queue_names
-        }
-        for name, queue in queues.items():
-            for request in getattr(scheduler, name):
-                queue.add_request(request)
-        vars(scheduler).update(queues, policy=SchedulingPolicy.PRIORITY)
 
-
-def _load(tokens: dict[str, int], context: dict[str, int], prefills: dict[str, int]) -> Load:
-    """The other two have what each decode and each prefill had computed before the step."""
-    pieces = [(tokens[key], before) for key, before in prefills.items() if key in tokens]
-    prefill = sum(piece for piece, _ in pieces)
-    return Load(
-        sum(tokens.values()) - prefill,
-        prefill,
-        sum(map(context.get, tokens, repeat(0))),
-        sum(piece * (before + piece // 2) for piece, before in pieces),
-    )
+def _load(tokens: dict[str, int], total: int, context: int, prefills: dict[str, int]) -> Load:
+    """`prefills` has what each prompt had computed before the step."""
+    prefill = attended = 0
+    for key, before in prefills.items():
+        prefill += tokens[key]
+        attended += tokens[key] * (before + tokens[key] // 2)
+    return Load(total - prefill, prefill, context, attended)

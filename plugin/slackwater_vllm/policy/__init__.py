@@ -2,6 +2,7 @@
 
 from slackwater_vllm.policy.costs import NOTHING, Load
 from slackwater_vllm.policy.pacer import Pacer
-from slackwater_vllm.policy.packing import Candidate
+from slackwater_vllm.policy.packing import KV_RESERVE, Candidate
+from slackwater_vllm.policy.prefill import Passing
 
-__all__ = ["NOTHING", "Candidate", "Load", "Pacer"]
+__all__ = ["KV_RESERVE", "NOTHING", "Candidate", "Load", "Pacer", "Passing"]

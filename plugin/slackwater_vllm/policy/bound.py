@@ -21,6 +21,8 @@ _TTFT_MARGIN, _TPOT_MARGIN = 0.82, 0.96
 # A chat that is stretched stays longer, and so meets others that it would have missed. The timer
 # allows for that only on average. So the margin falls by this much if every chat comes by itself.
 _OVERLAP_MARGIN = 0.4
+# Of the chats that may be pushed beyond a limit, prompts that cannot be cut may push this share.
+_LONG_STEP_SHARE = 0.5
 # What one chat too many beyond a limit takes off its trim, and one too few gives back. It is
 # scaled up towards the tail, where few chats have a say.
 _TRIM_STEP, _LEAST_TRIM = 0.01, 0.1
@@ -114,6 +116,10 @@ class Bound:
         """The share of the time between chats for which steps of this length may run."""
         return min((tail.duty(step_seconds) for tail in self._tails), default=1.0)
 
+    def rarity(self, step_seconds: float) -> float:
+        """The share of all the time, beside chat too, for which steps of this length may run."""
+        return min((tail.rarity(step_seconds) for tail in self._tails), default=1.0)
+
 
 class _Tail:
     """The recent chats that a longer wait would push beyond one limit on TTFT."""
@@ -122,6 +128,7 @@ class _Tail:
         self._slack = max(0.0, limit.slack_seconds * _TTFT_MARGIN)
         most = limit.seconds_alone + self._slack
         within = [sample for sample in samples if sample.seconds_alone <= most]
+        self._all_rooms = [most - sample.seconds_alone for sample in within]
         self._rooms = [most - one.seconds_alone for one in within if one.first]
         # A chat that came beside another is as late as it was, but never by more than a step.
         self._late = [most - s.seconds_alone for s in within if not s.first and s.seconds > most]
@@ -139,6 +146,11 @@ class _Tail:
     def duty(self, step_seconds: float) -> float:
         pushed = self._pushed(step_seconds)
         return self._spare / pushed if pushed > self._spare else 1.0
+
+    def rarity(self, step_seconds: float) -> float:
+        pushed = sum([1 - room / step_seconds for room in self._all_rooms if room < step_seconds])
+        spare = self._spare * _LONG_STEP_SHARE
+        return spare / pushed if pushed > spare else 1.0
 
     def _pushed(self, step_seconds: float) -> float:
         """An arrival is as likely to meet any moment of a step as any other."""

@@ -21,6 +21,9 @@ _WARM_UP_STEPS = 4
 # Variance that is added with each step: to all terms together, as when a chip runs hot, and to
 # each term against the others.
 _SPEED_DRIFT, _SHAPE_DRIFT = 3e-5, 3e-7
+# Wide steps of decodes are where the plugin's own time adds up, and one is much like the last. So
+# only every fourth is learned from, unless the number of decodes moves by a part in this width.
+_WIDE_STEP, _MOST_SKIPS = 32, 3
 
 
 class Load(NamedTuple):
@@ -58,7 +61,8 @@ class Costs:
     """What a step of many tokens pays, and a step of one does not."""
 
     def __init__(self) -> None:
-        self._steps = 0
+        self._steps = self._skips = 0
+        self._last_decodes = 0.0
         self._terms: list[float] = []
         self._covariance: list[list[float]] = []
         self._start(0.02)
@@ -68,6 +72,8 @@ class Costs:
         return sum(map(mul, self._terms, _features(load, overlapped)), 0.0)
 
     def observe(self, load: Load, overlapped: bool, seconds: float) -> None:
+        if self._repeats(load):
+            return
         features, seconds = _features(load, overlapped), max(seconds, _LEAST[0])
         self._steps += 1
         if self._steps <= _WARM_UP_STEPS:
@@ -99,6 +105,14 @@ class Costs:
         ]
         error /= variance
         self._adopt([term + lever * error for term, lever in zip(terms, leverage, strict=True)])
+
+    def _repeats(self, load: Load) -> bool:
+        similar = abs(load.decode_tokens - self._last_decodes) * _WIDE_STEP < load.decode_tokens
+        if similar and load.decode_tokens >= _WIDE_STEP and not load.prefill_tokens and self._skips:
+            self._skips -= 1
+            return True
+        self._last_decodes, self._skips = load.decode_tokens, _MOST_SKIPS
+        return False
 
     def _start(self, fixed: float) -> None:
         terms = [fixed * share for share in _GUESS]

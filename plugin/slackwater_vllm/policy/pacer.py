@@ -8,13 +8,14 @@ away for longer than it ever does, they grow until the engine is about full.
 from collections import deque
 from collections.abc import Hashable, Iterable
 from dataclasses import asdict
-from itertools import islice
+from itertools import islice, takewhile
 from math import inf
 from typing import NamedTuple
 
 from slackwater_vllm.policy.bound import Bound
 from slackwater_vllm.policy.costs import NOTHING, Costs, Load
 from slackwater_vllm.policy.packing import Candidate, Packing, pack
+from slackwater_vllm.policy.prefill import sliced
 from slackwater_vllm.policy.timing import ChatTimer, Sample, Step
 from slackwater_vllm.report import Mode, Report
 from slackwater_vllm.settings import Settings
@@ -43,6 +44,10 @@ _CONVERSATION_HITS, _KV_SHARE_BESIDE_CONVERSATIONS = 4, 0.25
 # A step is charged at most this many times what was expected, so that a stall of the host or a
 # compilation does not stop batch work for long.
 _STALL = 4.0
+# Where requests cannot sit steps out, decodes get this part of the share, and prompts the rest.
+_DECODE_SHARE = 0.7
+# About what the plugin itself adds to a step. Its timings take that for a part of chat alone.
+_OWN_SECONDS = 0.00015
 _REFRESH_SECONDS = 0.5
 # Batch requests count as being served for so long after a step has held them.
 _SERVED_SECONDS = 5.0
@@ -69,7 +74,7 @@ class Pacer:
         self._chat_bias = 1.0
         """What steps of chat alone have lately taken, over what the costs predicted."""
         self._last_had_batch = False
-        self._rest_until = -inf
+        self._rest_until = self._long_prompt_at = -inf
         self._chat_seen_at = now
         self._absences: deque[float] = deque(maxlen=500)
         self._gone_after_seconds = 0.0
@@ -126,14 +131,39 @@ class Pacer:
         self.mode = self._mode(now, chat)
         if self.mode is Mode.CHAT_OVER_BOUND or chat.prefill_tokens or most_tokens <= 0:
             return NO_WORK
+        candidates = sliced(candidates, self.settings)
+        if self.mode is Mode.NO_CHAT:
+            return self._without_chat(candidates, most_tokens)
+        if now < self._long_prompt_at:
+            candidates = takewhile(lambda candidate: not self._is_overlong(candidate), candidates)
         if self.mode is Mode.BESIDE_CHAT:
-            return self._beside_chat(chat, candidates, most_tokens)
-        if self.mode is Mode.BETWEEN_CHATS and now < self._rest_until:
-            return NO_WORK
-        if self._plans % (4 * _BASELINE_PERIOD) == 1:
-            candidates, most_tokens = islice(candidates, 1), 1
-        seconds = self._idle_step_seconds() - self.costs.step(NOTHING, not self.steps_singly)
-        return pack(candidates, seconds, self.costs, NOTHING, most_tokens)
+            work = self._beside_chat(chat, candidates, most_tokens)
+        else:
+            work = (
+                NO_WORK if now < self._rest_until else self._without_chat(candidates, most_tokens)
+            )
+        if work.chosen and self._is_overlong(work.chosen[0]):
+            # A chat may arrive at any time, so such steps have to be too rare to meet many.
+            seconds = work.seconds + self.costs.fixed
+            self._long_prompt_at = now + seconds / max(self._bound.rarity(seconds), _LEAST_DUTY)
+        return work
+
+    def running_limits(self, now: float, chat: Load, request: Load) -> tuple[float, float]:
+        """For an engine on which no request may sit a step out. `request` is one's part of a step.
+
+        Returns how many batch requests may go on running, and up to how many more may start.
+        """
+        mode, costs = self._mode(now, chat), self.costs
+        if mode is Mode.NO_CHAT:
+            return inf, inf
+        if mode is Mode.CHAT_OVER_BOUND:
+            return 0, 0
+        seconds = self._share_seconds(self._least_step(chat) * self._chat_bias)
+        each = costs.decode * request.decode_tokens + costs.context * request.context_tokens
+        fitting = max(0.0, seconds - costs.batching / max(1.0, chat.decode_tokens)) / each
+        starting = min(fitting, max(1.0, _DECODE_SHARE * fitting))
+        # More would run between chats, but the next chat would throw their KV away.
+        return (fitting, starting) if mode is Mode.BESIDE_CHAT else (inf, max(1.0, starting))
 
     @property
     def steps_singly(self) -> bool:
@@ -168,11 +198,14 @@ class Pacer:
             batch_seconds = seconds - alone * self._chat_bias if disturbed else 0.0
             if not disturbed and not chat.prefill_tokens:
                 self._chat_bias += (min(seconds / alone, 1.25) - self._chat_bias) / 16
-            self._credit_seconds += paid - min(batch_seconds, _STALL * (paid + least))
+            expected = least + costs.step(batch) - costs.fixed
+            self._credit_seconds += paid - min(batch_seconds, _STALL * expected)
         elif self.mode is Mode.BETWEEN_CHATS and seconds > 1.5 * self._bound.idle_step_seconds:
             # A step that could not be cut, or held an image, has to be too rare to meet many chats.
             duty = max(self._bound.duty(seconds), _LEAST_DUTY)
-            self._rest_until = now + min(seconds, _STALL * costs.step(batch)) * (1 / duty - 1)
+            rest = min(seconds, _STALL * costs.step(batch)) * (1 / duty - 1)
+            # A rest that running requests do not let the engine take is owed.
+            self._rest_until = max(now, self._rest_until + seconds) + rest
         self._timer.stepped(
             Step(now, seconds, batch_seconds, least, chat.tokens > 0, chat.prefill_tokens)
         )
@@ -207,6 +240,18 @@ class Pacer:
             return Mode.CHAT_OVER_BOUND
         return Mode.BESIDE_CHAT if chat.tokens else Mode.BETWEEN_CHATS
 
+    def _is_overlong(self, candidate: Candidate) -> bool:
+        """Whether even the least piece of a prompt is too long for an arriving chat."""
+        longest = max(self._bound.idle_step_seconds, _SHORTEST_IDLE_STEP * self.costs.fixed)
+        seconds = self.costs.fixed + self.costs.prefill * candidate.least_tokens
+        return not candidate.decodes and candidate.least_tokens > 1 and seconds > longest
+
+    def _without_chat(self, candidates: Iterable[Candidate], most_tokens: int) -> Packing:
+        if self._plans % (4 * _BASELINE_PERIOD) == 1:
+            candidates, most_tokens = islice(candidates, 1), 1
+        seconds = self._idle_step_seconds() - self.costs.step(NOTHING, not self.steps_singly)
+        return pack(candidates, seconds, self.costs, NOTHING, most_tokens)
+
     def _beside_chat(
         self, chat: Load, candidates: Iterable[Candidate], most_tokens: int
     ) -> Packing:
@@ -214,7 +259,7 @@ class Pacer:
         least = self._least_step(chat) * self._chat_bias
         # A chat that arrives now can wait for two steps, and should wait no longer than when idle.
         longest = min(bound.idle_step_seconds / 2, _FULL_STEP * costs.fixed)
-        share = min(bound.stretch * least, longest)
+        share = min(self._share_seconds(least), longest)
         credit = self._credit_seconds = self._credit_seconds + share
         # Joining a step costs something of its own, and so does any prefill. So both are done in
         # turns that are long enough to be worth it, though never longer than a step.
@@ -231,6 +276,9 @@ class Pacer:
         self._credit_seconds -= work.seconds
         self._paid_seconds = work.seconds
         return work
+
+    def _share_seconds(self, step_seconds: float) -> float:
+        return max(0.0, self._bound.stretch * step_seconds - _OWN_SECONDS)
 
     def _least_step(self, chat: Load) -> float:
         context = chat.context_tokens / max(1.0, chat.decode_tokens)

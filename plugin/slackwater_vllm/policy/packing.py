@@ -11,7 +11,7 @@ KV_RESERVE = 0.04
 
 
 class Candidate(NamedTuple):
-    """A batch request that could be in the step."""
+    """A batch request that could be in the step, or several that decode."""
 
     request: Any
     tokens: int
@@ -19,13 +19,13 @@ class Candidate(NamedTuple):
     context_tokens: int
     decodes: bool
     least_tokens: int = 1
-    """The smallest piece of its prompt that the engine can compute."""
+    """The fewest of those tokens that the engine can compute by themselves."""
 
 
 class Packing(NamedTuple):
     chosen: list[Candidate]
+    """Each has the tokens that it gets, which for the last may be fewer than it asked for."""
     tokens: int
-    """The last of the chosen may get only a piece of its prompt."""
     seconds: float
     """What they are expected to add to the step."""
 
@@ -45,7 +45,9 @@ def pack(
     for candidate in candidates:
         _, tokens, context, decodes, least = candidate
         if decodes:
-            cost = costs.decode * tokens + costs.context * context
+            each = costs.decode + costs.context * context / tokens
+            tokens = min(tokens, max(least, min(room, int(left / each)) // least * least))
+            cost = each * tokens
         else:
             each = costs.prefill + costs.attention * (context + min(tokens, room) / 2)
             affordable = int((max(left, least_prefill_seconds) - mixing) / each)
@@ -53,8 +55,9 @@ def pack(
             cost, mixing, least_prefill_seconds = mixing + each * tokens, 0.0, 0.0
         if chosen and (cost > left or tokens > room):
             break
-        chosen.append(candidate)
         left, room = left - cost, room - tokens
         if tokens < candidate.tokens:
+            chosen.append(candidate._replace(tokens=tokens))
             break
+        chosen.append(candidate)
     return Packing(chosen, most_tokens - room, seconds - left if chosen else 0.0)

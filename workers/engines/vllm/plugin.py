@@ -2,9 +2,10 @@
 
 import asyncio
 import secrets
+import time
 from contextlib import suppress
 
-from slackwater_vllm.settings import Settings
+from slackwater_vllm.settings import Settings, operator_key
 from workers.engines.vllm.client import Body, Client, new_request_id
 from workers.engines.vllm.control import BASIC_REQUESTS
 from workers.engines.vllm.failures import Failure, Kind
@@ -18,8 +19,13 @@ _COPIES_FOR_EACH_REPLICA = 4
 async def send_settings(
     client: Client, model: str, settings: Settings, ranks: int, replicas: int = 1
 ) -> None:
-    """Only `/metrics` says whether they were taken, so no failure is raised."""
-    fields = {"model": model, "priority": settings.batch_priority, "cache_salt": settings.to_salt()}
+    """Only `/metrics` says whether they were taken, so no failure is raised.
+
+    With no key to sign them, the request only causes a step, after which the plugin reports.
+    """
+    fields: Body = {"model": model, "priority": settings.batch_priority}
+    if key := operator_key():
+        fields["cache_salt"] = settings.to_salt(key, time.time())
     copies = 1 if replicas == 1 else _COPIES_FOR_EACH_REPLICA * replicas
     await asyncio.gather(*(_send(client, fields, n % ranks) for n in range(ranks * copies)))
 

@@ -3,18 +3,24 @@
 import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
+from dataclasses import replace
 from itertools import pairwise
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from slackwater_vllm.report import BUCKET_SECONDS, GAUGES, METRIC_PREFIX
+from slackwater_vllm.report import BUCKET_SECONDS, GAUGES, INFO, METRIC_PREFIX
 from workers.governor.signals import Latency, PluginSample
 
+_LONGEST_LABEL = 500
 _PARTS = ("seconds_bucket", "seconds_sum", "alone_seconds_total")
 PLUGIN_SERIES = [
     METRIC_PREFIX + name
-    for name in (*GAUGES, *(f"chat_{one}_{part}" for one in ("ttft", "tpot") for part in _PARTS))
+    for name in (
+        *GAUGES,
+        INFO,
+        *(f"chat_{one}_{part}" for one in ("ttft", "tpot") for part in _PARTS),
+    )
 ]
 
 
@@ -38,7 +44,21 @@ def parse_plugin(page: str) -> PluginSample | None:
         )
     except (KeyError, ValueError):
         return None
-    return PluginSample.of(list(ranks.values()), ttft, tpot) if ranks else None
+    if not ranks:
+        return None
+    # A rank that has stopped has the most to say.
+    info = min(
+        (sample.labels for sample in series[INFO] if sample.value),
+        key=lambda labels: ranks.get(labels.get("engine"), {}).get("active") != 0,
+        default={},
+    )
+    release, reason = (
+        "".join(filter(str.isprintable, info.get(name, "")[:_LONGEST_LABEL]))
+        for name in ("release", "reason")
+    )
+    return replace(
+        PluginSample.of(list(ranks.values()), ttft, tpot), release=release, reason=reason
+    )
 
 
 def _latency(buckets: list[Sample], sums: list[Sample], alone: list[Sample]) -> Latency:
