@@ -1,27 +1,37 @@
 """A batch's results as a table, a matrix or a file."""
 
+import json
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from itertools import tee
+from itertools import chain, islice, tee
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from slackwater._connection import Connection
 from slackwater._errors import SlackwaterError
-from slackwater._lines import Line
+from slackwater._lines import Line, lineage
 from slackwater._result import Result
+from slackwater._rows import body_of
 from slackwater._schema import AnswerSchema, parse_results
-from slackwater._status import Status, metadata_of, parse_status
+from slackwater._status import Status, metadata_of
+from slackwater._tables import matching
 from slackwater._tables.answers import AnswerColumns, to_matrix
-from slackwater._tables.fingerprint import submitted_rows
+from slackwater._tables.cells import cell_text
+from slackwater._tables.fingerprint import METADATA_KEY, Fingerprint
 from slackwater._tables.saving import save_answers, save_table
-from slackwater._tables.table import Table
+from slackwater._tables.stages import EarlierErrors
+from slackwater._tables.table import Record, Table
 
 if TYPE_CHECKING:
     from openai import OpenAI
 
+T = TypeVar("T")
 log = logging.getLogger("slackwater")
+
+# So many failures are held in memory while looking for an answer that shows which columns to make.
+_MOST_SAMPLED = 10_000
+_GONE: str | None = "The batch's input file is gone, so nothing shows that these are its rows."
 
 
 class Export:
@@ -33,77 +43,109 @@ class Export:
         status: Status,
         lines: Iterable[Line],
         schema: AnswerSchema | None,
+        fingerprint: str | None,
     ) -> None:
-        self._connection, self._status, self._lines = connection, status, lines
+        self._connection, self._status = connection, status
+        self._original = lineage(connection, status)[-1]
         self._endpoint = status.batch["endpoint"]
         self._schema = schema or self._schema_sent()
+        self._results = parse_results(lines, self._schema)
+        saved = fingerprint or metadata_of(self._original).get(METADATA_KEY)
+        self._fingerprint = Fingerprint(**json.loads(saved)) if saved else None
         if status.truncated:
             message = "Batch %s: %d answers ran into their token limit. retry() can raise it."
             log.warning(message, status.id, status.truncated)
 
     def table(self, table: Table) -> Any:
-        table = self._rows_of(table)
-        new = AnswerColumns(self._endpoint, self._schema, table.columns)
-        return table.joined(new.kinds, new.rows(self._results()))
+        table = self._rows_sent(table)
+        new, answers = self._answers(table)
+        return table.joined(new.kinds, answers)
 
     def matrix(self) -> tuple[Any, Any]:
         if not self._endpoint.endswith("/embeddings"):
             raise ValueError(f"This batch ran {self._endpoint}, which gives no embeddings.")
-        return to_matrix(self._results(), self._original().total)
+        return to_matrix(self._results, self._original.total)
 
     def save(self, table: Table | None, path: Path) -> int:
-        """Returns how many rows have an error."""
-        new = AnswerColumns(self._endpoint, self._schema, table.columns if table else ["custom_id"])
+        """Returns how many rows have no answer."""
         if table:
-            save_table(self._rows_of(table), new, new.rows(self._results()), path)
+            table = self._rows_sent(table)
+            new, answers = self._answers(table)
+            save_table(table, new, answers, path)
         else:
-            results, again = tee(self._results())
+            new = AnswerColumns(self._endpoint, self._schema, ["custom_id"], self._sample())
+            results, again = tee(self._results)
             pairs = zip(results, new.rows(again), strict=True)
             save_answers(new, ({"custom_id": one.custom_id} | row for one, row in pairs), path)
         return new.failed
 
-    def _results(self) -> Iterator[Result]:
-        return parse_results(self._lines, self._schema)
+    def _answers(self, table: Table) -> tuple[AnswerColumns, Iterator[Record]]:
+        shares_errors = self._fingerprint and self._fingerprint.shares_errors
+        errors = EarlierErrors(table.columns).column if shares_errors else None
+        new = AnswerColumns(self._endpoint, self._schema, table.columns, self._sample(), errors)
+        if errors is None:
+            return new, new.rows(self._results)
+        earlier = (cell_text(row.get(errors)) for row in table.rows([errors]))
+        return new, new.rows(self._results, earlier)
 
-    def _rows_of(self, table: Table) -> Table:
-        original = self._original()
-        return submitted_rows(table, metadata_of(original), original.total)
+    def _sample(self) -> Result | None:
+        seen = []
+        for result in islice(self._results, _MOST_SAMPLED):
+            seen.append(result)
+            if not result.error:
+                break
+        self._results = chain(seen, self._results)
+        return seen[-1] if seen and not seen[-1].error else None
 
-    def _original(self) -> Status:
-        status = self._status
-        while earlier := status.batch["slackwater"]["retry_of"]:
-            status = parse_status(self._connection.get(f"/v1/batches/{earlier}"))
-        return status
+    def _rows_sent(self, table: Table) -> Table:
+        """The rows of `table` that the batch answers. Raises `ValueError` if they are others."""
+        if saved := self._fingerprint:
+            table = table.having(saved.names(table))
+            table = table.head(saved.rows) if saved.head else table
+            cause = saved.mismatch(table)
+            if not cause and saved.covers(table):
+                return table
+            if saved.cells:
+                raise ValueError(cause)
+        total = self._original.total
+        cause = self._read_requests(lambda lines: matching.mismatch(table, lines, total), _GONE)
+        if cause:
+            raise ValueError(cause)
+        return table
 
     def _schema_sent(self) -> AnswerSchema | None:
         if not self._endpoint.endswith(("/completions", "/responses")):
             return None
-        try:
-            request = self._connection.call(self._first_request)
-        except SlackwaterError as error:
-            if error.status_code != 404:
-                raise
+        request: Any = self._read_requests(lambda requests: next(requests, {}), None)
+        if request is None:
             message = (
                 "Batch %s: its input file is gone. If it had a schema, pass that to get_batch()."
             )
             log.warning(message, self._status.id)
             return None
-        body = request.get("body") if isinstance(request, dict) else None
         try:
-            return AnswerSchema.in_body(body) if isinstance(body, dict) else None
-        except ValueError:
+            return AnswerSchema.in_body(body_of(request))
+        except (ValueError, TypeError, KeyError):
             return None  # The engine has refused it too, and each row says so.
 
-    def _first_request(self, api: "OpenAI") -> Any:
+    def _read_requests(self, use: Callable[[Iterator[Any]], T], if_gone: T) -> T:
+        """Give `use` the lines of the input file, as it was uploaded."""
         from slackwater._reading import ANY_SIZE, read_values
 
-        file_id = self._status.batch["input_file_id"]
-        with (
-            api.files.with_streaming_response.content(file_id) as reply,
-            closing(read_values(_Download(reply.iter_bytes()), ANY_SIZE)) as values,
-        ):
-            found = next(values, None)
-        return found[1] if isinstance(found, tuple) else None
+        def read(api: "OpenAI") -> T:
+            file_id = self._status.batch["input_file_id"]
+            with (
+                api.files.with_streaming_response.content(file_id) as reply,
+                closing(read_values(_Download(reply.iter_bytes()), ANY_SIZE)) as values,
+            ):
+                return use(found[1] for found in values if isinstance(found, tuple))
+
+        try:
+            return self._connection.call(read)
+        except SlackwaterError as error:
+            if error.status_code != 404:
+                raise
+            return if_gone
 
 
 class _Download:

@@ -16,7 +16,7 @@ from slackwater._creation import create_batch, find_named
 from slackwater._errors import BatchFailedError, SlackwaterError
 from slackwater._export import Export
 from slackwater._inputs import Template, request_file
-from slackwater._lines import Line, Order, read_lines, read_merged
+from slackwater._lines import Line, Order, lineage, read_lines, read_merged
 from slackwater._notebook import as_html
 from slackwater._progress import job_progress
 from slackwater._result import Result, succeeded
@@ -24,9 +24,9 @@ from slackwater._schema import AnswerSchema, parse_results
 from slackwater._source import Source
 from slackwater._status import Status, is_total_loss, metadata_of, parse_status
 from slackwater._tables.fingerprint import METADATA_KEY
-from slackwater._tables.opening import TABLE_SUFFIXES, open_table
+from slackwater._tables.opening import open_table
 from slackwater._tables.prompts import Prompt
-from slackwater._tables.saving import check_format, save_lines
+from slackwater._tables.saving import check_format, is_table_file, save_lines
 from slackwater._tables.table import Table
 from slackwater._text import printable
 from slackwater._threads import sleep
@@ -40,17 +40,16 @@ _NEVER_STARTED = "Batch %s has no results: it was %s before it started. Submit i
 class Job:
     """A batch on the service. Get one from `submit_batch`, `submit_table` or `get_batch`."""
 
-    # A job that an earlier release pickled has neither.
-    _template = Template({})
-    _table: Table | None = None
-
     def __init__(
         self,
         connection: Connection,
         batch_id: str,
-        template: Template = _template,
+        template: Template,
         table: Table | None = None,
+        fingerprint: str | None = None,
     ) -> None:
+        # A named batch may have been made from another table that gave the same requests.
+        self._fingerprint = fingerprint
         self._connection, self._template, self._table = connection, template, table
         self._warned: set[str] = set()
         self.id = batch_id
@@ -132,9 +131,10 @@ class Job:
     ) -> None:
         """Wait, and write every result in input order. The file appears whole or not at all.
 
-        The extension decides: `.parquet`, `.csv`, `.tsv`, or else JSON lines. With a table, the
-        file holds what `to_table` returns. Without one, JSON lines are in OpenAI's format, and
-        the others have `custom_id` in place of the table's columns.
+        The extension decides: `.parquet`, `.csv`, `.tsv`, `.json`, or else JSON lines. A further
+        `.gz`, `.bz2`, `.xz` or `.zst` compresses it. With a table, the file holds what `to_table`
+        returns. Without one, JSON is in OpenAI's format, and the others have `custom_id` in place
+        of the table's columns.
         """
         self._save(Path(path), merged, self._table if table is None else open_table(table))
 
@@ -166,7 +166,7 @@ class Job:
         `max_tokens` raises their token limit, and implies `truncated`.
         """
         retry = self._act("retry", truncated=truncated, max_tokens=max_tokens, name=name)
-        return Job(self._connection, retry.id, self._template, self._table)
+        return Job(self._connection, retry.id, self._template, self._table, self._fingerprint)
 
     def rerun(
         self,
@@ -185,11 +185,14 @@ class Job:
         """Start a batch in which only the requests that this one has not answered are run.
 
         It takes what `submit_table` or `submit_batch` took. What is left out stays as it was, but
-        for `name`, `metadata` and `first`. A job from `get_batch` needs the prompt and the params
-        again.
+        for `name`, `metadata` and `first`, and so does a token limit that `retry` has raised. A job
+        from `get_batch` needs the prompt and the params again.
         """
         earlier = self.status()
-        template = self._template.changed(params, prompt)
+        retries = lineage(self._connection, earlier)
+        limits = [status.batch["slackwater"]["retry_max_tokens"] or 0 for status in retries]
+        raised_limit = max(self._template.raised_limit or 0, *limits) or None
+        template = replace(self._template, raised_limit=raised_limit).changed(params, prompt)
         if template.prompt is None and METADATA_KEY in metadata_of(earlier):
             raise TypeError("This job does not have the prompt. Pass it: job.rerun(table, prompt)")
         was_grouped = earlier.batch["slackwater"]["group_prefixes"]
@@ -207,9 +210,9 @@ class Job:
         )
 
     def _save(self, path: Path, merged: bool, table: Table | None) -> int:
-        """Returns how many rows of a table have an error."""
+        """Returns how many rows of a table have no answer."""
         check_format(path)
-        if table or path.suffix.lower() in TABLE_SUFFIXES:
+        if table or is_table_file(path):
             return self._export(merged or table is not None).save(table, path)
         save_lines(self._loud_if_all_failed(self._lines(merged=merged)), path)
         return 0
@@ -227,7 +230,7 @@ class Job:
         if not status.total:
             raise SlackwaterError(_NEVER_STARTED % (self.id, status.state))
         lines = self._loud_if_all_failed(self._lines(merged=merged))
-        return Export(self._connection, status, lines, self._template.schema)
+        return Export(self._connection, status, lines, self._template.schema, self._fingerprint)
 
     def _act(self, action: str, **fields: object) -> Status:
         path = f"/slackwater/v1/batches/{self.id}/{action}"
@@ -312,6 +315,7 @@ def start_job(
 ) -> Job:
     with request_file(source, template, first) as requests:
         status = create_batch(connection, requests, endpoint=template.endpoint, **options)
-    job = Job(connection, status.id, template, source if isinstance(source, Table) else None)
+    table = source if isinstance(source, Table) else None
+    job = Job(connection, status.id, template, table, requests.metadata.get(METADATA_KEY))
     job._warn(status)
     return job

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any, Literal, TypeAlias
 
 from slackwater._connection import Connection, poll_pauses
-from slackwater._errors import BatchFailedError
+from slackwater._errors import BatchFailedError, SlackwaterError
 from slackwater._result import succeeded
-from slackwater._status import parse_status
+from slackwater._status import Status, parse_status
 from slackwater._threads import sleep
 
 Line: TypeAlias = dict[str, Any]
@@ -42,6 +42,19 @@ def read_merged(connection: Connection, batch_id: str) -> Iterator[Line]:
     lines = read_lines(connection, batch_id, order="input", start=0, wait=True)
     earlier = connection.get(f"/v1/batches/{batch_id}")["slackwater"]["retry_of"]
     return overlay(read_merged(connection, earlier), lines) if earlier else lines
+
+
+def lineage(connection: Connection, status: Status) -> list[Status]:
+    """The batch, the one that it is a retry of, and so on, as far as they have not been deleted."""
+    chain = [status]
+    while earlier := chain[-1].batch["slackwater"]["retry_of"]:
+        try:
+            chain.append(parse_status(connection.get(f"/v1/batches/{earlier}")))
+        except SlackwaterError as error:
+            if error.status_code != 404:
+                raise
+            break
+    return chain
 
 
 def overlay(originals: Iterator[Line], retries: Iterator[Line]) -> Iterator[Line]:

@@ -22,7 +22,7 @@ class Result:
     embedding: list[float] | None = field(default=None, repr=False)
     """The vector; of several inputs, the first's. `embeddings` has them all."""
     finish_reason: str | None = None
-    """`length` means that the answer was cut short."""
+    """`length` means that the answer, or any of several choices, was cut short."""
     error: Problem | None = None
     """Why the request failed; `None` when it succeeded."""
     body: dict[str, Any] | None = field(default=None, repr=False)
@@ -39,6 +39,8 @@ class Result:
     usage: dict[str, Any] | None = field(default=None, repr=False)
     reused: bool = field(default=False, repr=False)
     """Whether the answer was taken from an earlier batch."""
+    lacks: str | None = field(default=None, repr=False)
+    """What the request asked for and the engine left out, such as `2 of 3 choices`."""
 
 
 def parse_result(line: Mapping[str, Any]) -> Result:
@@ -54,6 +56,7 @@ def parse_result(line: Mapping[str, Any]) -> Result:
             body=body,
             usage=reply.get("usage"),
             reused="reused_from" in ours,
+            lacks=ours.get("lacks"),
             **(_of_response(reply) if reply.get("object") == "response" else _of_choices(reply)),
         )
     error = line.get("error") or (body or {}).get("error") or {}
@@ -72,11 +75,11 @@ def _of_choices(body: Mapping[str, Any]) -> dict[str, Any]:
     if not (choices := body.get("choices")):
         return {}
     texts = [c["message"].get("content") if "message" in c else c.get("text") for c in choices]
-    message = choices[0].get("message", {})
+    message, reasons = choices[0].get("message", {}), [c.get("finish_reason") for c in choices]
     return {
         "text": texts[0],
         "choices": texts,
-        "finish_reason": choices[0].get("finish_reason"),
+        "finish_reason": "length" if "length" in reasons else reasons[0],
         "tool_calls": message.get("tool_calls") or None,
         "logprobs": choices[0].get("logprobs"),
         # Older releases of vLLM use the second name.

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import IO, Any, TypeAlias
 
+from slackwater._fields import FIELDS, SKIP_FIELD, why_ignored, with_raised_limit
 from slackwater._schema import AnswerSchema
+from slackwater._tables.cells import plain
 
 Row: TypeAlias = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 Write: TypeAlias = Callable[[bytes], object]
@@ -28,7 +30,15 @@ PROMPT_FIELD_BY_ROUTE = {
 }
 
 
-def write_rows(rows: Iterable[Row], write: Write, encoder: "Encoder") -> None:
+@dataclass(frozen=True, slots=True)
+class Skipped:
+    """A row that keeps its place in the batch, and fails without being sent."""
+
+    row: Row | None
+    reason: str
+
+
+def write_rows(rows: Iterable[Row | Skipped], write: Write, encoder: "Encoder") -> None:
     for index, row in enumerate(rows):
         write(encoder.encode(row, f"Row {index} (counting from 0)") + b"\n")
     if not encoder.count:
@@ -57,16 +67,12 @@ class Encoder:
     shared: Mapping[str, Any]
     schema: AnswerSchema | None = None
     system: str | None = None
+    raised_limit: int | None = None
     count: int = 0
 
-    def encode(self, row: Row, place: str) -> bytes:
+    def encode(self, row: Row | Skipped, place: str) -> bytes:
         try:
-            self.endpoint = self.endpoint or _endpoint_of(row)
-            if self.schema and not self.count:  # Its fields depend on the endpoint.
-                self.shared = {**self.shared, **self.schema.request_fields(self.endpoint)}
-            line = _line(row, self.endpoint, self.shared)
-            if self.system:
-                _add_system(line["body"], self.endpoint, self.system)
+            line = self._skipped(row) if isinstance(row, Skipped) else self._whole(row)
             if line.get("custom_id") is None:
                 line["custom_id"] = str(self.count)
             self.count += 1
@@ -74,13 +80,39 @@ class Encoder:
         except (TypeError, ValueError) as error:
             raise ValueError(f"{place}: {error}") from error
 
+    def _skipped(self, skipped: Skipped) -> dict[str, Any]:
+        try:
+            line = self._whole(skipped.row or "")
+        except (TypeError, ValueError):
+            line = _line({}, self.endpoint or CHAT, self.shared)
+        return line | {"body": line["body"] | {SKIP_FIELD: skipped.reason}}
 
-def _endpoint_of(row: Row) -> str:
+    def _whole(self, row: Row) -> dict[str, Any]:
+        row = plain(row) if hasattr(row, "ndim") else row
+        endpoint = self.endpoint = self.endpoint or endpoint_of(row)
+        route = next(
+            (known for known in FIELDS if endpoint.endswith(known.removeprefix("/v1/"))), None
+        )
+        if not self.count and route and (cause := why_ignored(route, self.shared)):
+            raise ValueError(cause)
+        body = (line := _line(row, endpoint, self.shared))["body"]
+        if self.system is not None:
+            _add_system(body, endpoint, self.system)
+        if self.schema:
+            self.schema.add_to(body, endpoint)
+            if self.schema.instructions:
+                _add_instructions(body, self.schema.instructions)
+        if self.raised_limit and route:
+            line["body"] = with_raised_limit(route, body, self.raised_limit)
+        return line
+
+
+def endpoint_of(row: Row) -> str:
     if not isinstance(row, Mapping):
         return CHAT
     if isinstance(row.get("url"), str):
         return str(row["url"])
-    body = _unquoted(row["body"]) if "body" in row else row
+    body = body_of(row) if "body" in row else row
     for field, endpoint in ENDPOINT_BY_FIELD.items():
         if field in body:
             return endpoint
@@ -95,7 +127,7 @@ def _line(row: Row, endpoint: str, shared: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(row, str):
         line = {"body": _body_for_prompt(row, endpoint)}
     elif isinstance(row, Mapping) and "body" in row:
-        line = {**row, "body": _unquoted(row["body"])}
+        line = {**row, "body": body_of(row)}
     elif isinstance(row, Mapping):
         body = dict(row)
         line = {"custom_id": body.pop("custom_id", None), "body": body}
@@ -113,15 +145,35 @@ def _line(row: Row, endpoint: str, shared: Mapping[str, Any]) -> dict[str, Any]:
 
 def _add_system(body: dict[str, Any], endpoint: str, system: str) -> None:
     if endpoint.endswith("/responses"):
-        body.setdefault("instructions", system)
+        body["instructions"] = "\n\n".join(filter(None, [system, body.get("instructions")]))
     elif "messages" in body:
         body["messages"] = [{"role": "system", "content": system}, *body["messages"]]
     else:
         raise ValueError(f"{endpoint} takes no system prompt; put that text in the prompt")
 
 
-def _unquoted(body: object) -> Mapping[str, Any]:
+def _add_instructions(body: dict[str, Any], text: str) -> None:
+    """They join the system prompt, since many chat templates take only one."""
+    if isinstance(body.get("prompt"), str):
+        body["prompt"] = f"{text}\n\n{body['prompt']}"
+    elif "input" in body:
+        body["instructions"] = "\n\n".join(filter(None, [body.get("instructions"), text]))
+    elif messages := list(body.get("messages", ())):
+        has_system = messages[0].get("role") in ("system", "developer")
+        system = messages.pop(0) if has_system else {"role": "system"}
+        content = system.get("content") or ""
+        if isinstance(content, str):
+            content = f"{content}\n\n{text}" if content else text
+        else:
+            content = [*content, {"type": "text", "text": text}]
+        body["messages"] = [{**system, "content": content}, *messages]
+    else:
+        raise ValueError("the schema's descriptions need messages, or one prompt that is text")
+
+
+def body_of(line: Mapping[str, Any]) -> Mapping[str, Any]:
     """A table's export holds nested JSON as text."""
+    body = line["body"]
     if isinstance(body, str):
         with contextlib.suppress(ValueError):
             body = json.loads(body)
@@ -139,10 +191,12 @@ def _body_for_prompt(prompt: str, endpoint: str) -> dict[str, Any]:
     raise ValueError(f"{endpoint} needs a dict for each request, not a bare prompt")
 
 
-def _plain(value: object) -> object:
+def _plain(value: Any) -> object:
     """Rows drawn from a data frame hold NumPy's numbers and arrays."""
+    if getattr(value, "ndim", 0) > 1 and hasattr(value, "tolist"):
+        return list(value)
+    if (simpler := plain(value)) is not value:
+        return simpler
     if hasattr(value, "tolist"):
         return value.tolist()
-    if isinstance(value, Mapping):
-        return dict(value)
     raise TypeError(f"a {type(value).__name__} cannot be written as JSON")

@@ -15,8 +15,7 @@ from slackwater._result import parse_result
 from slackwater._status import Status, is_total_loss, metadata_of
 from slackwater._submit import submit_batch, submit_table
 from slackwater._tables.fingerprint import METADATA_KEY
-from slackwater._tables.opening import TABLE_SUFFIXES
-from slackwater._tables.saving import format_line, save_lines
+from slackwater._tables.saving import format_line, is_table_file, save_lines
 
 EXIT_INCOMPLETE = 3
 
@@ -105,7 +104,7 @@ def results(
     """
     job = get_batch(batch, base_url=url)
     lines = job._lines(**which)
-    if table or (output and output.suffix.lower() in TABLE_SUFFIXES):
+    if table or (output and is_table_file(output)):
         if not output or (which["order"], which["start"], which["wait"]) != ("input", 0, True):
             raise click.UsageError("A table is written to -o, whole and in input order.")
         job.save(output, merged=which["merged"], table=table)
@@ -210,7 +209,7 @@ def _announce(job: Job, wait: bool, output: Path | None, as_json: bool) -> None:
 
 
 def _follow(job: Job, output: Path | None) -> tuple[Status, int]:
-    """How it ended, and how many rows of the table that was saved have an error."""
+    """How it ended, and how many rows of the table that was saved have no answer."""
     try:
         ended = job.wait()
     except BatchFailedError as error:

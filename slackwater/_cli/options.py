@@ -12,6 +12,7 @@ import click
 
 from slackwater._connection import DEFAULT_URL
 from slackwater._errors import SlackwaterError
+from slackwater._keywords import BadKeyword
 from slackwater._tables.opening import TABLE_SUFFIXES
 from slackwater._tables.saving import check_format
 from slackwater._text import printable_lines
@@ -32,7 +33,7 @@ def reports_errors(function: Function) -> Function:
             return function(*args, **kwargs)
         except BrokenPipeError:
             raise  # as in `slackwater results | head`: click ends quietly
-        except (SlackwaterError, OSError, ValueError, ModuleNotFoundError) as error:
+        except (SlackwaterError, OSError, ValueError, ModuleNotFoundError, BadKeyword) as error:
             raise click.ClickException(printable_lines(error)) from error
 
     return command
@@ -107,7 +108,7 @@ output_option = click.option(
     "--output",
     type=click.Path(dir_okay=False, writable=True, readable=False, path_type=Path),
     callback=writable,
-    help="Write the results to this .jsonl, .csv, .tsv or .parquet file at the end.",
+    help="Write the results to this .jsonl, .json, .csv, .tsv or .parquet file at the end.",
 )
 request_options = stacked(
     endpoint_option,

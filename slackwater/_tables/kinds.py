@@ -34,10 +34,17 @@ def kind_of(part: Any, root: Mapping[str, Any], within: tuple[int, ...] = ()) ->
     named = part.get("type") or [_PLAIN.get(type(one), "null") for one in part.get("enum", ())]
     types = ({named} if isinstance(named, str) else set(named)) - {"null"}
     if types <= {"object"} and (fields := part.get("properties")):
+        if is_open(part) and len(within) > 1:
+            return "json"
         return {name: kind_of(field, root, within) for name, field in fields.items()}
     if types == {"array"} and "items" in part and "prefixItems" not in part:
         return [kind_of(part["items"], root, within)]
     return str(types.pop()) if len(types) == 1 and types <= set(_PLAIN.values()) else "json"
+
+
+def is_open(part: Mapping[str, Any]) -> bool:
+    """Whether it invites fields that it does not name."""
+    return part.get("additionalProperties", False) is not False or "patternProperties" in part
 
 
 def as_kind(value: Any, kind: Kind) -> Any:

@@ -1,27 +1,29 @@
-"""Parquet files, read and written in constant memory."""
+"""Parquet files, read and written a few megabytes at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
 from slackwater._extras import require
-from slackwater._tables.table import CHUNK_ROWS, Record, Table
+from slackwater._tables.frames import arrow_rows, pandas_range
+from slackwater._tables.table import CHUNK_BYTES, CHUNK_ROWS, Record, Table
 
 _READ_BYTES = 1 << 20
-_ROW_GROUP_BYTES = 8 << 20
+# A file does not say how large its cells are once they are decoded, so few are decoded at once.
+_READ_ROWS = 8
 
 
 class ParquetTable(Table):
     def __init__(self, path: Path, first: int | None = None) -> None:
         self._path, self._first = path, first
         with closing(self._open()) as file:
-            super().__init__(file.schema_arrow.names)
+            self._schema = file.schema_arrow
+        super().__init__(self._schema.names)
 
     def rows(self, columns: Sequence[str]) -> Iterator[Record]:
-        for batch in self._batches(list(columns)):
-            yield from batch.to_pylist()
+        return arrow_rows(self._batches(list(columns)), columns)
 
     def head(self, count: int) -> Table:
         return ParquetTable(self._path, count)
@@ -29,10 +31,18 @@ class ParquetTable(Table):
     def arrow_batches(self) -> Iterator[Any]:
         return self._batches(None)
 
+    def index(self) -> list[tuple[str, Iterable[Any]]]:
+        return pandas_range(self._schema)
+
     def _batches(self, columns: list[str] | None) -> Iterator[Any]:
+        groups = _grouped(self._small_batches(columns), CHUNK_ROWS)
+        return map(require("pyarrow").concat_batches, groups)
+
+    def _small_batches(self, columns: list[str] | None) -> Iterator[Any]:
         with closing(self._open()) as file:
             left = self._first or file.metadata.num_rows
-            for batch in file.iter_batches(CHUNK_ROWS, columns=columns, use_threads=False):
+            size = min(self._first or _READ_ROWS, _READ_ROWS)
+            for batch in file.iter_batches(size, columns=columns, use_threads=False):
                 yield batch.slice(0, left)
                 if (left := left - len(batch)) <= 0:
                     return
@@ -50,11 +60,17 @@ def write_parquet(batches: Iterator[Any], out: IO[bytes]) -> None:
     pyarrow, parquet = require("pyarrow"), require("pyarrow.parquet")
     first = next(batches)
     with parquet.ParquetWriter(out, first.schema) as writer:
-        group, size = [], 0
-        for batch in chain([first], batches):
-            group.append(batch)
-            if (size := size + batch.nbytes) >= _ROW_GROUP_BYTES:
-                writer.write_table(pyarrow.Table.from_batches(group))
-                group, size = [], 0
-        if group:
+        for group in _grouped(chain([first], batches), CHUNK_BYTES):
             writer.write_table(pyarrow.Table.from_batches(group))
+
+
+def _grouped(batches: Iterable[Any], most_rows: int) -> Iterator[list[Any]]:
+    group, rows, size = [], 0, 0
+    for batch in batches:
+        group.append(batch)
+        rows, size = rows + len(batch), size + batch.nbytes
+        if rows >= most_rows or size >= CHUNK_BYTES:
+            yield group
+            group, rows, size = [], 0, 0
+    if group:
+        yield group

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
@@ -14,15 +15,15 @@ HEADER = ["id", "price", "text"]
 ROWS = [["007", "1,50", 'She said "no";\nand left'], ["008", "NA", "café | {id}"], ["9", "", " x "]]
 
 
-def saved(separator=",", rows=(HEADER, *ROWS), **options):
+def saved(separator=",", rows=(HEADER, *ROWS), end="\n", **options):
     text = io.StringIO()
-    csv.writer(text, delimiter=separator, lineterminator="\n", **options).writerows(rows)
-    return text.getvalue()
+    csv.writer(text, delimiter=separator, lineterminator="\r\n", **options).writerows(rows)
+    return text.getvalue().replace("\r\n", end)
 
 
-def read(content, name="t.csv"):
+def read(content, name="t.csv", wanted=()):
     content = content.encode() if isinstance(content, str) else content
-    table = CsvTable(lambda: io.BytesIO(content), name)
+    table = CsvTable(lambda: io.BytesIO(content), name).having(wanted)
     return [table.columns, *(list(row.values()) for row in table.rows(table.columns))]
 
 
@@ -31,8 +32,8 @@ SAME = {
     "all quoted": lambda s: saved(s, quoting=csv.QUOTE_ALL),
     "a byte-order mark": lambda s: saved(s).encode("utf-8-sig"),
     "UTF-16": lambda s: saved(s).encode("utf-16"),
-    "CRLF": lambda s: saved(s).replace("\n", "\r\n"),
-    "CR": lambda s: saved(s).replace("\n", "\r"),
+    "CRLF": lambda s: saved(s, end="\r\n"),
+    "CR": lambda s: saved(s, end="\r"),
     "no last newline": lambda s: saved(s)[:-1],
     "empty rows": lambda s: saved(s, [[], HEADER, [], ROWS[0], ["", "", ""], *ROWS[1:], []]),
     "a title": lambda s: "Prices, March\n\n" + saved(s),
@@ -59,11 +60,81 @@ def test_each_form_gives_the_cells_as_typed(form, separator):
         ("id;text\n1;a 5\" disk\n2;it's\n", [["id", "text"], ["1", 'a 5" disk'], ["2", "it's"]]),
         ("a,b,c\n1,,\n2,,\n", [["a", "b", "c"], ["1", "", ""], ["2", "", ""]]),
         ("a,b\n1," + "x" * 200_000, [["a", "b"], ["1", "x" * 200_000]]),
+        ('a,b\r\n1,"x\r\ny"\r\n2,"x\ny"\r\n', [["a", "b"], ["1", "x\r\ny"], ["2", "x\ny"]]),
+        ("ask\nHi, a tree\nNow, a fish\n", [["ask"], ["Hi, a tree"], ["Now, a fish"]]),
+        ('ask\nHi, you\n"a; b\nc"\nd, e, f\n', [["ask"], ["Hi, you"], ["a; b\nc"], ["d, e, f"]]),
+        ("Prices\na,b\n1,2\n", [["a", "b"], ["1", "2"]]),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_tables_that_could_mislead(content, cells):
     assert read(content) == cells
+
+
+@pytest.mark.parametrize(
+    ("content", "cells"),
+    [
+        ("colours\nred,green\nblue,pink\n", ["colours", "red,green", "blue,pink"]),
+        ("Ask, in full\nHi, a tree\nNow, a fish\n", ["Ask, in full", "Hi, a tree", "Now, a fish"]),
+    ],
+)
+def test_the_prompt_decides_between_a_title_and_a_single_column(content, cells):
+    assert read(content, wanted=cells[:1]) == [[cell] for cell in cells]
+
+
+def test_a_single_column_may_have_a_title():
+    assert read("March\n\nask\nHi, you\nBye\n", wanted=["ask"]) == [["ask"], ["Hi, you"], ["Bye"]]
+
+
+def test_a_header_is_not_taken_for_a_title_if_the_prompt_names_its_columns():
+    with pytest.raises(ValueError, match="line 2: the row has 3 cells, and the header in line 1"):
+        read("id,text\n1,a,b\n2,c,d\n", wanted=["text"])
+
+
+@pytest.mark.parametrize(
+    ("typed", "cells"),
+    [
+        (['"Go on, he said', "Fine", 'It is 27"', "Last"], None),
+        (['"B I G" letters on a wall', "Fine"], None),
+        (['"Hello"', "Fine"], None),
+        (['"Hi, you"', "Fine, thanks"], None),
+        (['"Never closed', "Fine"], None),
+        (['"Hi, you"', "Fine"], ["Hi, you", "Fine"]),
+        (['"Say ""hi"""', "Fine"], ['Say "hi"', "Fine"]),
+        (['"Two\nlines"', '"a\ttab"'], ["Two\nlines", "a\ttab"]),
+    ],
+)
+def test_quotation_marks_in_a_tsv_are_text_unless_they_are_a_writer_s_quoting(typed, cells):
+    content = "id\ttext\n" + "".join(f"{n}\t{cell}\n" for n, cell in enumerate(typed))
+    assert [text for _, text in read(content, "t.tsv")] == ["text", *(cells or typed)]
+
+
+def test_in_a_single_column_of_a_tsv_two_stray_marks_are_ambiguous():
+    assert read('text\n"B I G" letters\nIt is 27"\n', "t.tsv")[1:] == [
+        ['"B I G" letters'],
+        ['It is 27"'],
+    ]
+    with pytest.raises(ValueError, match="line 2: this quotation mark is ambiguous"):
+        read('text\n"Go on\nIt is 27"\n', "t.tsv")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"a" + b"," * (20 << 20) + b"b\n1\n", "line 1: the row is too large"),
+        (b"a,b\n" + (b'"\n"' + b"," * 1000) * 20_000, "line 2: the row is too large"),
+        (b"a," * 20_000 + b"\n" + b"a," * 20_000, "may have 16,384 columns"),
+    ],
+    ids=["header", "row of many lines", "columns"],
+)
+def test_a_table_past_a_limit_is_refused_before_it_is_parsed(content, message):
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=message):
+            read(content)
+        assert tracemalloc.get_traced_memory()[1] < 64 << 20
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(

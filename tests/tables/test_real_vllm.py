@@ -1,14 +1,17 @@
 """The README's table, and the list of vLLM's fields, against a real vLLM."""
 
+import json
+import re
 import subprocess
 import sys
 
 import httpx2
 import pandas
 import pytest
+from pydantic import BaseModel, Field
 
-from slackwater import submit_batch
-from slackwater._params import ENGINE_FIELDS
+from slackwater import submit_batch, submit_table
+from slackwater._fields import FIELDS
 from tests.support.manual import blocks
 from tests.support.stack import Stack, clean_environment
 
@@ -23,6 +26,7 @@ def test_the_readme_s_table_and_the_parts_of_a_result(vllm_url, tmp_path, monkey
         labelled, job = names["labelled"], names["job"]
         assert labelled["error"].isna().all() and labelled["urgent"].notna().all()
         assert [result.reused for result in job.results()] == [True, False]
+        answers_equal_direct_ones(stack, vllm_url, names)
 
         options = {"response_format": names["Ticket"], "temperature": 0, "max_output_tokens": 60}
         (response,) = submit_batch(["It broke."], endpoint="/v1/responses", **options).results()
@@ -30,6 +34,28 @@ def test_the_readme_s_table_and_the_parts_of_a_result(vllm_url, tmp_path, monkey
         (result,) = submit_batch(["Hi"], n=2, logprobs=True, max_tokens=3).results()
     assert len(result.choices) == 2 and result.logprobs["content"][0]["logprob"] <= 0
     assert result.usage["prompt_tokens"] > 1
+
+
+def answers_equal_direct_ones(stack, vllm_url, names):
+    class Bare(BaseModel):
+        urgent: bool = False
+
+    class Described(BaseModel):
+        urgent: bool = Field(False, description="True if work or money was lost.")
+
+    prompt_tokens = []
+    for shape in (names["Ticket"], Bare, Described):
+        options = {"response_format": shape, "temperature": 0, "max_tokens": 60}
+        job = submit_table(names["tickets"], "Classify: {text}", **options)
+        requests = stack.http.get(f"/v1/files/{job.wait().batch['input_file_id']}/content").text
+        for line, result in zip(requests.splitlines(), job.results(), strict=True):
+            body = json.loads(line)["body"]
+            url = f"{vllm_url}/v1/chat/completions"
+            direct = httpx2.post(url, json=body, timeout=60, trust_env=False).json()
+            assert result.text == direct["choices"][0]["message"]["content"]
+            assert list(json.loads(result.text)) == list(shape.model_fields)
+        prompt_tokens.append(result.usage["prompt_tokens"])
+    assert prompt_tokens[2] > prompt_tokens[1] + 10
 
 
 def test_a_backfill_goes_from_parquet_to_parquet(vllm_embed_url, tmp_path, monkeypatch):
@@ -47,9 +73,19 @@ def run_apart(line):
     subprocess.run(command, env=clean_environment(), check=True)
 
 
-def test_no_field_of_vllm_s_gets_a_warning(vllm_url, vllm_embed_url):
-    fields = set()
-    for url, name in [(vllm_url, "ChatCompletion"), (vllm_embed_url, "EmbeddingCompletion")]:
+def test_the_fields_of_each_route_are_vllm_s(vllm_url, vllm_embed_url):
+    harmless = FIELDS["/v1/rerank"] & FIELDS["/v1/completions"] & FIELDS["/v1/responses"]
+    for url, route, classes in [
+        (vllm_url, "/v1/chat/completions", "ChatCompletionRequest"),
+        (vllm_url, "/v1/completions", "CompletionRequest"),
+        (vllm_url, "/v1/responses", "ResponsesRequest"),
+        (vllm_embed_url, "/v1/embeddings", r"Embedding\w+Request"),
+        (vllm_embed_url, "/v1/score", r"Score\w+Request"),
+        (vllm_embed_url, "/v1/rerank", "RerankRequest"),
+    ]:
         described = httpx2.get(f"{url}/openapi.json", timeout=60, trust_env=False).json()
-        fields |= set(described["components"]["schemas"][f"{name}Request"]["properties"])
-    assert "max_tokens" in fields and fields <= ENGINE_FIELDS
+        schemas = described["components"]["schemas"].items()
+        read = {
+            f for name, one in schemas if re.fullmatch(classes, name) for f in one["properties"]
+        }
+        assert read | harmless == FIELDS[route] - {"return_documents"}, route

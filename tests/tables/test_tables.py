@@ -7,7 +7,6 @@ import io
 import json
 import pickle
 import re
-import warnings
 from typing import Literal
 
 import numpy
@@ -17,6 +16,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from aiohttp import web
+from openai.lib._parsing import type_to_response_format_param
 from pydantic import BaseModel
 
 from slackwater import (
@@ -28,8 +28,6 @@ from slackwater import (
     submit_table,
     submit_table_async,
 )
-from slackwater._rows import Encoder, write_rows
-from slackwater._schema import AnswerSchema
 from slackwater._tables.kinds import kind_of
 from tests.sdk.test_cli import run
 from tests.support.engine import error
@@ -45,7 +43,7 @@ class Ticket(BaseModel):
     kind: Literal["bug", "question"]
     length: int
     urgent: bool = False
-    authors: list[Author]
+    authors: list[Author] = []
 
 
 USAGE = {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}
@@ -75,7 +73,9 @@ def asked(stack, engine, tmp_path, monkeypatch):
         if "poison" in prompt:
             return error(400, "Poisoned.")
         kind = "other" if "nonsense" in prompt else "bug"
-        ticket = {"said": prompt, "kind": kind, "length": len(prompt), "authors": [{"name": "x"}]}
+        ticket = {"said": prompt, "kind": kind, "length": len(prompt)}
+        if "skip" not in prompt:
+            ticket |= {"urgent": False, "authors": [{"name": "x", "age": None}]}
         cut = seen.body.get("max_tokens") == 1
         message = {"role": "assistant", "content": json.dumps(ticket)[: 5 if cut else None]}
         choice = {"index": 0, "message": message, "finish_reason": "length" if cut else "stop"}
@@ -118,7 +118,7 @@ def test_each_kind_of_table_comes_back_as_it_went_in(asked, tmp_path):
     frame.loc[3, "text"] = "edited meanwhile"
     labelled = job.to_table()
     assert asked[0]["messages"][0] == {"role": "system", "content": "Be brief."}
-    assert asked[0]["response_format"]["json_schema"]["schema"] == Ticket.model_json_schema()
+    assert asked[0]["response_format"] == type_to_response_format_param(Ticket)
     assert labelled.index.equals(frame.index) and list(frame) == ["id", "text"]
     assert [str(labelled[name].dtype) for name in ("length", "urgent")] == ["Int64", "boolean"]
     assert_labelled(labelled.astype(object).where(labelled.notna(), None).to_dict("records"))
@@ -184,7 +184,19 @@ def test_a_rerun_sends_only_what_changed_and_a_trial_counts_towards_it(asked):
 def test_a_retry_raises_the_limit_and_its_table_has_every_row():
     job = label([{"text": "a"}, {"text": "b"}], max_tokens=1)
     assert all("larger max_tokens" in row["error"] for row in job.to_table())
-    assert [row["said"] for row in job.retry(max_tokens=50).to_table()] == ["Read: a", "Read: b"]
+    retry = job.retry(max_tokens=50)
+    assert [row["said"] for row in retry.to_table()] == ["Read: a", "Read: b"]
+
+    rerun = retry.rerun([{"text": "b"}, {"text": "c"}])
+    assert [row["said"] for row in rerun.to_table()] == ["Read: b", "Read: c"]
+    assert [result.reused for result in rerun.results()] == [True, False]
+    assert rerun.rerun([{"text": "c"}]).wait().reused == 1
+    assert "larger max_tokens" in rerun.rerun([{"text": "c"}], max_tokens=1).to_table()[0]["error"]
+
+
+def test_a_default_is_never_passed_off_as_the_model_s_answer():
+    [row] = label([{"text": "skip"}]).to_table()
+    assert row["urgent"] is None and "'urgent' is a required property" in row["error"]
 
 
 async def test_a_function_makes_the_prompt_and_no_column_is_overwritten():
@@ -206,6 +218,15 @@ async def test_a_function_makes_the_prompt_and_no_column_is_overwritten():
         (RECORDS, lambda row: row["body"], {}, "Row 0 (counting from 0) has no column 'body'"),
         ([*RECORDS, {"id": 1}], "{text}", {}, "Row 4 (counting from 0) has no column 'text'"),
         (RECORDS, "{text}", {"response_format": {"type": "text!"}}, "schema is wrong at $.type"),
+        (RECORDS, "{text}", {"limit": 1}, "vLLM would ignore it. To try a few rows, pass first="),
+        (RECORDS, "{text}", {"temprature": 0}, "Did you mean temperature?"),
+        (
+            RECORDS,
+            "{text}",
+            {"endpoint": "/v1/responses", "max_tokens": 5},
+            "Use max_output_tokens",
+        ),
+        (RECORDS, "{text}", {"dimensions": 8}, "ignore 'dimensions' on /v1/chat/completions"),
         (["a prompt"], "{text}", {}, "Row 0 (counting from 0) is not a dict"),
         ([], "{text}", {}, "no rows"),
         ("book.xlsx", "{text}", {}, "Save it as .csv"),
@@ -283,26 +304,6 @@ def test_a_cancelled_or_failed_batch_gives_its_name_to_the_next(stack, engine):
     with pytest.raises(SlackwaterError, match="No backend serves"):
         submit_table(RECORDS, "{text}", name="mended", model="misspelt").to_table()
     assert submit_batch(["a"], name="mended", max_tokens=1).wait().completed == 1
-
-
-def test_a_keyword_that_vllm_does_not_know_passes_with_a_warning(engine):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        submit_batch(["a"], limit=10, system="Hi", temprature=0, max_tokens=1, seed=1).wait()
-    ours = [one for one in caught if one.category is UserWarning]
-    hints = [str(one.message).partition("do nothing. ")[2][:14] for one in ours]
-    assert hints == ["To try a few r", "Put a system m", "Did you mean t"]
-    assert {one.filename for one in ours} == {__file__}
-    assert any(seen.body.get("limit") == 10 for seen in engine.requests)
-
-
-def test_a_schema_and_a_system_prompt_take_the_responses_route_s_own_fields():
-
-    lines, schema = [], AnswerSchema.of(Author)
-    write_rows(["Hi"], lines.append, Encoder("/v1/responses", {}, schema, "Be brief."))
-    body = json.loads(lines[0])["body"]
-    assert body["instructions"] == "Be brief." and body["text"]["format"]["name"] == "Author"
-    assert AnswerSchema.in_body(body).json_schema == Author.model_json_schema()
 
 
 def test_what_has_no_single_shape_is_a_column_of_json():
