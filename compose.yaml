@@ -17,6 +17,7 @@ x-part: &part
   environment:
     SLACKWATER_BACKEND: ${SLACKWATER_BACKEND:?Set it to the URL of your vLLM server}
     SLACKWATER_BACKEND_API_KEY: ${SLACKWATER_BACKEND_API_KEY:-}
+    SLACKWATER_PLUGIN_KEY: ${SLACKWATER_PLUGIN_KEY:-}
     SLACKWATER_OPERATOR_KEY: ${SLACKWATER_OPERATOR_KEY:?Set it to a long random secret}
     # For operators' commands, as in `docker compose exec api slackwater hold`.
     SLACKWATER_API_KEY: ${SLACKWATER_OPERATOR_KEY}
@@ -113,6 +114,7 @@ services:
       - --scheduling-policy=priority
     environment:
       VLLM_API_KEY: ${SLACKWATER_BACKEND_API_KEY:-}
+      SLACKWATER_PLUGIN_KEY: ${SLACKWATER_PLUGIN_KEY:-}
       HF_TOKEN: ${HF_TOKEN:-}
     ipc: host
     volumes: [models:/root/.cache/huggingface]

@@ -1,5 +1,6 @@
 """The job API: all routes in one application, and the server that runs it."""
 
+import asyncio
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
@@ -12,6 +13,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from app.access import endpoints as audit
 from app.access.auth import protect
+from app.access.peers import Peer
 from app.batches import endpoints as batches
 from app.batches import suspect_endpoints as suspects
 from app.batches import tenant_endpoints as tenants
@@ -24,8 +26,10 @@ from app.fleet import endpoints as backends
 from app.flex import endpoints as flex
 from app.flex.service import FlexService
 from app.history import endpoints as history
+from app.http.multipart import upload_turns
 from app.http.replies import shape_replies
 from app.http.shapes import ErrorReply
+from app.http.small_bodies import SmallBodies
 from app.infra.services import Services
 from app.infra.sockets import allow_many_connections
 from app.inputs.check import endpoints as check
@@ -34,7 +38,8 @@ from app.observability import endpoints as monitoring
 from app.settings import Settings
 from app.webhooks import endpoints as webhooks
 
-_MAX_HEAD_BYTES = 1024**2
+# Each connection may hold this much before its caller is known.
+_MAX_HEAD_BYTES = 64 * 1024
 _WORKED_EXAMPLE = """\
 To run a batch, write one request on each line of `requests.jsonl`:
 
@@ -79,23 +84,30 @@ def create_app(services: Services) -> FastAPI:
     app.state.services = services
     app.state.flex = FlexService(services.settings, services.db, services.broker)
     app.state.tenants_read_at = {}
+    app.state.upload_turns = upload_turns()
     # Routes are tried in order, and those of flex are called most.
     for_users = (flex, files, uploads, batches, check, webhooks)
     for_operators = (backends, tenants, suspects, contract, history, keys, audit, monitoring)
     for subject in (*for_users, *for_operators, dashboard, tables, assets):
         app.include_router(subject.router)
     app.mount("/dashboard/static", assets.static)
+    app.add_middleware(SmallBodies)
     protect(app, services)
     shape_replies(app)
     return app
 
 
-class _BoundedHeads(HttpToolsProtocol):
-    """Uvicorn's quicker parser would keep a request's line and headers whatever their size."""
+class _Connection(HttpToolsProtocol):
+    """It tells the application who its client is, and bounds each request's head."""
 
     _head_bytes, _in_head = 0, True
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.app_state = {**self.app_state, "peer": Peer.of(transport.get_extra_info)}
+
     def data_received(self, data: bytes) -> None:
+        # Uvicorn's quicker parser would keep a request's line and headers whatever their size.
         self._head_bytes += len(data) * self._in_head
         super().data_received(data)
         if self._head_bytes > _MAX_HEAD_BYTES and not self.transport.is_closing():
@@ -123,7 +135,9 @@ def run_api(settings: Settings, listener: socket.socket) -> None:
     with closing(Services.open(settings)) as services:
         config = uvicorn.Config(
             create_app(services),
-            http=_BoundedHeads,
+            http=_Connection,
+            # An upgrade would hand the connection to a protocol that does not know its client.
+            ws="none",
             log_config=None,
             access_log=False,
             server_header=False,

@@ -10,7 +10,8 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app.access.caller import LOCAL_CALLER, Caller
-from app.access.local import foreign_cause, is_loopback
+from app.access.local import is_loopback, keyless_refusal
+from app.access.peers import IN_PROCESS, Peer
 from app.access.rate import CallRates
 from app.access.ring import find_caller, has_keys
 from app.http.dependencies import ServicesDep
@@ -76,9 +77,14 @@ def check_listen(services: Services, host: str) -> None:
 
 
 def protect(app: FastAPI, services: Services) -> None:
-    """Limit each key's calls. While there is none, refuse web pages and other machines."""
+    """Limit each key's calls. While there is none, serve only the user who started it."""
     app.state.call_rates = CallRates(services.settings.max_calls_per_minute)
     app.add_middleware(_LocalOnly, services=services)
+
+
+def peer_of(request: Request) -> Peer:
+    """The server puts it in the state of each connection."""
+    return getattr(request.state, "peer", IN_PROCESS)
 
 
 class _LocalOnly:
@@ -91,12 +97,10 @@ class _LocalOnly:
         answer = self._app
         if scope["type"] == "http" and self._is_open:
             request = Request(scope)
-            peer = request.client.host if request.client else None
-            cause = foreign_cause(peer, request.headers.get("host"), request.headers.get("origin"))
-            if cause is not None:
+            if refusal := keyless_refusal(peer_of(request), request.headers):
                 self._is_open = await run_in_threadpool(_is_open, self._services)
                 if self._is_open:
-                    answer = JSONResponse(ApiError(403, cause, code="foreign_request").body(), 403)
+                    answer = JSONResponse(refusal.body(), refusal.status)
         await answer(scope, receive, send)
 
 

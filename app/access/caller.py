@@ -31,7 +31,7 @@ class Caller:
 
 
 LOCAL_CALLER = Caller(name="local", operator=True)
-"""Whoever reaches a service that has no keys, which is open on loopback only."""
+"""The user who started a service that has no keys. It serves nobody else."""
 
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"

@@ -7,9 +7,10 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from app.access.caller import LOCAL_CALLER, Caller
-from app.access.local import foreign_cause
+from app.access.local import keyless_refusal
 from app.access.models import ApiKey
-from app.http.errors import ApiError, Unauthenticated
+from app.access.peers import Peer
+from app.http.errors import Unauthenticated
 from app.infra.db import Database
 
 ENVIRONMENT_OPERATOR = Caller(name="SLACKWATER_OPERATOR_KEY", operator=True)
@@ -55,11 +56,11 @@ class KeyRing:
             self._callers = callers_by_hash(session, self._operator_key)
             self.is_open = not has_keys(session, self._operator_key)
 
-    def caller_of(self, peer: str | None, headers: Mapping[str, str]) -> Caller:
+    def caller_of(self, peer: Peer, headers: Mapping[str, str]) -> Caller:
         """Raise an `ApiError` for a request that has none."""
         if self.is_open:
-            if cause := foreign_cause(peer, headers.get("Host"), headers.get("Origin")):
-                raise ApiError(403, cause, code="foreign_request")
+            if refusal := keyless_refusal(peer, headers):
+                raise refusal
             return LOCAL_CALLER
         # Anthropic's clients send their key in a header of their own.
         given = headers.get("Authorization") or f"Bearer {headers.get('X-Api-Key', '')}"

@@ -95,6 +95,8 @@ class Fleet(Base):
     id: Mapped[int] = mapped_column(Integer, primary_key=True, autoincrement=False)
     held: Mapped[bool]
     """Whether a backend that is added starts held."""
+    cache_secret: Mapped[str] = mapped_column(server_default="")
+    """Part of each tenant's `cache_salt`, so that nobody who reaches vLLM itself can make one."""
 
 
 class Worker(Base):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from sqlalchemy.orm import Session
 
+from app.backends.labels import without_address
 from app.backends.models import Backend
 from app.backends.repository import list_backends
 from app.backends.slots import live_slots, shortage
@@ -34,14 +35,15 @@ def why_waiting(
     """Going by the best off among the backends, of which there is at least one."""
     working = [backend for backend in backends if backend.takes_work]
     reports = [
-        (BackendStatus(**backend.status), backend.is_dispatching(moment))
+        (BackendStatus(**backend.status), backend.is_dispatching(moment), backend)
         for backend in working
         if backend.status and (backend.status_at or 0) > moment - _STALE_SECONDS
     ]
     if reports:
-        status, dispatching = max(reports, key=lambda report: (report[0].reachable, report[1]))
+        status, dispatching, best = max(reports, key=lambda found: (found[0].reachable, found[1]))
         if dispatching or not status.reachable:
-            return status.batch_reasons.get(batch_id, (status.reason, status.message))
+            code, message = status.batch_reasons.get(batch_id, (status.reason, status.message))
+            return code, without_address(best, message)
     if not working:
         return max(filter(None, map(stand_down, backends)))
     if lack := _shortage(session):

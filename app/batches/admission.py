@@ -6,7 +6,9 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from app.access.caller import Caller
-from app.backends.repository import backend_names
+from app.backends.addresses import is_chosen
+from app.backends.labels import label
+from app.backends.repository import backend_names, list_backends
 from app.batches.quotas import check_batch_quotas
 from app.contract.document import Contract, QueueClass
 from app.contract.live import take_turn
@@ -46,7 +48,9 @@ def admit(
         if action == "downgrade":
             name = to
         elif action == "reroute" and to in backend_names(session):
-            told = notice("rerouted", f"runs on the backend {to}, in the class {name}")
+            chosen = [label(found) for found in list_backends(session) if is_chosen(found.name, to)]
+            where = f"the backend {chosen[0]}" if len(chosen) == 1 else "a group of backends"
+            told = notice("rerouted", f"runs on {where}, in the class {name}")
             return Admission(name, backend=to, notice=told)
         elif action == "queue" and _waiting(session, name) < own.when_full.queue_limit:
             told = notice("queued", f"waits for room in the class {name}")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import threading
 from contextlib import closing
 from functools import partial
 from itertools import islice
@@ -33,6 +34,8 @@ from app.ledger.models import BYTES_PER_TOKEN, Batch
 
 # Validation reports only so many problems, so a later line changes nothing that the user sees.
 _FIRST_LINES = 100
+# A first line may be as large as any request, and is parsed in the API's own memory.
+_peeks = threading.BoundedSemaphore(2)
 
 
 def create(services: Services, caller: Caller, wanted: CreateBatch, key: str | None) -> Batch:
@@ -193,6 +196,7 @@ def _first_endpoint(services: Services, key: str) -> str:
 
     read = partial(read_requests, limits=settings.limits, scratch=settings.data_dir)
     with (
+        _peeks,
         services.storage.open(key) as stream,
         closing(read(stream, on_progress=give_up)) as items,
     ):

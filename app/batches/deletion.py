@@ -3,10 +3,10 @@
 Its row is emptied and hidden at once, and `tidying` deletes its content. The row itself goes later.
 """
 
-from sqlalchemy import delete, exists, func, select
+from sqlalchemy import delete, func, select
 from sqlalchemy.orm import Session
 
-from app.files.models import File
+from app.files.models import Conversion, File
 from app.files.removal import hide
 from app.http.errors import Conflict
 from app.infra.db import NOW, now
@@ -29,12 +29,21 @@ def delete_batch(session: Session, batch: Batch, *, with_input: bool) -> None:
     batch.keywords, batch.error_groups = "", []
     session.flush()
     ids = [batch.output_file_id, batch.error_file_id]
-    shared = exists().where(Batch.input_file_id == batch.input_file_id, IS_KEPT)
-    if with_input and not session.scalar(select(shared)):
-        ids.append(batch.input_file_id)
+    if with_input:
+        ids += _unshared_inputs(session, batch.input_file_id)
     # One that has expired may be locked by its removal, which is waiting for this batch.
     for file in session.scalars(select(File).where(File.id.in_(ids), File.expires_at > NOW)):
         hide(file)
+
+
+def _unshared_inputs(session: Session, file_id: str) -> set[str]:
+    """The file, and any table that it was made from, with all else that was made from that."""
+    table = select(Conversion.table_id).where(Conversion.file_id == file_id).scalar_subquery()
+    made = select(Conversion.file_id, Conversion.table_id).where(Conversion.table_id == table)
+    related = {file_id}.union(*session.execute(made))
+    used = select(Batch.input_file_id).where(Batch.input_file_id.in_(related), IS_KEPT)
+    in_use = set(session.scalars(used))
+    return {file_id} - in_use if in_use else related
 
 
 def delete_old(session: Session, seconds: float, limit: int) -> None:

@@ -8,9 +8,11 @@ from fastapi import APIRouter, Query, Response
 from app.access.audit import record
 from app.access.auth import Authenticated
 from app.batches import creation, deletion, repository, service
+from app.batches.changes import changes_since
 from app.batches.schemas import (
     BatchDeleted,
     BatchObject,
+    Changes,
     CreateBatch,
     ExtendBatch,
     ResultPage,
@@ -76,6 +78,16 @@ def find_batch(name: Name, services: ServicesDep, caller: Authenticated) -> Page
     with services.db.read() as session:
         batch = repository.find_by_name(session, caller.tenant, name)
         return Page[BatchObject].of(describe(services, session, [batch] if batch else []), 1)
+
+
+@router.get("/slackwater/v1/batches/{batch_id}/changes")
+def batch_changes(
+    batch_id: Name, services: ServicesDep, caller: Authenticated, endpoint: Name | None = None
+) -> Changes:
+    """Why a named batch's requests would be answered otherwise today, on `endpoint`."""
+    with services.db.read() as session:
+        batch = repository.get_batch(session, caller.tenant, batch_id)
+    return Changes(data=list(changes_since(services, batch, endpoint)))
 
 
 @router.delete("/slackwater/v1/batches/{batch_id}")

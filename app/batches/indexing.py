@@ -6,6 +6,8 @@ from collections import Counter
 import orjson
 from sqlalchemy.orm import Session
 
+from app.batches.changes import Weights, weights_today
+from app.batches.models import BatchModel
 from app.batches.reuse import reuse_answers
 from app.batches.steps import Step
 from app.batches.tidying import delete_some_requests
@@ -33,7 +35,7 @@ class Index:
         self._lanes: dict[str | None, int] = {}
         self._counts: Counter[int] = Counter()
         self._rows: list[requests.NewRequest] = []
-        self._strays = reading.StraySettings()
+        self._models: dict[str, str | None] = {}
         self._total = 0
 
     def add(self, request: reading.Request) -> None:
@@ -50,7 +52,7 @@ class Index:
             self._add_row(requests.NewRequest(self._number, *place))
         self._copy.write(line)
         self._counts[lane] += 1
-        self._strays.add(request.line, request.stray_settings)
+        self._models[request.asked_model] = request.model
         self._total += 1
 
     def start(self, extra_bytes: int) -> Batch:
@@ -60,9 +62,14 @@ class Index:
                 self._add_row(
                     requests.NewRequest(self._number, position, lane, offset, length, index)
                 )
-            reused, truncated = self._reuse() if self._step.batch.reuse_from else (0, 0)
+            batch, weights = self._step.batch, Weights({}, {})
+            if batch.reuse_from or batch.name:
+                weights = weights_today(self._step.services, batch)
+            reused, truncated = self._reuse(weights) if batch.reuse_from else (0, 0)
             with self._step.write() as (session, batch):
                 self._save_rows(session)
+                if batch.name:
+                    self._save_models(session, weights)
                 session.add_all(
                     Lane(
                         batch_number=batch.number, number=n, model=model, unfinished=self._counts[n]
@@ -72,7 +79,7 @@ class Index:
                 batch.models, batch.total = list(self._lanes), self._total
                 batch.completed, batch.reused, batch.truncated = reused, reused, truncated
                 batch.input_key, batch.estimated_tokens = self._key, size // BYTES_PER_TOKEN
-                batch.extra_bytes, batch.input_warning = extra_bytes, self._strays.warning
+                batch.extra_bytes = extra_bytes
                 batch.move(Status.IN_PROGRESS, moment := now(session))
                 if not batch.unfinished:
                     batch.move(Status.FINALIZING, moment)
@@ -86,15 +93,22 @@ class Index:
         if self._order:
             self._order.close()
 
-    def _reuse(self) -> tuple[int, int]:
+    def _reuse(self, weights: Weights) -> tuple[int, int]:
         """How many answers were taken over, and how many of those are truncated."""
         with self._step.write() as (session, _):
             self._save_rows(session)
         # A copy outside any session, since the batch must show no results until it starts.
         columns = {name: getattr(self._step.batch, name) for name in Batch.__table__.c.keys()}  # noqa: SIM118
         draft = Batch(**columns | {"total": self._total, "input_key": self._key})
-        self._counts.subtract(reuse_answers(self._step, draft))
+        self._counts.subtract(reuse_answers(self._step, draft, weights.confirmed))
         return draft.completed, draft.truncated
+
+    def _save_models(self, session: Session, weights: Weights) -> None:
+        for asked, model in self._models.items():
+            ids = sorted(weights.last_known.get(model or "", ()))
+            session.add(
+                BatchModel(batch_number=self._number, asked=asked, model=model, weights=ids)
+            )
 
     def _add_row(self, row: requests.NewRequest) -> None:
         self._rows.append(row)

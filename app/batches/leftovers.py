@@ -7,8 +7,7 @@ from app.infra.jsonlines import dump_line
 from app.infra.services import Services
 from app.ledger.models import Batch, State
 from app.ledger.results import read_inputs
-
-_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+from slackwater._fields import with_raised_limit
 
 
 class Leftovers:
@@ -33,9 +32,5 @@ class Leftovers:
         if self._max_tokens is None:
             return line
         request = json.loads(line)
-        body = request["body"]
-        usual = "max_output_tokens" if request["url"].endswith("/responses") else "max_tokens"
-        for name in [name for name in _LIMIT_FIELDS if name in body] or [usual]:
-            own = body.get(name)
-            body[name] = max(self._max_tokens, own if isinstance(own, int) else 0)
+        request["body"] = with_raised_limit(request["url"], request["body"], self._max_tokens)
         return dump_line(request)

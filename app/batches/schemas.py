@@ -108,6 +108,7 @@ class Additions(Progress):
     common_errors: list[ErrorGroup]
     validation_errors: int = Field(description="The total. `errors` lists the first 100.")
     retry_of: str | None
+    retry_max_tokens: int | None = Field(description="The limit to which this retry raised them.")
     retried_by: str | None = Field(description="Its latest retry.")
     reuse_from: str | None
     group_prefixes: bool
@@ -173,6 +174,11 @@ class BatchObject(BaseModel):
     usage: Usage
     metadata: dict[str, str] | None
     slackwater: Additions
+
+
+class Changes(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[str] = Field(description="Empty if its route, models and weights are the same.")
 
 
 class BatchDeleted(BaseModel):

@@ -5,6 +5,7 @@ import time
 from sqlalchemy import delete, exists, func, select
 from sqlalchemy.orm import Session, aliased
 
+from app.batches.quotations import erase_quotations
 from app.files.models import File
 from app.infra.db import NOW
 from app.infra.services import Services
@@ -32,7 +33,12 @@ def tidy(services: Services, number: int) -> None:
         batch = session.get_one(Batch, number, with_for_update=True)
         if not session.scalar(select(Batch.number).where(Batch.number == number, *_DUE)):
             return
-        unneeded = input_gone, results_gone = _unneeded(session, batch)
+        files_gone = _files_gone(session, batch)
+        if any(files_gone):
+            erase_quotations(batch)
+        # A batch that never started, or has been deleted, needs neither its copy nor its segments.
+        needs_neither = not batch.total or batch.deleted_at is not None
+        input_gone, results_gone = (gone or needs_neither for gone in files_gone)
         if input_gone:
             batch.input_key = None
     if input_gone:
@@ -44,7 +50,7 @@ def tidy(services: Services, number: int) -> None:
     with services.db.write() as session:
         batch = session.get_one(Batch, number, with_for_update=True)
         # Another of its files may have been deleted meanwhile.
-        batch.untidy = _unneeded(session, batch) != unneeded
+        batch.untidy = _files_gone(session, batch) != files_gone
 
 
 def _delete_requests(services: Services, number: int) -> bool:
@@ -58,9 +64,9 @@ def _delete_requests(services: Services, number: int) -> bool:
     return False
 
 
-def _unneeded(session: Session, batch: Batch) -> tuple[bool, bool]:
-    """Whether the normalised input can go, and whether the segments can."""
-    if not batch.total or batch.deleted_at:
+def _files_gone(session: Session, batch: Batch) -> tuple[bool, bool]:
+    """Whether its input file has gone, and whether a result file has."""
+    if batch.deleted_at:
         return True, True
     kept = exists().where(File.id == batch.input_file_id, File.expires_at > NOW)
     return not session.scalar(select(kept)), batch.results_deleted

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from sqlalchemy.orm import Session
 
 from app.backends.addresses import is_chosen
+from app.backends.labels import label, without_address
 from app.backends.models import Backend
 from app.backends.repository import list_backends
 from app.backends.waiting import slot_warnings, why_waiting
@@ -122,6 +123,7 @@ def _additions(
         common_errors=batch.error_groups,
         validation_errors=batch.problem_count,
         retry_of=batch.retry_of,
+        retry_max_tokens=batch.retry_max_tokens,
         reuse_from=batch.reuse_from,
         reused=batch.reused,
         group_prefixes=batch.group_prefixes,
@@ -151,7 +153,7 @@ def _waiting(
     if batch.step_failures:
         return "step_failing", "a worker failed at this step and will try again; its log says why"
     if batch.awaits_models and batch.status == Status.VALIDATING:
-        causes = [f"{one.name}: {one.status['message']}" for one in backends if one.status]
+        causes = [_said_by(one, one.status["message"]) for one in backends if one.status]
         cause = "; ".join(causes) if backends else "none has been added"
         return "no_models", "no backend has listed its models yet" + (cause and f" ({cause})")
     if batch.status != Status.IN_PROGRESS:
@@ -175,9 +177,13 @@ def _waiting(
     return why_waiting(session, backends, batch.id, moment)
 
 
+def _said_by(backend: Backend, message: str) -> str:
+    return f"{label(backend)}: {without_address(backend, message)}"
+
+
 def _warnings(batch: Batch, backends: list[Backend], eta: float | None, moment: float) -> list[str]:
     warnings = [
-        f"{backend.name}: {warning}"
+        _said_by(backend, warning)
         for backend in backends
         for warning in (backend.status or {}).get("warnings", ())
     ]
@@ -193,7 +199,8 @@ def _warnings(batch: Batch, backends: list[Backend], eta: float | None, moment: 
     if batch.reuse_from and batch.total and not batch.reused:
         warnings.append(
             f"No answer of {batch.reuse_from} could be reused. Either every request differs, "
-            "perhaps in its model or parameters, or that batch's files have been deleted."
+            "or the model has other weights now, or no backend answered when asked which it has, "
+            "or that batch's files have been deleted."
         )
     if batch.empty:
         warnings.append(

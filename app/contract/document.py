@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from app.access.caller import NAME_PATTERN
 from app.backends.addresses import names_of
 from app.backends.engines import VLLM, Engine, recognise
+from app.backends.weights import Cards, weights_id
 from app.contract.policy import Policy
 
 EVERY_BACKEND = "*"
@@ -106,13 +107,15 @@ class Declaration(Part):
     """What the operator declares about an engine, under vLLM's names. Slackwater cannot set it."""
 
     engine: Literal["vllm", "sglang", "tgi", "llamacpp", "other"] = "vllm"
-    """If left out, it is recognised by its list of models. Only vLLM is sent a priority."""
+    """If left out, it is recognised by its list of models. Only vLLM gets a `priority` field."""
     open_requests: Annotated[Count | None, _ADDED_LATER] = None
     """How many requests to keep open where neither the plugin nor vLLM's metrics can pace them."""
     revision: Annotated[str, Field(max_length=200)] | None = None
-    """The model's revision."""
+    """The model's revision. Answers are not reused across a change of it."""
     quantization: Annotated[str, Field(max_length=200)] | None = None
     scheduling_policy: Literal["priority", "fcfs"] | None = None
+    scheduler_cls: Annotated[Literal["slackwater_vllm.Scheduler"] | None, _ADDED_LATER] = None
+    """Says that every replica has the plugin, for a router whose replicas cannot be reached."""
     max_num_seqs: Count | None = None
     """Sequence slots. The governor keeps its reserve below this, and need not learn it."""
     max_num_batched_tokens: Count | None = None
@@ -146,8 +149,10 @@ class RequestRules(Part):
     """Hosts that media URLs may name: `cdn.example.com`, `*.example.com`, or `*` for any."""
     engine_fields: list[str] = []
     """Fields that control the engine and may pass, such as `chat_template` or `vllm_xargs`."""
-    cache_salt: Literal["shared", "per_tenant"] = "shared"
-    """With `per_tenant`, no tenant's request hits a prefix that another tenant has cached."""
+    extra_fields: Annotated[list[Name] | None, _ADDED_LATER] = None
+    """Fields that your engines read and vLLM 0.32 does not, such as llama.cpp's `grammar`."""
+    cache_salt: Literal["shared", "per_tenant"] = "per_tenant"
+    """With `shared`, tenants reuse each other's cached prefixes, and can tell that they do."""
 
 
 class Workload(Part):
@@ -226,6 +231,11 @@ class Contract(Part):
     def engine(self, backend: str, models: Mapping[str, Any] | None) -> Engine:
         declared = self.declaration(backend)
         return recognise(models, declared.engine if "engine" in declared.model_fields_set else None)
+
+    def weights(self, backend: str, cards: Cards, model: str) -> str:
+        """New weights at the old path look the same, so a declared revision counts too."""
+        declared = self.declaration(backend)
+        return weights_id(cards, model, [*filter(None, [declared.revision, declared.quantization])])
 
     def governor_policy(self, backend: str, engine: Engine = VLLM) -> Policy:
         most_urgent = min(one.priority for one in self.classes_for("jobs").values())

@@ -149,6 +149,8 @@ def _requests(contract: Contract) -> Iterator[str]:
     hosts = ["any host"] if "*" in rules.media_hosts else rules.media_hosts
     yield f"Media may be inline{', or fetched from ' + ', '.join(hosts) if hosts else ' only'}."
     yield f"Fields that control the engine: {', '.join(rules.engine_fields) or 'none'}."
+    if rules.extra_fields:
+        yield f"Fields that vLLM does not read, and that pass: {', '.join(rules.extra_fields)}."
     if rules.cache_salt == "per_tenant":
         yield "Each tenant has its own part of the prefix cache."
     else:

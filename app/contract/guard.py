@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from app.contract.document import Limits, RequestRules
+from slackwater._fields import SKIP_FIELD, TOKEN_LIMITS
 from slackwater_vllm.settings import SALT_PREFIX
 
 Body = dict[str, Any]
@@ -40,12 +41,7 @@ _INERT_FIELDS = frozenset(
 # backslash, a user name or an escape, and the engine's parser is the one that counts.
 _PLAIN_URL = re.compile(r"https?://([a-z0-9._-]+)(?::\d{1,5})?(?:[/?#]|\Z)", re.I | re.ASCII)
 
-_OUTPUT_FIELDS = {
-    "/v1/chat/completions": ("max_tokens", "max_completion_tokens"),
-    "/v1/completions": ("max_tokens",),
-    "/v1/messages": ("max_tokens",),
-    "/v1/responses": ("max_output_tokens",),
-}
+_OUTPUT_FIELDS = {**TOKEN_LIMITS, "/v1/messages": ("max_tokens",)}
 _COMPLETIONS_DEFAULT_MAX_TOKENS = 16
 
 
@@ -62,8 +58,10 @@ class Refusal(Exception):
         return {"error": {**error, "param": self.param, "code": self.code}}
 
 
-def guard_body(rules: RequestRules, tenant: str, body: Body) -> Body:
-    """Refuse forbidden media URLs and engine fields, and add the tenant's salt. Changes nothing."""
+def guard_body(rules: RequestRules, cache_owner: str, body: Body) -> Body:
+    """Refuse forbidden media URLs and engine fields, and add the owner's salt. Changes nothing."""
+    if SKIP_FIELD in body:
+        raise Refusal(str(body[SKIP_FIELD]), code="skipped", param=SKIP_FIELD)
     for field in ENGINE_FIELDS.intersection(body):
         if body[field]:
             _check_field(rules, field, field)
@@ -81,8 +79,17 @@ def guard_body(rules: RequestRules, tenant: str, body: Body) -> Body:
     if rules.cache_salt == "shared":
         return body
     # A salt of the user's own still divides their cache, but can never equal another tenant's.
-    salted = ascii((tenant, body.get("cache_salt"))).encode()
+    salted = ascii((cache_owner, body.get("cache_salt"))).encode()
     return {**body, "cache_salt": hashlib.sha256(salted).hexdigest()}
+
+
+def refuses_salt(status: int | None, reply: str) -> bool:
+    """A server that refuses the field has no cache that a salt could divide, so it can go."""
+    return status in (400, 422) and "cache_salt" in reply
+
+
+def without_salt(body: Body) -> Body:
+    return {name: value for name, value in body.items() if name != "cache_salt"}
 
 
 def limit_output(limits: Limits, endpoint: str, body: Body) -> Body:

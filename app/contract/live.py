@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from app.backends.models import Fleet
 from app.contract.document import Contract
 from app.contract.models import ContractVersion
 from app.infra.db import Database
@@ -42,6 +43,7 @@ class LiveContract:
         self._lock = threading.Lock()
         self._refreshed_at = -math.inf
         self._applied_at: list[float] = []
+        self._cache_secret = ""
         self.cached = Contract()
         self.version = 0
 
@@ -53,12 +55,18 @@ class LiveContract:
 
     def refresh(self) -> None:
         with self._lock, self._db.read() as session:
+            self._cache_secret = self._cache_secret or session.get_one(Fleet, 1).cache_secret
             newer = select(ContractVersion.applied_at).where(ContractVersion.version > self.version)
             if times := session.scalars(newer.order_by(ContractVersion.version)).all():
                 row = session.get_one(ContractVersion, self.version + len(times))
                 self.cached, self.version = contract_of(row), row.version
                 self._applied_at += times
             self._refreshed_at = time.monotonic()
+
+    def cache_owner(self, tenant: str) -> str:
+        """Whose part of the prefix cache a request uses, for `guard_body`. It is a secret."""
+        assert self._cache_secret, "nothing is sent before the first refresh"
+        return f"{self._cache_secret}:{tenant}"
 
     def versions_during(self, start: float, end: float | None) -> list[int]:
         """The versions that were live between two readings of the database's clock."""

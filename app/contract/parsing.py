@@ -5,6 +5,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, get_args
 
 import yaml
@@ -18,6 +19,10 @@ MAX_CHARACTERS = 256 * 1024
 # Aliases can make a small document unfold into a huge or endless one.
 _MAX_NODES = 50_000
 _MAX_DEPTH = 12
+# Finding the line of a fault means searching the document.
+_MAX_PROBLEMS = 100
+# YAML reads 1:2:3 as a number in base 60, in a time that grows with the square of its length.
+_MAX_NUMBER_CHARACTERS = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +49,7 @@ def parse_contract(text: str) -> Contract:
     try:
         contract = Contract.model_validate(data)
     except ValidationError as error:
-        found = [(detail["loc"], _cause(detail)) for detail in error.errors()]
+        found = [(detail["loc"], _cause(detail)) for detail in error.errors()[:_MAX_PROBLEMS]]
         raise InvalidContract(_problem(root, *breach) for breach in found) from None
     refuse(text, breaches(contract))
     return contract
@@ -52,7 +57,7 @@ def parse_contract(text: str) -> Contract:
 
 def refuse(text: str, found: Iterable[Breach]) -> None:
     """Raise `InvalidContract` with the line of each breach, if there is any."""
-    if found := list(found):
+    if found := list(islice(found, _MAX_PROBLEMS)):
         root, _ = _load(text)
         raise InvalidContract(_problem(root, *breach) for breach in found)
 
@@ -115,6 +120,8 @@ def _load(text: str) -> tuple[yaml.Node | None, object]:
 class _Loader(yaml.SafeLoader):
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         try:
+            if node.tag.endswith((":int", ":float")) and len(node.value) > _MAX_NUMBER_CHARACTERS:
+                raise OverflowError
             value = super().construct_object(node, deep)
             if isinstance(value, str):
                 value.encode()  # An escape can spell half a character.

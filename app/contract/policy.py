@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from slackwater_vllm.settings import Settings
+from slackwater_vllm.settings import MOST_TOKENS, Settings
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,4 +32,13 @@ class Policy:
     def plugin_settings(self) -> Settings | None:
         if self.batch_priority is None:
             return None
-        return Settings(self.batch_priority, self.slowdown, self.ttft_seconds, self.tpot_seconds)
+        return Settings(
+            batch_priority=self.batch_priority,
+            slowdown=self.slowdown,
+            ttft_seconds=self.ttft_seconds,
+            tpot_seconds=self.tpot_seconds,
+            slice_tokens=self.slice_tokens and min(self.slice_tokens, MOST_TOKENS),
+            long_prompt_tokens=self.long_prompt_tokens
+            and min(self.long_prompt_tokens, MOST_TOKENS),
+            passing_seconds=self.passing_seconds,
+        )

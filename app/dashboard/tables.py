@@ -1,6 +1,8 @@
 """Turns an uploaded CSV file into a file of requests, as the SDK does on a user's machine."""
 
+import re
 import threading
+from collections import Counter
 from functools import partial
 from typing import Annotated
 
@@ -9,6 +11,7 @@ from pydantic import BaseModel, Field
 
 from app.access.audit import record
 from app.access.auth import Authenticated
+from app.files.models import Conversion
 from app.files.quotas import check_storage
 from app.files.repository import get_file
 from app.files.service import Draft
@@ -23,6 +26,8 @@ router = APIRouter(prefix="/dashboard", include_in_schema=False)
 # The work is done in the API's own process, while the browser waits.
 MAX_TABLE_BYTES = 32 * 1024**2
 _MAX_REQUEST_BYTES = 8 * MAX_TABLE_BYTES
+_MAX_PROMPT_BYTES = 2 * MAX_TABLE_BYTES
+_PLACEHOLDER = re.compile(r"\{[^{}]*\}")
 _conversions = threading.BoundedSemaphore(1)
 _ELSEWHERE = "Submit it with `slackwater submit FILE --prompt`."
 _TOO_LARGE = f"The prompts may come to more than {_MAX_REQUEST_BYTES >> 20} MB. {_ELSEWHERE}"
@@ -47,8 +52,11 @@ def table_to_requests(form: TablePrompt, services: ServicesDep, caller: Authenti
     if file.bytes > MAX_TABLE_BYTES:
         raise InvalidRequest(f"The table is larger than {MAX_TABLE_BYTES >> 20} MB. {_ELSEWHERE}")
     # One cell may be nearly the whole file, and its prompt is built in memory.
-    if form.prompt.count("{") * file.bytes > _MAX_REQUEST_BYTES:
-        raise InvalidRequest(_TOO_LARGE)
+    repeats = max(Counter(_PLACEHOLDER.findall(form.prompt)).values(), default=1)
+    if repeats * file.bytes > _MAX_PROMPT_BYTES:
+        raise InvalidRequest(
+            f"The prompt repeats a column too often for so large a table. {_ELSEWHERE}"
+        )
     params = form.model_dump(include={"model", "max_tokens"}, exclude_none=True)
     if not _conversions.acquire(blocking=False):
         raise ApiError(429, "Another table is being read. Try again shortly.", code="busy")
@@ -61,6 +69,9 @@ def table_to_requests(form: TablePrompt, services: ServicesDep, caller: Authenti
             with services.db.write() as session:
                 check_storage(session, caller, draft.size)
                 made = draft.publish(session, f"{file.filename[:240]}.jsonl", "batch", None)
+                # The table may have been deleted while it was being read.
+                get_file(session, caller.tenant, file.id, lock=True)
+                session.add(Conversion(file_id=made.id, table_id=file.id))
                 record(session, caller, "file.upload", made.id)
     except ValueError as error:
         raise InvalidRequest(str(error)) from error

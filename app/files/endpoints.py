@@ -21,7 +21,7 @@ from app.files.quotas import check_storage, does_not_fit, storage_room
 from app.files.schemas import FileDeleted, FileForm, FileObject, Purpose
 from app.http.dependencies import ServicesDep
 from app.http.errors import ApiError, Conflict
-from app.http.multipart import Form, receive_form
+from app.http.multipart import Form, received_form
 from app.http.shapes import Cursor, IdempotencyKey, Name, Page
 from app.infra.broker import Task
 from app.infra.db import now
@@ -62,8 +62,8 @@ async def upload_file(
     limit = await run_in_threadpool(_size_limit, services, caller, idempotency_key)
     draft = await run_in_threadpool(service.Draft, services, caller.tenant)
     try:
-        form = await receive_form(request, "file", draft.write, limit)
-        file = await run_in_threadpool(_publish, services, caller, draft, form, idempotency_key)
+        async with received_form(request, caller.tenant, "file", draft.write, limit) as form:
+            file = await run_in_threadpool(_publish, services, caller, draft, form, idempotency_key)
     except ApiError as error:
         if error.code == "file_too_large" and limit < services.settings.max_file_bytes:
             error.message = f"{does_not_fit(caller)} {limit:,} bytes are left."

@@ -1,4 +1,4 @@
-from sqlalchemy import Index, UniqueConstraint
+from sqlalchemy import ForeignKey, Index, UniqueConstraint
 from sqlalchemy.orm import Mapped, mapped_column
 
 from app.infra.db import Base
@@ -29,3 +29,13 @@ class File(Base):
     @property
     def key(self) -> str:
         return f"{self.folder}/content"
+
+
+class Conversion(Base):
+    """A file of requests that the service made from an uploaded table."""
+
+    __tablename__ = "conversions"
+
+    file_id: Mapped[str] = mapped_column(primary_key=True)
+    """A batch goes on naming this file after it has gone, so this row stays with the table."""
+    table_id: Mapped[str] = mapped_column(ForeignKey(File.id, ondelete="CASCADE"), index=True)

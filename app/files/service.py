@@ -23,7 +23,8 @@ class Draft:
     transaction has not committed, nothing is kept.
     """
 
-    def __init__(self, services: Services, tenant: str) -> None:
+    def __init__(self, services: Services, tenant: str, size: int | None = None) -> None:
+        """Only a file that may be larger than an upload needs its `size` in advance."""
         self._services = services
         with services.db.write() as session:
             moment = now(session)
@@ -38,7 +39,7 @@ class Draft:
                 ready=False,
             )
             session.add(self._file)
-        self._writer = services.storage.writer(self._file.key)
+        self._writer = services.storage.writer(self._file.key, size)
         self._hash = hashlib.sha256()
         self._committed = False
 

@@ -5,6 +5,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from app.backends.engines import recognise
+from app.backends.labels import label
 from app.backends.models import Backend, Fleet
 from app.backends.repository import list_backends, list_groups
 from app.backends.slots import live_slots, shortage
@@ -19,6 +20,7 @@ State = Literal["active", "ramping", "held", "draining", "drained"]
 
 class BackendObject(BaseModel):
     name: str
+    label: str = Field(description="What results and batches call it. It shows no address.")
     url: str
     group: str | None = Field(description="The `dns+` backend that it is a replica of.")
     state: State
@@ -44,6 +46,7 @@ class BackendObject(BaseModel):
             reason, message = stand_down(backend) or (reason, message)
         return cls(
             name=backend.name,
+            label=label(backend),
             url=backend.url,
             group=backend.group_name,
             state=_state(backend, now),

@@ -6,12 +6,13 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Request, Response
 from starlette.types import Receive, Scope, Send
 
+from app.access.auth import peer_of
 from app.access.caller import Caller
 from app.flex.intake import CLASS_HEADER
 from app.flex.replies import reply_to
 from app.flex.requests import FlexRequest
 from app.flex.service import FlexService
-from app.http.errors import ApiError
+from app.http.bodies import read_body
 
 router = APIRouter(prefix="/v1", tags=["Flex"])
 
@@ -36,7 +37,7 @@ _INFERENCE = _SECURED | {
 
 async def _identify(request: Request) -> Caller:
     flex: FlexService = request.app.state.flex
-    caller = await flex.identify(request.client.host if request.client else None, request.headers)
+    caller = await flex.identify(peer_of(request), request.headers)
     if caller.key_id:
         request.app.state.call_rates.count(caller.key_id)
     return caller
@@ -49,9 +50,12 @@ async def _identify(request: Request) -> Caller:
 async def infer(request: Request) -> Response:
     """Wait until chat leaves room, and give the engine's own reply."""
     caller, flex = await _identify(request), request.app.state.flex
-    raw = await _read(request, request.app.state.services.settings.max_line_bytes)
+    limit_bytes = request.app.state.services.settings.max_line_bytes
     endpoint, queue_class = request.scope["route"].path, request.headers.get(CLASS_HEADER)
-    return _WaitingResponse(flex, await flex.submit(caller, endpoint, queue_class, raw))
+    with flex.budget.reservation(caller.tenant) as reserve:
+        # `Request.body` would keep a second copy for as long as the request waits.
+        raw = await read_body(request.headers, request.stream(), limit_bytes, reserve)
+        return _WaitingResponse(flex, await flex.submit(caller, endpoint, queue_class, raw))
 
 
 @router.get("/models", openapi_extra=_SECURED)
@@ -64,17 +68,6 @@ async def list_models(
     # vLLM gives the time of its reply for `created`, so that is not stored.
     data = [card | {"created": 0} for name, card in cards.items() if caller.may_use_model(name)]
     return {"object": "list", "data": data}
-
-
-async def _read(request: Request, limit: int) -> bytes:
-    """`Request.body` would keep a second copy for as long as the request waits."""
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
-            message = f"The body is larger than {limit:,} bytes."
-            raise ApiError(413, message, code="request_too_large")
-    return bytes(body)
 
 
 class _WaitingResponse(Response):

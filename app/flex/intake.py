@@ -22,9 +22,8 @@ from slackwater._reading.values import parse
 
 CLASS_HEADER = "X-Slackwater-Class"
 
-# These are for one tenant at one process, where each request takes memory and a connection.
+# This is for one tenant at one process, where each request takes a connection.
 _MAX_REQUESTS = 10_000
-_MAX_BYTES = 128 * 1024**2
 _MODEL_STATUS = {"model_not_found": 404, "model_not_allowed": 403}
 
 
@@ -84,10 +83,10 @@ class Intake:
     def _check_tenant(self, caller: Caller, size: int, own: QueueClass) -> None:
         here, quota = self.router.tenants[caller.tenant], caller.quotas.queued_tokens
         headers = {"Retry-After": str(own.when_full.retry_after_seconds)}
-        if here.requests >= _MAX_REQUESTS or here.tokens * BYTES_PER_TOKEN >= _MAX_BYTES:
+        if here.requests >= _MAX_REQUESTS:
             message = (
-                f"A tenant may have {_MAX_REQUESTS:,} requests or {_MAX_BYTES // 1024**2} MB "
-                "waiting at one API process. Send fewer at once, or use a batch."
+                f"A tenant may have {_MAX_REQUESTS:,} requests waiting at one API process. "
+                "Send fewer at once, or use a batch."
             )
             raise ApiError(429, message, code="too_many_waiting", headers=headers)
         if quota is not None:

@@ -1,18 +1,18 @@
 """Carry frames of bytes between the owner of flex requests and a dispatcher.
 
-Parts that share a data folder use a Unix socket, and others a pair of Redis lists. The dispatcher
-always calls, so that a worker needs no port. Pub/sub would not do, since Redis drops a subscriber
-that is sent 32 MB at once, which is one large request.
+Parts that share a data folder use a Unix socket, and others a pair of Redis lists, in which
+the frames are encrypted. The dispatcher always calls, so that a worker needs no port. Pub/sub would
+not do, since Redis drops a subscriber that is sent 32 MB at once, which is one large request.
 """
 
 import asyncio
 import logging
-import secrets
 import socket
 import struct
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
@@ -21,6 +21,8 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
+from app.flex.sealing import Seal
+from app.infra.private import restrict
 from app.infra.sockets import private_socket
 from app.settings import Settings
 
@@ -50,17 +52,20 @@ async def connect(settings: Settings, owner: str) -> Pipe:
     except OSError:
         if settings.redis_url is None:
             raise
-    name = secrets.token_hex(8)
-    return _RedisPipe(
-        settings.redis_url, f"{name}:up", f"{name}:down", hello={owner: name.encode()}
-    )
+    return await _call_on_redis(settings.redis_url, owner)
 
 
 async def listen(settings: Settings, owner: str, accept: Callable[[Pipe], None]) -> None:
     """Hand over each pipe that a dispatcher opens, until cancelled."""
     path = _socket_of(settings, owner)
     _remove_dead_sockets(_socket_of(settings, "*"))
-    server = await asyncio.start_unix_server(lambda *ends: accept(_SocketPipe(*ends)), path)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(str(path))
+    # Nobody can connect yet, so the umask gives nobody a way in.
+    restrict(path)
+    server = await asyncio.start_unix_server(
+        lambda *ends: accept(_SocketPipe(*ends)), sock=listener
+    )
     try:
         if settings.redis_url:
             await _listen_on_redis(settings.redis_url, owner, accept)
@@ -88,24 +93,35 @@ class _SocketPipe:
         self._writer.close()
 
 
+@dataclass(frozen=True)
 class _RedisPipe:
-    def __init__(self, url: str, outgoing: str, incoming: str, hello: dict[str, bytes]) -> None:
-        self._redis, self._hello = _redis(url), hello
-        self._outgoing, self._incoming = outgoing, incoming
+    redis: Redis
+    seal: Seal
+    outgoing: str
+    incoming: str
 
     async def send(self, frame: bytes) -> None:
-        pipeline = self._redis.pipeline(transaction=False)
-        for name, value in (*self._hello.items(), (self._outgoing, frame)):
-            pipeline.rpush(_key(name), value)
-            pipeline.expire(_key(name), _EXPIRY_SECONDS)
-        self._hello = {}
-        await pipeline.execute()
+        await _push(self.redis, self.outgoing, self.seal.close(frame))
 
     async def receive(self) -> bytes:
-        return await _pop(self._redis, self._incoming, 0)
+        return self.seal.open(await _pop(self.redis, self.incoming, 0))
 
     async def close(self) -> None:
-        await self._redis.aclose()
+        await self.redis.aclose()
+
+
+def _lists_of(caller_key: bytes) -> tuple[str, str]:
+    """From the dispatcher, and to it."""
+    return f"{caller_key.hex()}:up", f"{caller_key.hex()}:down"
+
+
+async def _call_on_redis(url: str, owner: str) -> Pipe:
+    seal = Seal()
+    up, down = _lists_of(seal.public_key)
+    async with _redis(url) as redis, asyncio.timeout(2 * _ACCEPT_SECONDS):
+        await _push(redis, owner, seal.public_key)
+        seal.agree(await _pop(redis, down, _ACCEPT_SECONDS))
+    return _RedisPipe(_redis(url), seal, outgoing=up, incoming=down)
 
 
 async def _listen_on_redis(url: str, owner: str, accept: Callable[[Pipe], None]) -> None:
@@ -115,10 +131,12 @@ async def _listen_on_redis(url: str, owner: str, accept: Callable[[Pipe], None])
             async with _redis(url) as redis:
                 while True:
                     async with asyncio.timeout(2 * _ACCEPT_SECONDS):
-                        name = (await _pop(redis, owner, _ACCEPT_SECONDS)).decode()
+                        if caller := await _pop(redis, owner, _ACCEPT_SECONDS):
+                            seal, (up, down) = Seal(), _lists_of(caller)
+                            seal.agree(caller)
+                            await _push(redis, down, seal.public_key)
+                            accept(_RedisPipe(_redis(url), seal, outgoing=down, incoming=up))
                     failing = False
-                    if name:
-                        accept(_RedisPipe(url, f"{name}:down", f"{name}:up", hello={}))
         except BROKEN as error:
             if not failing:
                 log.warning("Flex requests wait for Redis, which failed: %r", error)
@@ -130,6 +148,13 @@ def _redis(url: str) -> Redis:
     # A retry could double a frame. The library's own timeout can swallow a cancellation in 3.11.
     redis: Redis = Redis.from_url(url, socket_timeout=None, retry=Retry(NoBackoff(), 0))
     return redis
+
+
+async def _push(redis: Redis, name: str, value: bytes) -> None:
+    pipeline = redis.pipeline(transaction=False)
+    pipeline.rpush(_key(name), value)
+    pipeline.expire(_key(name), _EXPIRY_SECONDS)
+    await pipeline.execute()
 
 
 async def _pop(redis: Redis, name: str, seconds: int) -> bytes:

@@ -10,6 +10,7 @@ from contextvars import Context
 from math import inf
 from typing import Any
 
+from app.access import peers
 from app.access.caller import Caller
 from app.access.ring import KeyRing
 from app.contract.live import LiveContract
@@ -20,12 +21,17 @@ from app.flex.requests import FlexRequest, QueueKey
 from app.flex.router import Peer, Router
 from app.flex.snapshot import Snapshot, serving
 from app.history import usage
+from app.http.bodies import Budget
 from app.http.errors import ApiError
 from app.infra.broker import Broker, Task
 from app.infra.db import Database
+from app.ledger.models import BYTES_PER_TOKEN
 from app.settings import Settings
 
 log = logging.getLogger(__name__)
+
+TENANT_BYTES = 128 * 1024**2
+"""For the bodies of one tenant at one process."""
 
 _TICK_SECONDS = 0.25
 _PUBLISH_SECONDS = 1.0
@@ -47,6 +53,8 @@ class FlexService:
         self._owner = secrets.token_hex(6)
         self._keys, self._contract = KeyRing(db, settings.operator_key), LiveContract(db)
         self._router = Router(self._why_waiting, clock())
+        self.budget = Budget(TENANT_BYTES, self._queued_bytes)
+        """Reserve a body's room here while it arrives, and until it has been submitted."""
         self._snapshot: Snapshot | None = None
         self._read_at = -inf
         self._reading: asyncio.Task[None] | None = None
@@ -56,7 +64,7 @@ class FlexService:
         self._publish_now, self._in_use = asyncio.Event(), asyncio.Event()
         self._closed = False
 
-    async def identify(self, peer: str | None, headers: Mapping[str, str]) -> Caller:
+    async def identify(self, peer: peers.Peer, headers: Mapping[str, str]) -> Caller:
         await self.snapshot()
         try:
             return self._keys.caller_of(peer, headers)
@@ -142,6 +150,9 @@ class FlexService:
                 return Snapshot.read(session, self._owner, keys)
 
         self._snapshot, self._read_at = await asyncio.to_thread(read), began_at
+
+    def _queued_bytes(self, tenant: str) -> int:
+        return self._router.tenants[tenant].tokens * BYTES_PER_TOKEN
 
     def _why_waiting(self, key: QueueKey) -> str:
         reasons = self._snapshot.reasons if self._snapshot else {}

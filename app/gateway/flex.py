@@ -20,7 +20,9 @@ async def serve_flex(
         # Running it as chat would cost chat just what the caller meant to spare it.
         raise InvalidRequest(f"{request.path} has no flex tier.", param="service_tier")
     try:
-        waiting = await flex.submit(caller, endpoint, request.headers.get(CLASS_HEADER), raw)
+        with flex.budget.reservation(caller.tenant) as reserve:
+            reserve(len(raw))
+            waiting = await flex.submit(caller, endpoint, request.headers.get(CLASS_HEADER), raw)
     except SQLAlchemyError as error:
         message = "Flex requests need the database, which is unavailable."
         raise ApiError(503, message, code="unavailable", headers={"Retry-After": "2"}) from error

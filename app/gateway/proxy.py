@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -10,9 +11,11 @@ import aiohttp
 from aiohttp import web
 
 from app.access.caller import LOCAL_CALLER, Caller
+from app.access.peers import Peer
+from app.backends.engines import VLLM
 from app.contract.document import Contract
-from app.contract.guard import check_prompt, guard_body, limit_output
-from app.flex.service import FlexService
+from app.contract.guard import check_prompt, guard_body, limit_output, refuses_salt, without_salt
+from app.flex.service import TENANT_BYTES, FlexService
 from app.gateway import access
 from app.gateway.admission import Admission, Ticket
 from app.gateway.chat import Chat
@@ -20,6 +23,7 @@ from app.gateway.directory import Directory, Upstream
 from app.gateway.events import Publisher
 from app.gateway.flex import serve_flex
 from app.gateway.shaping import Incoming, backend_headers, end_to_end
+from app.http.bodies import Budget, parsed_bytes, read_body
 from app.http.errors import ApiError
 
 log = logging.getLogger(__name__)
@@ -27,6 +31,8 @@ log = logging.getLogger(__name__)
 _PRIORITY_REFUSALS = (b"Priority scheduling is not enabled", b"does not support priority")
 # A backend that could not be reached is tried last for this long.
 _SHUN_SECONDS = 5.0
+# For one tenant's open and queued chats, which may hold images and are kept parsed too.
+_FORWARDED_BYTES = 512 * 1024**2
 
 
 class _Unreachable(Exception):
@@ -44,16 +50,24 @@ class Proxy:
         self._flex = flex
         self._directory, self._publisher, self._session = directory, publisher, session
         self._admission = Admission()
+        # Only a whole body shows its tier. These two are apart from the room for flex requests,
+        # so that a tenant whose flex queue is full can still chat.
+        self._arriving, self._forwarded = Budget(TENANT_BYTES), Budget(_FORWARDED_BYTES)
         self._shunned_until: dict[str, float] = {}
         self._refusing_priority: set[str] = set()
 
     async def infer(self, request: web.Request) -> web.StreamResponse:
-        contract = self._directory.contract.cached
         caller, incoming = await self._receive(request)
         if incoming.body.get("service_tier") == "flex":
             raw = incoming.raw
             del incoming  # Its parsed body must not be kept for as long as the request waits.
             return await serve_flex(self._flex, request, caller, raw)
+        return await self._holding(self._chat, request, caller, incoming)
+
+    async def _chat(
+        self, request: web.Request, caller: Caller, incoming: Incoming
+    ) -> web.StreamResponse:
+        contract = self._directory.contract.cached
         class_name = access.admit(caller, contract, incoming.body.get("model"))
         untried = self._backends_for(incoming)
         while untried:
@@ -71,8 +85,12 @@ class Proxy:
 
     async def tokenize(self, request: web.Request) -> web.StreamResponse:
         """These routes never reach the scheduler, so they are neither admitted nor announced."""
+        return await self._holding(self._tokenize, request, *await self._receive(request))
+
+    async def _tokenize(
+        self, request: web.Request, caller: Caller, incoming: Incoming
+    ) -> web.StreamResponse:
         contract = self._directory.contract.cached
-        caller, incoming = await self._receive(request)
         access.admit(caller, contract, incoming.body.get("model"))
         for backend in self._preferred(self._backends_for(incoming)):
             if not _is_transparent(caller, backend):
@@ -83,7 +101,7 @@ class Proxy:
         raise _unreachable()
 
     async def models(self, request: web.Request) -> web.Response:
-        caller = self._directory.keys.caller_of(request.remote, request.headers)
+        caller = self._identify(request)
 
         async def listed(backend: Upstream) -> list[dict[str, Any]] | None:
             headers = backend_headers(request.headers, backend.key, caller is LOCAL_CALLER, None)
@@ -106,9 +124,26 @@ class Proxy:
         by_id = {card["id"]: card for cards in lists for card in cards or ()}
         return web.json_response({"object": "list", "data": list(by_id.values())})
 
+    def _identify(self, request: web.Request) -> Caller:
+        return self._directory.keys.caller_of(Peer.of(request.get_extra_info), request.headers)
+
     async def _receive(self, request: web.Request) -> tuple[Caller, Incoming]:
-        caller = self._directory.keys.caller_of(request.remote, request.headers)
-        return caller, Incoming.parse(request.path, request.headers, await request.read())
+        caller = self._identify(request)
+        with self._arriving.reservation(caller.tenant) as reserve:
+            chunks = request.content.iter_any()
+            raw = await read_body(request.headers, chunks, request.client_max_size, reserve)
+        return caller, Incoming.parse(request.path, request.headers, raw)
+
+    async def _holding(
+        self,
+        forward: Callable[[web.Request, Caller, Incoming], Awaitable[web.StreamResponse]],
+        request: web.Request,
+        caller: Caller,
+        incoming: Incoming,
+    ) -> web.StreamResponse:
+        with self._forwarded.reservation(caller.tenant) as reserve:
+            reserve(parsed_bytes(incoming.raw))
+            return await forward(request, caller, incoming)
 
     def _backends_for(self, incoming: Incoming) -> list[Upstream]:
         if backends := self._directory.serving(incoming.body.get("model")):
@@ -133,24 +168,29 @@ class Proxy:
         check_prompt(limits, prompt_tokens)
         body = limit_output(limits, incoming.path, incoming.body)
         if not _is_transparent(caller, backend):
-            body = guard_body(contract.requests, caller.tenant, body)
-        priority = None
-        if contract.engine(backend.name, backend.models).takes_priority:
-            priority = incoming.priority(ticket.queue_class.priority)
+            owner = self._directory.contract.cache_owner(caller.tenant)
+            body = guard_body(contract.requests, owner, body)
+        engine = contract.engine(backend.name, backend.models)
+        priority = incoming.priority(ticket.queue_class.priority) if engine.may_be_vllm else None
 
-        async def send(priority: int | None) -> aiohttp.ClientResponse:
-            data = incoming.encode(body, priority)
+        async def send(body: dict[str, Any], priority: int | None) -> aiohttp.ClientResponse:
+            data = incoming.encode(body, priority if engine.takes_priority else None)
             return await self._send(request, data, caller, backend, priority)
 
         with Chat(self._publisher, backend.name, prompt_tokens) as chat:
             try:
                 async with asyncio.timeout(limits.timeout_seconds):
-                    reply = await send(priority)
-                    if priority and reply.status == 400:
+                    reply = await send(body, priority)
+                    if reply.status in (400, 422):
                         async with reply:
-                            if not self._refuses_priority(backend, await reply.read()):
+                            said = await reply.read()
+                            if priority and self._refuses_priority(backend, said):
+                                priority = None
+                            elif engine is not VLLM and refuses_salt(reply.status, str(said)):
+                                body = without_salt(body)
+                            else:
                                 return await _whole(reply, ticket.headers)
-                        reply = await send(None)
+                        reply = await send(body, priority)
                     async with reply:
                         return await chat.relay(request, reply, ticket.headers, incoming.choices)
             except (TimeoutError, aiohttp.ClientError, ConnectionError) as error:

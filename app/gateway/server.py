@@ -155,9 +155,6 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
         return web.json_response(refusal.body, status=400)
     except ApiError as refusal:
         error = refusal
-    except web.HTTPRequestEntityTooLarge:
-        message = f"The body is larger than {request.client_max_size} bytes."
-        error = ApiError(413, message, code="request_too_large")
     except web.RequestPayloadError:
         error = ApiError(400, "The body does not match its Content-Encoding.", code="invalid_body")
     except web.HTTPClientError as unrouted:

@@ -8,10 +8,10 @@ from typing import Any
 
 from multidict import CIMultiDict
 
+from app.backends.engines import PRIORITY_HEADER
 from app.http.bodies import check_value_count
 from app.http.errors import InvalidRequest
 
-_PRIORITY_HEADER = "X-Vllm-Priority"
 _MESSAGES = "/v1/messages"
 
 _HOP_BY_HOP = frozenset(
@@ -54,7 +54,7 @@ class Incoming:
     def priority(self, most_urgent: int) -> int:
         """A caller may ask for less urgency than its class has, by field or header, never more."""
         asked = [most_urgent]
-        for value in (self.body.get("priority"), self.headers.get(_PRIORITY_HEADER)):
+        for value in (self.body.get("priority"), self.headers.get(PRIORITY_HEADER)):
             if value is not None:
                 with suppress(TypeError, ValueError, OverflowError):
                     asked.append(int(value))
@@ -114,5 +114,5 @@ def backend_headers(
     if key:
         sent["Authorization"] = f"Bearer {key}"
     if priority is not None:
-        sent[_PRIORITY_HEADER] = str(priority)
+        sent[PRIORITY_HEADER] = str(priority)
     return sent

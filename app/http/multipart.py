@@ -3,7 +3,10 @@
 FastAPI's own forms spool the whole body to a temporary folder, before the caller is even known.
 """
 
-from collections.abc import Callable
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 
 from fastapi import Request
@@ -11,11 +14,16 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.concurrency import run_in_threadpool
 
+from app.http.bodies import announced_bytes, unless_silent
 from app.http.errors import ApiError, InvalidRequest
 from app.infra.storage import CHUNK_BYTES
 
 # For all but the file: boundaries, headers and the other fields.
 _MAX_OVERHEAD_BYTES = 64 * 1024
+# A large file holds some megabytes on its way to the store, so only so many of a tenant's are read
+# at once. The others wait unread, which costs their clients nothing but time.
+_SMALL_FILE_BYTES = 64 * 1024
+_LARGE_FILES_AT_ONCE = 8
 
 
 @dataclass(slots=True)
@@ -24,21 +32,37 @@ class Form:
     filename: str = "upload"
 
 
-async def receive_form(
+def upload_turns() -> defaultdict[str, asyncio.Semaphore]:
+    """By tenant, for the application's state."""
+    return defaultdict(lambda: asyncio.Semaphore(_LARGE_FILES_AT_ONCE))
+
+
+@asynccontextmanager
+async def received_form(
+    request: Request, tenant: str, file_field: str, write: Callable[[bytes], None], max_bytes: int
+) -> AsyncIterator[Form]:
+    """Pass the content of `file_field` to `write`, in a thread, and give the other fields.
+
+    The upload keeps its turn until the block ends, so finish writing it there.
+    """
+    is_small = 0 < announced_bytes(request.headers) <= _SMALL_FILE_BYTES
+    async with nullcontext() if is_small else request.app.state.upload_turns[tenant]:
+        yield await _receive(request, file_field, write, max_bytes)
+
+
+async def _receive(
     request: Request, file_field: str, write: Callable[[bytes], None], max_bytes: int
 ) -> Form:
-    """Pass the content of `file_field` to `write`, in a thread, and return the other fields."""
     kind, parameters = parse_options_header(request.headers.get("content-type"))
     if kind.lower() != b"multipart/form-data" or not parameters.get(b"boundary"):
         raise InvalidRequest(f"Send multipart/form-data with a `{file_field}` field.")
-    announced = request.headers.get("content-length", "")
-    if announced.isdecimal() and int(announced) > max_bytes + _MAX_OVERHEAD_BYTES:
+    if announced_bytes(request.headers) > max_bytes + _MAX_OVERHEAD_BYTES:
         raise _too_large(file_field, max_bytes)
 
     try:
         parts = _Parts(parameters[b"boundary"], file_field)
         received = 0
-        async for chunk in request.stream():
+        async for chunk in unless_silent(request.stream()):
             parts.parser.write(chunk)
             received += len(chunk)
             if parts.file_bytes > max_bytes:

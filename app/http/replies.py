@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 import secrets
 import time
 
@@ -20,13 +19,6 @@ from app.http.errors import ApiError, InvalidRequest
 from app.infra import logs
 
 log = logging.getLogger(__name__)
-
-# FastAPI reads a JSON body whole, before it knows the caller.
-_MAX_BODY_BYTES = 2 * 1024**2
-# These routes read their own bodies, within limits of their own.
-_STREAMED_PATH = re.compile(
-    r"/v1/(files|uploads/[^/]+/parts|(chat/)?completions|embeddings|responses)"
-)
 
 
 def shape_replies(app: FastAPI) -> None:
@@ -90,13 +82,14 @@ class _Envelope:
                 MutableHeaders(scope=message)["x-request-id"] = request_id
             await send(message)
 
-        if not _STREAMED_PATH.fullmatch(scope["path"]):
-            receive = _bounded(receive)
         # Without the query, which may hold a user's words.
         route = f"{scope['method']} {scope['path'][:200]}"
         with logs.context(request_id=request_id):
             try:
                 await self._app(scope, receive, send_with_id)
+            except (ApiError, ClientDisconnect) as error:
+                # Middleware raises these outside the reach of FastAPI's handlers.
+                await _reply(_as_refusal(Request(scope), error))(scope, receive, send_with_id)
             except Exception as error:
                 if status:
                     raise
@@ -107,17 +100,3 @@ class _Envelope:
                 with logs.context(status=status):
                     took = 1000 * (time.monotonic() - arrived_at)
                     log.info("%s: %d in %.0f ms", route, status, took)
-
-
-def _bounded(receive: Receive) -> Receive:
-    size = 0
-
-    async def receive_within_bounds() -> Message:
-        nonlocal size
-        message = await receive()
-        size += len(message.get("body", b""))
-        if size > _MAX_BODY_BYTES:
-            raise HTTPException(413, f"The body is larger than {_MAX_BODY_BYTES:,} bytes")
-        return message
-
-    return receive_within_bounds

@@ -2,9 +2,12 @@
 
 import logging
 from enum import StrEnum
+from typing import Any
+from urllib.parse import quote, urlsplit
 
 from celery import Celery
 from kombu.transport import TRANSPORT_ALIASES
+from redis import ConnectionPool
 
 from app.settings import Settings
 
@@ -31,11 +34,29 @@ class Task(StrEnum):
     """Asks the backends for the models of running batches that none of them lists any more."""
 
 
+def kombu_address(redis_url: str) -> tuple[str, dict[str, Any] | None]:
+    """The URL and the TLS options with which Kombu connects just as redis-py does.
+
+    Left to itself, Kombu verifies no certificate, and fails on most of a URL's options.
+    """
+    given = ConnectionPool.from_url(redis_url).connection_kwargs
+    user, password = (quote(given.get(name, ""), safe="") for name in ("username", "password"))
+    login, number = f"{user}:{password}@" if user or password else "", given.get("db", 0)
+    if "path" in given:
+        return f"redis+socket://{login}{quote(given['path'])}?virtual_host={number}", None
+    place = urlsplit(redis_url).netloc.rpartition("@")[2]
+    tls = {name: value for name, value in given.items() if name.startswith("ssl_")}
+    verified = {"ssl_cert_reqs": "required", "ssl_check_hostname": True} | tls
+    return f"redis://{login}{place}/{number}", verified if redis_url.startswith("rediss") else None
+
+
 def create_celery(settings: Settings) -> Celery:
     celery = Celery("slackwater", set_as_current=False)
     if settings.redis_url:
+        url, tls = kombu_address(settings.redis_url)
         celery.conf.update(
-            broker_url=settings.redis_url.replace("unix://", "redis+socket://", 1),
+            broker_url=url,
+            broker_use_ssl=tls,
             broker_transport_options={
                 "socket_timeout": 10,
                 "socket_connect_timeout": 5,

@@ -5,7 +5,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -31,7 +31,10 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.orm import DeclarativeBase, Session
 from sqlalchemy.sql.functions import FunctionElement
 
+from app.infra.private import private_file, restrict
+
 _BUSY_SECONDS = 30
+_CHECKPOINT_SECONDS = 0.25
 # A server that vanishes without a word is noticed within a lease, and not after TCP's hours.
 _POSTGRESQL_DEFAULTS = {
     "application_name": "slackwater",
@@ -161,6 +164,16 @@ class Database:
         with self.engine.connect() as connection:
             return sum(connection.scalars(_END_STALLED, {"seconds": seconds}))
 
+    def empty_log(self) -> None:
+        """SQLite's write-ahead log keeps old copies of rows, with whatever was erased from them.
+
+        Writers wait meanwhile, so it gives up soon if a reader is in the way, or the disk is full.
+        """
+        if self.engine.dialect.name == "sqlite":
+            brief = sqlite3.connect(self.engine.url.database or "", _CHECKPOINT_SECONDS)
+            with closing(brief), suppress(sqlite3.OperationalError):
+                brief.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
     def close(self) -> None:
         self.engine.dispose()
 
@@ -190,7 +203,12 @@ def _configure_postgresql(connection: Any, _: Any) -> None:
 def _open_sqlite(url: URL) -> Engine:
     if url.database in (None, "", ":memory:"):
         raise ArgumentError("SQLite needs a file, since several processes share it")
-    Path(url.database or "").parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    file = Path(url.database or "").absolute()
+    file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # SQLite gives these the mode of the database when it creates them.
+    for suffix in ("-wal", "-shm", "-journal"):
+        restrict(Path(f"{file}{suffix}"))
+    private_file(file)
     engine = create_engine(
         url,
         connect_args={"timeout": _BUSY_SECONDS, "isolation_level": None},
@@ -216,6 +234,8 @@ def _configure_sqlite(connection: Any, _: Any) -> None:
     for pragma in (
         "synchronous=FULL",
         "foreign_keys=ON",
+        # Without it, most builds leave deleted text in the file's free space.
+        "secure_delete=ON",
         f"journal_size_limit={64 * 1024**2}",
     ):
         connection.execute(f"PRAGMA {pragma}")

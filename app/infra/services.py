@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from app.infra.broker import Broker
+from app.infra.data_folder import prepare_data_folder
 from app.infra.db import Database
 from app.infra.storage import Storage
 from app.settings import Settings
@@ -19,9 +20,11 @@ class Services:
 
     @classmethod
     def open(cls, settings: Settings) -> "Services":
-        settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        prepare_data_folder(settings.data_dir)
         db = Database(settings.database)
-        return cls(settings, db, Storage(settings.storage), Broker(settings))
+        # A batch's normalised copy can be larger than its file.
+        storage = Storage(settings.storage, 2 * settings.max_file_bytes)
+        return cls(settings, db, storage, Broker(settings))
 
     def close(self) -> None:
         self.broker.close()

@@ -8,20 +8,21 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
+from app.infra.private import others_can_write, private_folder
+
 # The kernel's limit for the path of a Unix socket is 104 to 108 bytes, and our names take 24.
 _LONGEST_FOLDER = 78
 
 
 def private_socket(data_dir: Path, name: str) -> Path:
-    """In the data folder, unless that path is too long, or would not survive in a URL."""
+    """In the data folder, unless others can write there, or its path does not suit a socket."""
     folder = data_dir.absolute()
-    if len(bytes(folder)) <= _LONGEST_FOLDER and quote(bytes(folder)) == str(folder):
+    suits = len(bytes(folder)) <= _LONGEST_FOLDER and quote(bytes(folder)) == str(folder)
+    if suits and not others_can_write(folder):
         return folder / f"{name}.sock"
     digest = hashlib.sha256(bytes(folder)).hexdigest()[:12]
     folder = Path(tempfile.gettempdir()) / f"slackwater-{os.getuid()}"
-    folder.mkdir(mode=0o700, exist_ok=True)
-    if folder.lstat().st_uid != os.getuid():
-        raise PermissionError(f"{folder} belongs to another user")
+    private_folder(folder)
     return folder / f"{digest}-{name}.sock"
 
 

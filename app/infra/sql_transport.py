@@ -6,11 +6,14 @@ a connection for each message, it cost as much as all the rest of a small batch.
 
 import sqlite3
 from functools import cached_property
+from pathlib import Path
 from queue import Empty
 from typing import Any
 
 from kombu.transport import virtual
 from kombu.utils.json import dumps, loads
+
+from app.infra.private import private_file
 
 _BUSY_SECONDS = 30
 
@@ -20,6 +23,7 @@ class Channel(virtual.Channel):
     def _db(self) -> sqlite3.Connection:
         transport: Any = self.connection
         path = transport.client.transport_options["path"]
+        private_file(Path(path))
         db = sqlite3.connect(path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         # Unlike WAL, this holds no lock between statements, so a worker may fork with it open.
         db.execute("PRAGMA journal_mode=TRUNCATE")

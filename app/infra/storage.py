@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -15,12 +16,17 @@ from urllib.request import url2pathname
 import obstore
 from obstore.store import LocalStore, ObjectStore, from_url
 
+from app.infra.private import named_folder, private_folder, restrict
+
 if TYPE_CHECKING:
     from obstore.store import RetryConfig
 
 CHUNK_BYTES = 1024**2
-# The smallest part that S3 takes.
-_PART_BYTES = 5 * 1024**2
+# These are S3's limits for an object that is written in parts.
+_SMALLEST_PART_BYTES = 5 * 1024**2
+_MOST_PARTS = 10_000
+# Every key begins with one of these.
+_AREAS = ("files", "uploads", "inputs", "results")
 # Enough for a hiccup. Every caller tries again by itself, and some hold a lease meanwhile.
 _RETRIES: "RetryConfig" = {
     "max_retries": 4,
@@ -46,19 +52,22 @@ def _open_bucket(url: str) -> ObjectStore:
 class Storage:
     """Every call blocks. A missing key raises `FileNotFoundError`."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, largest_bytes: int = 0) -> None:
+        """`largest_bytes` bounds the objects whose size is not known before they are written."""
+        self._largest_bytes = largest_bytes
         self._folder: Path | None = None
         self._store: ObjectStore
         parts = urlsplit(url)
         if parts.scheme in ("", "file"):
             self._folder = Path(url2pathname(parts.path) if parts.scheme else url).absolute()
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            named_folder(self._folder, _AREAS)
             self._store = LocalStore(self._folder)
         else:
             self._store = _open_bucket(url)
 
     def put(self, key: str, content: bytes) -> None:
         """Store a small object durably."""
+        self._make_area(key)
         obstore.put(self._store, key, content, use_multipart=False)
         self._sync(key)
 
@@ -72,8 +81,11 @@ class Storage:
             writer.write(chunk)
         return writer.finish()
 
-    def writer(self, key: str) -> "Writer":
-        return Writer(self, key)
+    def writer(self, key: str, size: int | None = None) -> "Writer":
+        """Give the object's size, or more, if it may be larger than `largest_bytes`."""
+        self._make_area(key)
+        needed = 0 if self._folder else ceil((size or self._largest_bytes) / _MOST_PARTS)
+        return Writer(self, key, max(_SMALLEST_PART_BYTES, needed))
 
     def open(self, key: str) -> io.BufferedReader:
         """A seekable binary file."""
@@ -120,9 +132,16 @@ class Storage:
         for page in obstore.list(self._store, prefix, chunk_size=1000):
             obstore.delete(self._store, [entry["path"] for entry in page])
 
+    def _make_area(self, key: str) -> None:
+        """obstore goes by the umask, so what it writes must already be out of others' reach."""
+        if self._folder:
+            private_folder(self._folder / Path(key).parts[0])
+
     def _sync(self, key: str) -> None:
         """obstore leaves a local file, and the folder entries that lead to it, in memory."""
         if self._folder:
+            # A copy of the file, as in a backup, takes its mode along.
+            restrict(self._folder / key)
             for path in (Path(key), *Path(key).parents):
                 descriptor = os.open(self._folder / path, os.O_RDONLY)
                 try:
@@ -134,11 +153,11 @@ class Storage:
 class Writer:
     """Builds an object piece by piece. It does not exist until `finish`."""
 
-    def __init__(self, storage: Storage, key: str) -> None:
+    def __init__(self, storage: Storage, key: str, part_bytes: int) -> None:
         self._storage = storage
         self._key = key
         self._file = obstore.open_writer(
-            storage._store, key, buffer_size=_PART_BYTES, max_concurrency=2
+            storage._store, key, buffer_size=part_bytes, max_concurrency=2
         )
         self._buffer = bytearray()
         self.size = 0

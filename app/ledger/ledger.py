@@ -17,6 +17,7 @@ from sqlalchemy import Subquery, bindparam, exists, func, null, or_, select, tex
 from sqlalchemy.orm import Session
 
 from app.backends.addresses import names_of
+from app.backends.labels import label
 from app.backends.models import Backend
 from app.history import usage
 from app.infra.broker import Task
@@ -316,7 +317,7 @@ def commit(
             segments.Entry(claim.position, claim.lane, claim.custom_id, outcome, claim.index)
             for claim, outcome in ((one.claim, one.outcome) for one in change.finished)
         ]
-        stored[batch_id] = segments.store(services.storage, batch_id, entries, lease.backend.name)
+        stored[batch_id] = segments.store(services.storage, batch_id, entries, label(lease.backend))
 
     try:
         with services.db.write() as session:

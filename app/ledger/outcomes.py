@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from app.infra.jsonlines import dump_line
+from slackwater._fields import TOKEN_LIMITS
+
+_PACKING: tuple[str, ...] = ("embed_dtype", "endianness")
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,17 +19,17 @@ class Answer:
     resumed: bool = False
     size: int = 0
     """About how many bytes the body came in."""
-    encoding: dict[str, Any] = field(default_factory=dict)
-    """The request's `embed_dtype` and `endianness`, if it had any."""
+    notes: dict[str, Any] = field(default_factory=dict)
+    """For its line: what a reader of the reply has to know, and the reply does not say."""
     reused_from: str | None = None
 
     @classmethod
     def reused(cls, line: dict[str, Any], batch_id: str) -> "Answer":
         """From a line that `result_line` made for that batch."""
         reply, ours = line["response"], line["slackwater"]
-        encoding = {name: ours[name] for name in ("embed_dtype", "endianness") if name in ours}
+        notes = {name: ours[name] for name in (*_PACKING, "lacks") if name in ours}
         outcome = reply["status_code"], reply["body"], reply["request_id"]
-        return cls(*outcome, encoding=encoding, reused_from=batch_id)
+        return cls(*outcome, notes=notes, reused_from=batch_id)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +49,7 @@ def result_line(
     ours: dict[str, Any] = {"index": index, "backend": backend, "resumed": False}
     response = error = None
     if isinstance(outcome, Answer):
-        ours |= {"resumed": outcome.resumed, **outcome.encoding}
+        ours |= {"resumed": outcome.resumed, **outcome.notes}
         if outcome.reused_from:
             ours["reused_from"] = outcome.reused_from
         response = {
@@ -65,6 +68,25 @@ def result_line(
             "slackwater": ours,
         }
     )
+
+
+def basis(url: str, written: dict[str, Any], sent: dict[str, Any], weights: str) -> dict[str, Any]:
+    """The notes on what an answer depends on, besides the request as it was written."""
+    defaults = {n: sent[n] for n in TOKEN_LIMITS.get(url, ()) if n in sent and n not in written}
+    return {"weights": weights, "defaults": defaults} if defaults else {"weights": weights}
+
+
+def reply_notes(request: dict[str, Any], reply: dict[str, Any]) -> dict[str, Any]:
+    """How a vector is packed, and what was asked for and is not there."""
+    notes = {name: request[name] for name in _PACKING if name in request}
+    if isinstance(choices := reply.get("choices"), list):
+        # To /v1/completions, `logprobs: 0` is a request for logprobs.
+        wants_logprobs = request.get("logprobs", False) is not False
+        if isinstance(asked := request.get("n"), int) and asked > len(choices):
+            notes["lacks"] = f"{asked - len(choices)} of {asked} choices"
+        elif wants_logprobs and not any(dig(choice, "logprobs") for choice in choices):
+            notes["lacks"] = "the logprobs"
+    return notes
 
 
 def is_truncated(body: dict[str, Any]) -> bool:

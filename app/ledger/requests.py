@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sqlalchemy import exists, insert, select
+from sqlalchemy import exists, func, insert, select
 from sqlalchemy.orm import Session
 
 from app.backends.models import Backend
@@ -30,3 +30,8 @@ def any_claimed(session: Session, batch_number: int) -> bool:
     by_a_backend = Request.claimed_by.in_(select(Backend.id))
     claimed = exists().where(IS_CLAIMED, by_a_backend, Request.batch_number == batch_number)
     return bool(session.scalar(select(claimed)))
+
+
+def result_bytes(session: Session, batch_number: int) -> int:
+    total = select(func.sum(Request.result_length)).where(Request.batch_number == batch_number)
+    return int(session.scalar(total) or 0)

@@ -39,6 +39,6 @@ def readiness(services: ServicesDep) -> Readiness:
 
 @router.get("/metrics", include_in_schema=False)
 def metrics(services: ServicesDep, caller: Authenticated) -> Response:
-    """Any key will do, so that a scraper needs no power. Only an operator's sees other tenants."""
+    """Any total would tell one tenant of another, so only an operator's key sees those."""
     tenant = None if caller.operator else caller.tenant
     return Response(generate_latest(Metrics(services, tenant)), media_type=_TEXT_FORMAT)

@@ -77,9 +77,13 @@ _RECENT = "5m"
 class Metrics(Collector):
     services: Services
     tenant: str | None
-    """The only one whose own series are shown. None shows them all."""
+    """Nothing but this tenant's own series is shown. None is for an operator, who sees all."""
 
     def collect(self) -> Iterator[Metric]:
+        if self.tenant is not None:
+            with self.services.db.read() as session:
+                yield from tenant_metrics(session, self.tenant)
+            return
         parts = {name.replace(" ", "_"): up for name, up in check_parts(self.services).items()}
         yield _gauge("part_up", "Whether a part of the service answers.", "part", parts)
         with self.services.db.read() as session:
@@ -92,7 +96,7 @@ class Metrics(Collector):
             yield from _percentiles(session, names)
             yield from _batches(session)
             yield from self._queues(session)
-            yield from tenant_metrics(session, self.tenant)
+            yield from tenant_metrics(session, None)
             yield from _contract(session)
 
     def _queues(self, session: Session) -> Iterator[Metric]:

@@ -63,8 +63,8 @@ serviceMonitor:
   enabled: false
   interval: 30s
   labels: {}
-  # The key of existingSecret that holds the scraper's API key. Only an operator's key sees the
-  # series of every tenant.
+  # The key of existingSecret that holds the scraper's API key. Any key but an operator's sees
+  # only its own tenant's series.
   secretKey: SLACKWATER_OPERATOR_KEY
 
 # These apply to every pod. No pod calls Kubernetes, so an account is only for a bucket's role.

@@ -27,7 +27,6 @@ classes:
 
 requests:
   media_hosts: [scans.example.com] # the engine fetches images from here and nowhere else
-  cache_salt: per_tenant # no team can learn another's prompts from cache timings
 
 evidence:
   max_slowdown: 1.75

@@ -7,6 +7,7 @@ from fastapi.testclient import TestClient
 
 from app.access.auth import ListenRefused, check_listen
 from app.access.local import foreign_cause
+from app.access.peers import IN_PROCESS
 from app.access.rate import CallRates
 from app.access.ring import KeyRing
 from app.backends.repository import list_backends, save_models
@@ -61,7 +62,7 @@ def test_the_environments_key_closes_the_service_and_revoking_does_not_reopen_it
 def test_the_gateways_copy_follows_revocation(boss, services):
     ring, bot = KeyRing(services.db, None), boss.new_key("bot", gateway_class="agent")
     ring.refresh()
-    caller = ring.caller_of(None, bot.headers)
+    caller = ring.caller_of(IN_PROCESS, bot.headers)
     assert (ring.is_open, class_at_gateway(live_contract(services).current(), caller)) == (
         False,
         "agent",
@@ -69,7 +70,7 @@ def test_the_gateways_copy_follows_revocation(boss, services):
     ok(boss.post(f"{KEYS}/bot/revoke"))
     ring.refresh()
     with pytest.raises(Unauthenticated):
-        ring.caller_of(None, bot.headers)
+        ring.caller_of(IN_PROCESS, bot.headers)
 
 
 def test_an_unknown_or_forbidden_class_is_refused_with_the_allowed_ones(boss):

@@ -163,6 +163,10 @@ def test_duration_from_learned_costs_then_from_the_latest_batches(services, engi
         session.execute(update(Batch).values(in_progress_at=1000, finalizing_at=1060))
     assert check(*rows)["estimated_seconds"] == 180
 
+    with services.db.write() as session:
+        session.execute(update(Batch).values(tenant="another"))
+    assert check(*rows)["estimated_seconds"] == 6
+
 
 def test_bad_requests(http):
     route = "/slackwater/v1/check"

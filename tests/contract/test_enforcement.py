@@ -143,7 +143,7 @@ def test_what_a_line_may_be_and_how_it_reaches_the_engine(stack, boss, engine, t
     contract = """
     classes:
       batch: {priority: 13, limits: {prompt_tokens: 100, max_tokens: 9, default_max_tokens: 3}}
-    requests: {engine_fields: [vllm_xargs], cache_salt: per_tenant}
+    requests: {engine_fields: [vllm_xargs]}
     """
     make_live(boss, stack, contract)
     picture = [{"type": "image_url", "image_url": {"url": f"{engine.url}/picture.png"}}]

@@ -6,8 +6,8 @@ from app.contract.document import Limits, RequestRules
 from app.contract.guard import ENGINE_FIELDS, Refusal, check_prompt, guard_body, limit_output
 
 CHAT = "/v1/chat/completions"
-CLOSED = RequestRules()
-CDN = RequestRules(media_hosts=["cdn.test", "*.images.test"])
+CLOSED = RequestRules(cache_salt="shared")
+CDN = RequestRules(media_hosts=["cdn.test", "*.images.test"], cache_salt="shared")
 
 
 def chat(part):
@@ -90,12 +90,12 @@ def test_urls_in_text_and_in_schemas_are_not_media():
 def test_a_field_that_controls_the_engine_passes_only_when_listed(field, body):
     with pytest.raises(Refusal, match=field):
         guard_body(CLOSED, "t", body)
-    assert guard_body(RequestRules(engine_fields=[field]), "t", body) == body
+    assert guard_body(RequestRules(engine_fields=[field], cache_salt="shared"), "t", body) == body
 
 
 def test_no_tenant_can_take_anothers_salt():
     def salt(tenant, **body):
-        return guard_body(RequestRules(cache_salt="per_tenant"), tenant, body)["cache_salt"]
+        return guard_body(RequestRules(), tenant, body)["cache_salt"]
 
     assert salt("a") == salt("a")
     assert (

@@ -148,3 +148,14 @@ def test_layout_and_spelled_out_defaults_do_not_change_the_meaning():
     spelled = parse_contract("resume: true  # as ever\nbound:\n  slowdown: 2.0\n")
     assert digest(terse) == digest(spelled)
     assert differences(Contract(), spelled) == ["bound.slowdown: 1.25 -> 2.0"]
+
+
+def test_only_the_first_of_very_many_faults_are_looked_for():
+    with pytest.raises(InvalidContract) as refusal:
+        parse_contract("".join(f"key{number}: 1\n" for number in range(150)))
+    assert len(refusal.value.problems) == 100
+
+
+def test_an_endless_number_is_not_worked_out():
+    with pytest.raises(InvalidContract, match="cannot be read as int"):
+        parse_contract("resume: 1" + ":1" * 100)

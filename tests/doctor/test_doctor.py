@@ -51,11 +51,13 @@ def test_with_the_plugin_nothing_is_asked_for_that_only_pacing_from_outside_need
         assert advice not in before + probed + after
 
 
-def test_a_plugin_that_has_stopped_is_a_warning_and_the_other_advice_is_back(monkeypatch):
+def test_a_plugin_that_has_stopped_is_a_problem_and_the_other_advice_is_back(monkeypatch):
     with SimEngine(replace(SMALL, plugin=True), tokenize=False) as engine:
-        monkeypatch.setattr(engine.live.core, "_plugin_sample", lambda: PluginSample(active=False))
+        stopped = PluginSample(active=False, release="9.0.0", reason="it lacks a part")
+        monkeypatch.setattr(engine.live.core, "_plugin_sample", lambda: stopped)
         code, said = examine(engine.url)
-    assert code == 0 and "warning Slackwater's plugin has stopped" in said
+    assert code == 1
+    assert "problem Slackwater's plugin is off in vLLM 9.0.0, because it lacks a part" in said
     assert "Let both routes through" in said
 
 

@@ -8,10 +8,10 @@ import pytest
 
 from bench.engine import H100
 from bench.throughput.router import vllm_router
-from slackwater_vllm.settings import Settings
+from slackwater_vllm.settings import KEY_VARIABLE, Settings
 from tests.doctor.test_doctor import examine
 from tests.support.dispatching import Rig, chats, is_line
-from tests.support.engine import SimEngine, chatting
+from tests.support.engine import SimEngine, chatting, error
 from tests.support.servers import find_program
 
 SMALL = replace(H100, max_sequences=8, step_seconds=0.02)
@@ -47,10 +47,41 @@ def test_an_unknown_server_has_as_many_requests_as_the_operator_states(services)
         rig.seed(chats(50, **LONG))
         rig.start()
         rig.until(lambda: rig.open and rig.status["reason"] in ("chat_unseen", "engine_slow"))
-        assert "no priority" in rig.status["warnings"][-1]
+        assert "only in a header" in rig.status["warnings"][-1]
         rig.apply("backends: {main: {engine: other, open_requests: 5}}")
         rig.until(lambda: len(rig.open) == 5 and rig.status["reason"] == "stated_limit")
-        assert (engine.priorities, rig.status["warnings"]) == ({None}, [])
+        assert (engine.priorities, rig.status["warnings"]) == ({10}, [])
+        assert not any("priority" in seen.body for seen in engine.requests)
+
+
+@pytest.mark.parametrize(
+    ("card", "metrics"),
+    [
+        ({"owned_by": "proxy", "permission": None}, True),
+        ({"owned_by": "test-model", "permission": None}, True),
+        ({"owned_by": None, "permission": [{"id": "modelperm-1"}]}, False),
+    ],
+)
+def test_vllm_is_known_by_its_other_signs_so_embeddings_get_a_priority_too(services, card, metrics):
+    with SimEngine(card=card, metrics=metrics) as engine, Rig(services, engine) as rig:
+        rig.run([{"model": "test-model", "input": "a"}], endpoint="/v1/embeddings")
+        assert [seen.body["priority"] for seen in rig.sent] == [10]
+        assert "OpenAI-compatible" not in examine(engine.url)[1]
+
+
+def test_a_server_that_refuses_the_salt_is_asked_without(services):
+    def strict(seen):
+        return error(400, "Unrecognized argument: cache_salt") if b"salt" in seen.raw else None
+
+    with SimEngine(poses_as="acme", intercept=strict) as engine, Rig(services, engine) as rig:
+        rig.assert_answered(rig.run(bodies := chats(1)), bodies)
+        assert ["cache_salt" in seen.body for seen in rig.sent] == [True, False]
+
+
+def test_llamacpp_has_no_salt_so_it_is_told_not_to_use_its_cache(services):
+    with SimEngine(poses_as="llamacpp") as engine, Rig(services, engine) as rig:
+        rig.run(chats(1))
+        assert [seen.body["cache_prompt"] for seen in rig.sent] == [False]
 
 
 @contextmanager
@@ -83,7 +114,10 @@ def test_a_router_that_counts_nothing_is_not_taken_to_have_no_chat(services, tmp
 
 
 @pytest.mark.scaled_out
-def test_with_the_plugin_every_replica_gets_the_bound_and_is_filled(services, tmp_path):
+def test_with_the_plugin_every_replica_gets_the_bound_and_is_filled(
+    services, tmp_path, monkeypatch
+):
+    monkeypatch.setenv(KEY_VARIABLE, "the operator's key")
     with routed(services, tmp_path, replace(SMALL, plugin=True)) as (rig, engines):
         rig.apply("bound: {slowdown: 1.1}")
         rig.seed(chats(200, **LONG))

@@ -23,7 +23,7 @@ from workers.governor.signals import Load
         ("vllm", "engine: sglang", "sglang"),
     ],
 )
-def test_only_what_is_known_to_be_vllm_is_sent_a_priority(owner, declared, name):
+def test_only_what_is_known_to_be_vllm_gets_a_priority_in_its_bodies(owner, declared, name):
     contract = parse_contract(f"backends: {{a: {{{declared}}}}}")
     engine = contract.engine("a", {"org/model": {"id": "org/model", "owned_by": owner}})
     assert (engine.name, engine.takes_priority) == (name, name == "vllm")
@@ -47,5 +47,5 @@ def test_another_servers_workers_route_is_no_routers(text):
 
 
 def test_a_newer_field_leaves_the_digest_of_a_released_contract_alone():
-    contract = parse_contract("backends: {a: {max_num_seqs: 8}}")
+    contract = parse_contract("{backends: {a: {max_num_seqs: 8}}, requests: {cache_salt: shared}}")
     assert digest(contract) == "ce34c40f8e0977d41f3d64bc8b22602706b9607e3828181faab01140ed232fd3"

@@ -83,8 +83,8 @@ def test_a_fleet_is_changed_while_it_runs(tmp_path, state):
             finished_by_a = len(of_batches(a.requests))
             let_go(b)
             shares = answered_by(stack, shared, 300)
-            assert shares.keys() == {"a@127.0.0.1", "b"}
-            assert shares["a@127.0.0.1"] >= len(of_batches(a.requests)) == finished_by_a
+            assert shares.keys() == {"backend-1", "b"}
+            assert shares["backend-1"] >= len(of_batches(a.requests)) == finished_by_a
 
             # When one dies, its work moves.
             stall_batches(b)
@@ -92,6 +92,6 @@ def test_a_fleet_is_changed_while_it_runs(tmp_path, state):
             wait_until(lambda: b.hang and b.open, describe=stack.log)
             b.stop()
             run(stack, release, "a")
-            assert answered_by(stack, moved, 20)["a@127.0.0.1"] >= 19
+            assert answered_by(stack, moved, 20)["backend-1"] >= 19
             run(stack, backends, "remove", "b")
             assert list(listed(stack)) == ["a@127.0.0.1"]

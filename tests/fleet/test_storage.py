@@ -5,6 +5,7 @@ import random
 import pytest
 from click.testing import CliRunner
 
+from tests.support.stack import chat_lines
 from workers.cli.migrate import migrate
 
 pytestmark = pytest.mark.both_stacks
@@ -66,3 +67,17 @@ def test_deleting_a_folder_spares_one_whose_name_begins_the_same(services):
 def test_a_bucket_that_cannot_be_used_is_found_at_the_start(settings, mistake, said):
     result = CliRunner().invoke(migrate, ["--data-dir", str(settings.data_dir)], env=mistake)
     assert (result.exit_code, said in result.output) == (1, True), result.output
+
+
+@pytest.mark.scaled_out
+def test_a_result_file_stays_within_the_parts_that_s3_takes(rig, services, monkeypatch):
+    """With two parts in place of 10,000, so that 12 MB are too much for the smallest."""
+    monkeypatch.setattr("app.infra.storage._MOST_PARTS", 2)
+    monkeypatch.setattr(services.storage, "_largest_bytes", 0)
+    batch_id = rig.start(chat_lines(12))
+    rig.answer(rig.claim(), choices=[{"text": "x" * 1024**2}])
+    rig.work()
+    file_id = rig.batch(batch_id)["output_file_id"]
+    assert len(rig.lines(file_id)) == 12
+    # An object's tag ends with the number of its parts.
+    assert services.storage._store.head(f"files/{file_id}/content")["e_tag"].endswith('-2"')

@@ -56,6 +56,8 @@ async def test_a_frame_that_redis_loses_breaks_the_link(tmp_path, redis_url):
         sending = asyncio.create_task(link.run(print))
         other = await accepted.get()
         with redis.Redis.from_url(redis_url) as client:
+            while not client.keys("*:up"):
+                await asyncio.sleep(0.01)
             client.flushall()
         link.send(Withdraw(1))
         await Link(other).run(heard.append)

@@ -5,6 +5,7 @@ import pytest
 from app.access.caller import LOCAL_CALLER
 from app.gateway.server import GatewayError
 from app.keys.service import revoke_key
+from tests.support.engine import error
 
 
 @pytest.fixture
@@ -101,7 +102,7 @@ async def test_without_redis_it_says_how_to_get_one(rig):
 
 async def test_the_contract_holds_for_each_request(rig, agent):
     limits = {"prompt_tokens": 50, "max_tokens": 8, "default_max_tokens": 2}
-    rig.contract(agent={"limits": limits}, requests={"cache_salt": "per_tenant"})
+    rig.contract(agent={"limits": limits})
     await rig.start()
     for body, code in [
         ({"max_tokens": 9}, "max_tokens_exceeded"),
@@ -113,3 +114,14 @@ async def test_the_contract_holds_for_each_request(rig, agent):
     await rig.chat(agent, max_tokens=None)
     [seen] = rig.engine.requests
     assert seen.body["max_tokens"] == 2 and seen.body["cache_salt"]
+
+
+async def test_an_unknown_server_gets_priority_in_a_header_and_may_refuse_the_salt(rig, agent):
+    rig.engine.intercept = lambda seen: error(400, "No cache_salt") if b"salt" in seen.raw else None
+    rig.contract(backends={"*": {"engine": "other"}})
+    await rig.start()
+    assert (await rig.chat(agent)).status == 200
+    sent = [
+        (seen.priority, {"priority", "cache_salt"} & set(seen.body)) for seen in rig.engine.requests
+    ]
+    assert sent == [(5, {"cache_salt"}), (5, set())]

@@ -2,6 +2,7 @@ import asyncio
 
 import aiohttp
 import pytest
+from yarl import URL
 
 
 def full_at_one(**when_full):
@@ -76,3 +77,27 @@ async def test_a_timeout_closes_the_request_and_frees_its_place(rig):
     with pytest.raises(aiohttp.ClientPayloadError):
         await (await rig.endless_chat()).read()
     await rig.until(lambda: [seen.disconnected for seen in rig.engine.requests] == [True, True])
+
+
+async def test_bodies_that_are_still_arriving_count_against_their_tenant(rig):
+    await rig.start()
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 30000000\r\n\r\n{"
+    ends = [await asyncio.open_connection("127.0.0.1", URL(rig.url).port) for _ in range(5)]
+    for _, writer in ends:
+        writer.write(head)
+    replies = [asyncio.create_task(reader.readline()) for reader, _ in ends]
+    [refused], _ = await asyncio.wait(replies, return_when=asyncio.FIRST_COMPLETED)
+    assert b" 429 " in refused.result()
+    assert (await rig.chat()).status == 200
+    for _, writer in ends:
+        writer.close()
+    await asyncio.wait(replies)
+
+
+async def test_open_chats_may_hold_only_so_much_memory(rig, monkeypatch):
+    monkeypatch.setattr("app.gateway.proxy._FORWARDED_BYTES", 1)
+    await rig.start()
+    holder = await rig.endless_chat()
+    reply = await rig.chat()
+    assert (reply.status, (await reply.json())["error"]["code"]) == (429, "too_many_waiting")
+    holder.close()

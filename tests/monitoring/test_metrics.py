@@ -73,7 +73,7 @@ def test_percentiles_are_recent_the_histogram_is_for_ever_and_both_need_the_plug
     assert {key[1] for key in found if key[0] == name} == {"a"}
 
 
-def test_any_key_may_scrape_and_users_add_no_series_but_their_tenants(http, services):
+def test_users_add_no_series_but_their_tenants_and_see_only_their_own(http, services):
     add_backend(services.db, "a")
     boss = As(http).new_key("boss", operator=True)
     before = scrape(boss).keys()
@@ -81,7 +81,10 @@ def test_any_key_may_scrape_and_users_add_no_series_but_their_tenants(http, serv
     for user in users:
         ok(user.submit_tokens(10))
         user.get(f"/no/such/page/{user.secret}")
-    assert scrape(users[0]).keys() ^ before == {("tenant_queued_requests", "tenant-0")}
+    assert scrape(boss).keys() ^ before == {
+        ("tenant_queued_requests", f"tenant-{n}") for n in range(3)
+    }
+    assert scrape(users[0]).keys() == {("tenant_queued_requests", "tenant-0")}
     assert http.get("/metrics").status_code == 401
 
 

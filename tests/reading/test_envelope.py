@@ -1,10 +1,11 @@
 """The fields of one request."""
 
+import io
 import json
 
 import pytest
 
-from app.inputs.reading import ServedModels, canonical_endpoint, engine_path
+from app.inputs.reading import ServedModels, canonical_endpoint, engine_path, read_requests
 from slackwater._reading.problems import Refusal
 from tests.support.batch_files import CHAT, jsonl, read, row
 
@@ -103,9 +104,27 @@ def test_a_body_exported_as_text():
     assert refused(row("a") | {"body": "Name a tide."}).param == "body"
 
 
-def test_streaming_and_nulls_go_and_unknown_fields_stay():
-    copied = row("a", stream=True, stream_options={}, stop=None, new={"x": None}, seed=2**70)
-    assert accepted(copied).body == row("a", new={"x": None}, seed=2**70)["body"]
+def test_streaming_and_nulls_go():
+    copied = row("a", stream=True, stream_options={}, stop=None, metadata={"x": None}, seed=2**70)
+    assert accepted(copied).body == row("a", metadata={"x": None}, seed=2**70)["body"]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"system": "Be brief."}, "ignore 'system' on /v1/chat/completions. Put the system prompt"),
+        ({"stop_sequences": ["."]}, "Use stop."),
+        ({"temprature": 0}, "Did you mean temperature?"),
+        ({"max_output_tokens": 5}, "Use max_tokens."),
+        ({"extra_body": {"guided_choice": ["a"]}}, "Use structured_outputs."),
+        ({"structured_outputs": {"choices": ["a"]}}, "'choices' in structured_outputs. Did you"),
+        ({"response_format": {"type": "json_object", "schema": {}}}, "'schema' in a response_f"),
+        ({"messages": [{"role": "user", "content": "?", "images": ["AA"]}]}, "'images' in a mess"),
+    ],
+)
+def test_a_key_that_the_engine_would_ignore_is_refused(body, message):
+    *_, problem = read_requests(io.BytesIO(jsonl(row("a"), row("b", **body))))
+    assert (problem.code, problem.line) == ("unknown_parameter", 2) and message in problem.message
 
 
 def test_empty_cells_go_from_messages_but_a_null_content_stays():

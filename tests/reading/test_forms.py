@@ -130,6 +130,6 @@ json_values = st.recursive(
     step=st.integers(1, 600),
 )
 def test_any_requests_in_any_combination(values, layout, line_end, encoding, packing, step):
-    rows = [row(str(n), extra=[value]) for n, value in enumerate(values)]
+    rows = [row(str(n), metadata=[value]) for n, value in enumerate(values)]
     text = LAYOUTS[layout](rows).replace("\n", line_end)
     assert_reads_as(PACKINGS[packing](ENCODINGS[encoding](text)), rows, step)

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from slackwater import SlackwaterError, get_batch
 from tests.support.engine import SimEngine
 from tests.support.stack import Stack, chat_lines, clean_environment
 
 pytestmark = pytest.mark.slow
 
-RELEASES = ["f203fbe"]
+RELEASES = ["f203fbe", "e2ff893"]
 CHECKOUT = Path(__file__).parents[2]
 CONTRACT = "bound:\n  slowdown: 1.5\n"
 
@@ -73,7 +74,7 @@ def test_what_a_release_stored_in_mid_batch_opens_and_finishes(
             batch_id = old.submit(lines)
             old.wait(batch_id, lambda batch: batch["request_counts"]["completed"] >= 2)
             stored = old.http.get("/slackwater/v1/contract").json()
-            assert "empty" not in ended["slackwater"], "this has to be the release's code"
+            assert "retry_max_tokens" not in ended["slackwater"], "it has to be the release's code"
         engine.stalls = None
         with Stack(tmp_path, engine.url, env=state) as new:
             assert new.wait(batch_id)["status"] == "completed"
@@ -91,6 +92,45 @@ def test_what_a_release_stored_in_mid_batch_opens_and_finishes(
                 stored["version"],
                 1.5,
             )
+            assert live["document"]["requests"]["cache_salt"] == "per_tenant"
+            # Nothing says which weights gave its answers.
+            again = new.submit(lines[:2], slackwater={"reuse_from": ended["id"]})
+            assert new.wait(again)["slackwater"]["reused"] == 0
+
+
+TABLES = """
+from slackwater import submit_table
+rows = [{"text": text, "tags": [text]} for text in "abc"]
+wide = [{f"a_long_column_name_{n}": 0 for n in range(30)} | row for row in rows]
+jobs = [
+    submit_table(rows, "Say {text}", name="text", max_tokens=2),
+    submit_table(rows, "Say {tags}", name="lists", max_tokens=2),
+    submit_table(wide, lambda row: row["text"], name="wide", max_tokens=2),
+]
+for job in jobs:
+    job.wait(progress=False)
+"""
+
+
+@pytest.mark.parametrize("release", ["e2ff893"], indirect=True)
+def test_a_release_s_tables_and_names_give_no_wrong_answer(release, tmp_path, monkeypatch):
+    with SimEngine() as engine:
+        with Stack(tmp_path, engine.url, env=release) as old:
+            env = clean_environment(SLACKWATER_URL=old.url, **release)
+            subprocess.run([sys.executable, "-c", TABLES], env=env, cwd=tmp_path, check=True)
+        engine.requests.clear()
+        with Stack(tmp_path, engine.url) as new:
+            monkeypatch.setenv("SLACKWATER_URL", new.url)
+            exec(TABLES, made := {})
+            assert not engine.requests and all(len(job.to_table()) == 3 for job in made["jobs"])
+            for name, table in [("text", "rows"), ("wide", "wide")]:
+                assert len(get_batch(name).to_table(made[table])) == 3
+            for name, table in [("text", "rows"), ("lists", "rows"), ("wide", "wide")]:
+                with pytest.raises(ValueError, match="Pass the table as it was"):
+                    get_batch(name).to_table(made[table][::-1])
+            engine.card = {"root": "/models/newer"}
+            with pytest.raises(SlackwaterError, match="has other weights now"):
+                exec(TABLES, {})
 
 
 def test_a_releases_sdk_and_commands_work_against_this_server(release, tmp_path):

@@ -1,1 +1,1 @@
-from tests.support.rig import lost_wake_ups, rig  # noqa: F401
+from tests.support.rig import listing_rig, lost_wake_ups, rig  # noqa: F401

@@ -95,7 +95,7 @@ def test_a_batch_waits_for_a_list_of_models_and_fails_if_its_own_is_missing(rig,
 
 
 def test_aliases_missing_models_compression_and_no_endpoint(rig):
-    bodies = [{"model": "gpt-4o-mini", "input": "a"}, {"input": "b", "odd": 2**70}]
+    bodies = [{"model": "gpt-4o-mini", "input": "a"}, {"input": "b", "dimensions": 2**70}]
     lines = [
         {"custom_id": f"\0{n}", "url": "/v1/embeddings", "body": b} for n, b in enumerate(bodies)
     ]
@@ -103,7 +103,7 @@ def test_aliases_missing_models_compression_and_no_endpoint(rig):
     assert (batch["endpoint"], batch["model"]) == ("/v1/embeddings", "test-model")
     assert [(claim.custom_id, claim.body) for claim in rig.claim()] == [
         ("\x000", {"model": "test-model", "input": "a"}),
-        ("\x001", {"model": "test-model", "input": "b", "odd": 2**70}),
+        ("\x001", {"model": "test-model", "input": "b", "dimensions": 2**70}),
     ]
 
 

@@ -65,7 +65,8 @@ def test_an_unfinished_batch_is_refused_and_an_input_file_stays_unless_asked_for
     assert len(rig.lines(file_id)) == 2
 
 
-def test_a_retry_and_a_rerun_outlive_their_source(rig, services):
+def test_a_retry_and_a_rerun_outlive_their_source(listing_rig, services):
+    rig = listing_rig
     source = ended(rig)
     retry = ok(rig.act(source, "retry"))
     ok(delete(rig, source, with_input=True))

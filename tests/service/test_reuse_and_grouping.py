@@ -6,6 +6,7 @@ from itertools import groupby
 import pytest
 
 from app.batches import indexing
+from app.contract.live import live_contract
 from app.ledger import results
 from tests.support.stack import jsonl
 
@@ -19,14 +20,22 @@ def lines(*prompts, **body):
     ]
 
 
+def apply(rig, text):
+    live = live_contract(rig.services)
+    wanted = {"text": text, "base_version": live.version}
+    rig.http.post("/slackwater/v1/contract/apply", json=wanted).raise_for_status()
+    live.refresh()
+
+
 def prompt(claim):
     return claim.body["messages"][0]["content"]
 
 
-def echo(rig, claims, reason="stop"):
+def echo(rig, claims, reason="stop", tokens=2):
     for claim in claims:
         message = {"content": f"{prompt(claim)[-3:]} as {claim.custom_id}"}
-        rig.answer([claim], choices=[{"message": message, "finish_reason": reason}])
+        choices = [{"message": message, "finish_reason": reason}]
+        rig.answer([claim], choices=choices, usage={"completion_tokens": tokens})
     rig.work()
 
 
@@ -37,7 +46,7 @@ def answers(rig, batch_id):
 
 
 @pytest.fixture(autouse=True)
-def _small_pages(monkeypatch):
+def _small_pages(listing_rig, monkeypatch):
     monkeypatch.setattr(indexing, "PAGE_ROWS", 2)
     monkeypatch.setattr(results, "PAGE_ROWS", 2)
 
@@ -89,7 +98,44 @@ def test_a_retry_raises_limits_and_stands_for_its_original_too(rig):
     assert "Wait for it to end" in rig.http.post("/v1/batches", json=wanted).text
     echo(rig, claims)
     later = rig.batch(rig.start(requests, slackwater={"reuse_from": retry}))["slackwater"]
-    assert (later["reused"], later["truncated"]) == (4, 2)
+    # The last had no limit of its own, so a setting of the server's cut it, which may have changed.
+    assert (later["reused"], later["truncated"]) == (3, 1)
+    echo(rig, rig.claim())
+
+    raised = [line | {"body": claim.body} for line, claim in zip(requests[1:], claims, strict=True)]
+    raised += lines("a", max_tokens=50)
+    later = rig.batch(rig.start(raised, slackwater={"reuse_from": retry}))["slackwater"]
+    assert (later["reused"], later["truncated"]) == (4, 0)
+
+
+def test_an_answer_is_reused_only_if_a_backend_shows_the_same_weights_now(rig):
+    def reused():
+        batch_id = rig.start(lines("a"), slackwater={"reuse_from": earlier})
+        return rig.batch(batch_id)["slackwater"]["reused"]
+
+    earlier = rig.start(lines("a"))
+    echo(rig, rig.claim())
+    rig.engine.card = {"root": "/models/newer"}
+    assert not reused()
+    rig.engine.card = {"max_model_len": 99, "created": 1}
+    assert reused()
+    apply(rig, "backends: {a: {revision: v2}}")
+    assert not reused()
+    apply(rig, "{}")
+    assert reused()
+    rig.engine.stop()  # It may be loading other weights.
+    assert not reused()
+
+
+def test_what_a_url_leads_to_may_have_changed(rig):
+    apply(rig, "requests: {media_hosts: [cdn.test]}")
+    urls = ["https://cdn.test/a.png", "data:image/png;base64,AAAA"]
+    requests = lines(*([{"type": "image_url", "image_url": {"url": url}}] for url in urls))
+    earlier = rig.start(requests)
+    rig.answer(rig.claim())
+    rig.work()
+    rig.start(requests, slackwater={"reuse_from": earlier})
+    assert [claim.custom_id for claim in rig.claim()] == ["r0"]
 
 
 def test_an_ingest_that_dies_after_reusing_shows_nothing_and_starts_afresh(rig, monkeypatch):
@@ -97,8 +143,8 @@ def test_an_ingest_that_dies_after_reusing_shows_nothing_and_starts_afresh(rig, 
     echo(rig, rig.claim())
     seen = []
 
-    def dying_once(step, draft, reuse=indexing.reuse_answers):
-        finished = reuse(step, draft)
+    def dying_once(step, draft, weights, reuse=indexing.reuse_answers):
+        finished = reuse(step, draft, weights)
         seen.append(rig.results(draft.id).json()["data"])
         if len(seen) == 1:
             raise indexing.LeaseLost

@@ -162,3 +162,29 @@ def test_real_vllm_answers_each_generating_route_through_an_alias(tmp_path, vllm
     assert all(body["choices"][0]["text"] for body in texts)
     assert all(body["output"] for body in replies)
     assert all(usage.input_tokens and usage.output_tokens for usage in usages)
+
+
+SLOW_POOL = """
+import os, pathlib, time, celery.platforms
+from slackwater._cli import main
+
+def once_orphaned(name, bind=celery.platforms.set_pdeathsig):
+    parent = os.getppid()
+    pathlib.Path("forked").touch()
+    while os.getppid() == parent:
+        time.sleep(0.05)
+    bind(name)
+
+celery.platforms.set_pdeathsig = once_orphaned
+main()
+"""
+
+
+def test_no_process_outlives_a_kill_while_the_workers_start(tmp_path):
+    with SimEngine() as engine:
+        stack = Stack(tmp_path, engine.url)
+        stack.command[1:3] = ["-c", SLOW_POOL]
+        with stack:
+            wait_until((tmp_path / "forked").exists)
+            children = descendants(stack.process.pid)
+        assert children and not any(map(is_running, children))

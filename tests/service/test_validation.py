@@ -10,6 +10,7 @@ from sqlalchemy import update
 from app.backends.repository import save_idle, served_models
 from app.backends.status import BackendStatus
 from app.batches import steps
+from app.contract.live import live_contract
 from app.fleet import registry
 from app.infra.broker import Task
 from app.inputs.check.offline import check_file
@@ -117,14 +118,25 @@ def test_a_refused_model_names_the_backend_that_could_not_be_asked(rig, services
     assert problem["message"].endswith("The backend b may serve it, but answers HTTP 401.")
 
 
-def test_settings_beside_the_body_are_named_by_a_check_and_on_the_batch(rig):
+def test_settings_beside_the_body_fail_a_check_and_the_batch(rig):
     lines = chat_lines(3)
-    lines[0] |= {"label": "mine"}
-    lines[1] |= {"seed": 0, "top_p": 0.5}
-    lines[2] |= {"response_format": {"type": "json_object"}, "stop": None}
-    [warning] = rig.batch(rig.start(lines))["slackwater"]["warnings"]
-    assert "seed, top_p, response_format, on line 2 and 1 more" in warning
-    assert warning in check_file(io.BytesIO(jsonl(lines))).notes
+    lines[0] |= {"label": "mine", "max_tokens": 8, "stop": None}
+    lines[1] |= {"seed": 0}
+    lines[2] |= {"system": "Be brief."}
+    problems = rig.batch(rig.start(lines))["errors"]["data"]
+    assert [(one["line"], one["param"]) for one in problems] == [(2, "seed"), (3, "system")]
+    assert check_file(io.BytesIO(jsonl(lines))).problem_count == 2
+
+
+def test_a_field_of_another_engine_s_passes_once_the_contract_lists_it(rig):
+    lines = [{"custom_id": "a", "body": {"prompt": "Hi", "grammar": 'root ::= "a"'}}]
+    [problem] = rig.batch(rig.start(lines))["errors"]["data"]
+    assert "ignore 'grammar' on /v1/completions" in problem["message"]
+    contract = {"text": "requests: {extra_fields: [grammar]}", "base_version": 0}
+    rig.http.post("/slackwater/v1/contract/apply", json=contract).raise_for_status()
+    live_contract(rig.services).refresh()
+    rig.start(lines)
+    assert [claim.body["grammar"] for claim in rig.claim()] == ['root ::= "a"']
 
 
 @pytest.mark.parametrize(

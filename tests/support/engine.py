@@ -77,6 +77,8 @@ class SimEngine:
     tokenize: bool = True
     poses_as: str | None = None
     """`sglang` or `tgi`, whose owner and gauges it then shows, or any other owner."""
+    card: dict = field(default_factory=dict)
+    """Changes to its entry in /v1/models, such as another `root`. None removes a key."""
     replicas: int = 1
     """Successive /metrics pages seem to come from so many servers."""
     api_key: str | None = None
@@ -125,6 +127,11 @@ class SimEngine:
     @property
     def open(self):
         return list(self._open.values())
+
+    @property
+    def cards(self):
+        reply = httpx2.get(f"{self.url}/v1/models", trust_env=False)
+        return {card["id"]: card for card in reply.json()["data"]}
 
     def answer(self, path, body):
         """The undisturbed reply to a request. It passes every fault, and is not logged."""
@@ -195,6 +202,10 @@ class SimEngine:
         if self.alias and path == "/v1/models":
             [card] = json.loads((await handler(request)).body)["data"]
             return web.json_response({"data": [card, card | {"id": self.alias, "root": "other"}]})
+        if self.card and path == "/v1/models":
+            [card] = json.loads((await handler(request)).body)["data"]
+            card = {k: v for k, v in (card | self.card).items() if self.card.get(k, 0) is not None}
+            return web.json_response({"data": [card]})
         if self.alias:
             request._read_bytes = raw.replace(
                 *(f'"{m}"'.encode() for m in (self.alias, self.model))

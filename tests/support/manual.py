@@ -6,6 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+PAGES.append("CHANGELOG.md")
 
 _FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
 _INVOCATION = re.compile(r"(?:^|[(|;&]) *(?:\w+=\S* +)*(?:\S*bin/)?slackwater (?=(.*))", re.M)

@@ -4,10 +4,12 @@ import pytest
 
 from app.backends.repository import save_idle
 from app.backends.status import BackendStatus
+from app.backends.weights import weights_id
 from app.fleet import registry
 from app.infra.broker import Broker, Task
 from app.ledger import leases, ledger
 from app.ledger.outcomes import Answer
+from tests.support.engine import SimEngine
 from tests.support.stack import jsonl
 from workers.tasks.clean_up import clean_up
 from workers.tasks.finalize import finalize
@@ -20,10 +22,11 @@ class Rig:
 
     def __init__(self, services, http):
         self.services, self.http = services, http
-        self.lease = None
+        self.lease = self.engine = None
 
     def add_backend(self, *models, name="a"):
-        backend = registry.register(self.services.db, f"{name}=http://{name}.invalid")
+        url = self.engine.url if self.engine else f"http://{name}.invalid"
+        backend = registry.register(self.services.db, f"{name}={url}")
         status = BackendStatus(True, "no_work", "idle")
         listed = {model: {} for model in models or ["test-model"]}
         save_idle(self.services.db, backend, status, models=listed)
@@ -64,7 +67,8 @@ class Rig:
 
     def answer(self, claims, status=200, **body):
         body = body or {"choices": [{"message": {"content": "Yes."}, "finish_reason": "stop"}]}
-        done = [ledger.Finished(claim, Answer(status, body, "req")) for claim in claims]
+        notes = {"weights": weights_id(self.engine.cards, "test-model")} if self.engine else {}
+        done = [ledger.Finished(one, Answer(status, body, "req", notes=notes)) for one in claims]
         ledger.commit(self.services, self.lease, done)
 
     def give_back(self, claims):
@@ -108,3 +112,10 @@ def lost_wake_ups(monkeypatch):
 @pytest.fixture
 def rig(services, http, lost_wake_ups):
     return Rig(services, http)
+
+
+@pytest.fixture
+def listing_rig(rig):
+    """Its backend lists its models, as reuse needs. The test still gives the answers."""
+    with SimEngine() as rig.engine:
+        yield rig

@@ -169,9 +169,10 @@ class Postgres(Server):
 class Redis(Server):
     _DATABASES = 1024
 
-    def __init__(self, folder=None):
+    def __init__(self, folder=None, flags=()):
         super().__init__(folder)
         self._numbers = itertools.cycle(range(self._DATABASES))
+        self._flags = flags
 
     def url(self, number=0):
         return f"redis://127.0.0.1:{self.port}/{number}"
@@ -190,6 +191,7 @@ class Redis(Server):
         return [
             *(find_program("redis-server"), "--bind", "127.0.0.1", "--port", self.port),
             *("--dir", self.folder, "--save", "", "--databases", self._DATABASES),
+            *self._flags,
         ]
 
 

@@ -94,6 +94,7 @@ def backends(settings: Settings, as_json: bool) -> None:
     for backend in fleet.data:
         lines += [
             f"{backend.name}  {backend.url}",
+            *([f"  in results: {backend.label}"] if backend.label != backend.name else []),
             f"  models: {', '.join(backend.models) or 'not known yet'}",
             f"  {backend.state}: {backend.message or 'not asked yet'}",
             *(f"  warning: {warning}" for warning in backend.warnings),

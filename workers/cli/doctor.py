@@ -57,7 +57,8 @@ def doctor(backend: str, probing: bool, contract_file: Path | None) -> None:
         raise click.BadParameter(message, param_hint="--backend")
     contract = read_contract(contract_file)[1] if contract_file else None
     report = Report()
-    if asyncio.run(_examine(url, probing, report)) and contract:
+    plugin_declared = bool(contract and contract.declaration(name).scheduler_cls)
+    if asyncio.run(_examine(url, probing, plugin_declared, report)) and contract:
         report.compare(contract.declaration(name))
     for finding in report.findings:
         _print(finding)
@@ -65,7 +66,7 @@ def doctor(backend: str, probing: bool, contract_file: Path | None) -> None:
         raise SystemExit(1)
 
 
-async def _examine(url: str, probing: bool, report: Report) -> bool:
+async def _examine(url: str, probing: bool, plugin_declared: bool, report: Report) -> bool:
     """Says whether the backend answered throughout."""
     target = Target(url)
     try:
@@ -78,7 +79,7 @@ async def _examine(url: str, probing: bool, report: Report) -> bool:
                 return True
             if probing:
                 await wake_plugin(target, cards[0])
-            if await check_router(target, report):
+            if await check_router(target, report, plugin_declared):
                 return True
             sample = await check_metrics(target, report)
             if report.has_plugin:

@@ -15,9 +15,11 @@ from obstore.exceptions import BaseError as StorageError
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from app.infra import logs
+from app.infra.broker import kombu_address
 from app.infra.schema import SchemaError, migrate, require_current
 from app.infra.services import Services
 from app.settings import Settings
+from workers.cli.command_line import hide_passwords
 
 log = logging.getLogger(__name__)
 
@@ -63,8 +65,13 @@ def _alias(text: str) -> tuple[str, str]:
 
 
 def _redis_url(text: str) -> str:
+    """The library's own error could quote the password."""
     if not text.startswith(("redis://", "rediss://", "unix://")):
-        raise ValueError("it must begin with redis://, rediss:// or unix://")
+        raise click.BadParameter("it must begin with redis://, rediss:// or unix://")
+    try:
+        kombu_address(text)
+    except ValueError:
+        raise click.BadParameter("its port, or an option after its `?`, is not valid") from None
     return text
 
 
@@ -152,6 +159,7 @@ def service_options(command: Command) -> Command:
 
     @functools.wraps(command)
     def with_settings(**options: Any) -> None:
+        hide_passwords()
         options["operator_key"] = _secret("SLACKWATER_OPERATOR_KEY")
         settings = take_settings(options)
         command(settings=settings, **options)

@@ -52,7 +52,7 @@ def run(
     start_logging(logging.WARNING)
     settings = take_settings(options)
     name = _name_of_run(file, output, addresses, options)
-    # Any user of this machine can reach a loopback port, so even this service needs a key.
+    # With a key, it works even where the owner of a connection cannot be looked up.
     key = os.environ["SLACKWATER_API_KEY"] = secrets.token_urlsafe()
     settings = replace(settings, data_dir=settings.data_dir / "runs" / name, operator_key=key)
     options["name"] = options["name"] or name

@@ -13,6 +13,8 @@ from app.access.auth import check_listen
 from app.access.caller import LOCAL_CALLER
 from app.backends.repository import list_backends, list_groups
 from app.fleet import controls
+from app.infra.data_folder import prepare_data_folder
+from app.infra.private import check_owner, private_file
 from app.ledger import leases
 from app.settings import Settings
 from workers.cli.backends import register_all
@@ -54,7 +56,9 @@ def prepared(
 @contextmanager
 def _locked(data_dir: Path) -> Iterator[None]:
     try:
-        data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        prepare_data_folder(data_dir)
+        check_owner(data_dir)
+        private_file(data_dir / "lock")
         lock = (data_dir / "lock").open("w")
     except OSError as error:
         raise click.ClickException(f"Cannot use the data folder: {error}") from error

@@ -125,7 +125,10 @@ class Dispatcher:
         self._lanes = lanes = Lanes(governor, backlog, blame, monitor)
         self._sender = Sender(governor, backlog, opened, own)
         self._deadlines = Deadlines(backlog, outbox, opened, blame, monitor, timing)
-        self._preparer = Preparer(backlog, outbox, retry, own, lanes, monitor, timing, clock, wake)
+        cache_owner = live_contract(services).cache_owner
+        self._preparer = Preparer(
+            backlog, outbox, retry, own, lanes, monitor, timing, clock, wake, cache_owner
+        )
         self._flex = FlexIntake(services.settings, backlog, opened, monitor, clock, self._wake_all)
         parts = backlog, outbox, opened, self._preparer, self._flex, monitor
         self._sync = LedgerSync(services, lease, *parts, timing, clock, wake)

@@ -99,7 +99,7 @@ class FlexIntake:
             link = owner.link = Link(await pipes.connect(self.settings, name))
             self._offer(name, owner)
             await link.run(lambda message: self._receive(owner, link, message))
-        except OSError as error:
+        except pipes.BROKEN as error:
             if name not in self._unreachable:
                 log.warning(
                     "Cannot reach a process with flex requests, which may be gone: %s", error

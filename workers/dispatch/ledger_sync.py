@@ -112,6 +112,9 @@ class LedgerSync:
         if batches or self.flex.has_work or not models_are_fresh:
             self._had_work_at = now
         self._refreshed_at, self.idle_s = now, now - self._had_work_at
+        if any(batch.id not in self.backlog.queues for batch in batches):
+            # Its answers will note the weights that gave them, which may have changed just now.
+            self.monitor.require_check()
         for request in self.backlog.update(now, batches):
             self.open_requests.withdraw(request)
         if (contract := live.cached) is not self.backlog.contract:

@@ -11,6 +11,7 @@ from app.backends.models import Backend
 from app.backends.repository import api_key
 from app.contract.document import Contract
 from app.gateway.events import subscribe
+from slackwater_vllm.settings import operator_key
 from workers.dispatch.clock import Clock
 from workers.dispatch.timing import Timing
 from workers.dispatch.wait_reasons import DOWN, WaitReason, quoting
@@ -63,10 +64,11 @@ class Monitor:
     def follow(self, contract: Contract) -> None:
         self.contract, name = contract, self.backend.name
         self.engine = contract.engine(name, self.models)
+        self.client.is_vllm = self.engine.takes_priority
         self.governor.policy = contract.governor_policy(name, self.engine)
 
     def priority(self, number: int) -> int | None:
-        return number if self.engine.takes_priority else None
+        return number if self.engine.may_be_vllm else None
 
     def adapter(self, model: str) -> str | None:
         """Return the model's name if it is a LoRA adapter."""
@@ -139,8 +141,9 @@ class Monitor:
         await self._listed.wait()
         while True:
             asked_at = self.clock.now()
+            declared = self.contract.declaration(self.backend.name).scheduler_cls
             try:
-                sample, load = await self.reader.read(self.engine)
+                sample, load = await self.reader.read(self.engine, declared is not None)
             except Failure:
                 self._check_now.set()
                 await self.clock.sleep(max(self.timing.outage_check_interval_s / 4, min_interval_s))
@@ -165,9 +168,10 @@ class Monitor:
                 governor.policy.plugin_settings if governor.by_plugin and replicas > 1 else None
             )
             bases = [name for name, card in (self.models or {}).items() if not card.get("parent")]
-            if bases and (settings := governor.settings_to_send or unseen):
+            is_of_use = operator_key() or not governor.plugin_has_stepped
+            if bases and is_of_use and (settings := governor.settings_to_send or unseen):
                 await send_settings(self.client, bases[0], settings, self._ranks, replicas)
-                if governor.warning:
+                if governor.settings_refused:
                     await self.clock.sleep(self.timing.check_interval_s)
             self._configure_now.clear()
 

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-from app.ledger.outcomes import Answer, token_counts
+from app.ledger.outcomes import Answer, basis, reply_notes, token_counts
 from workers.dispatch.attribution import Attribution
 from workers.dispatch.backlog import Backlog
 from workers.dispatch.clock import Clock
@@ -86,18 +86,26 @@ class OpenRequests:
     async def _run(self, sent: OpenRequest, action: Start | Slice) -> None:
         request, call, answer = sent.request, sent.request.call, None
         assert call
-        priority = self.monitor.priority(self.backlog.priority_of(request))
+        monitor, claim = self.monitor, request.claim
+        priority = monitor.priority(self.backlog.priority_of(request))
+        cards = monitor.models or {}
+        weights = monitor.contract.weights(monitor.backend.name, cards, claim.body["model"])
+        if call.weights not in (None, weights):
+            call.discard()  # One model must not finish what another began.
+        call.weights = weights
         try:
             if isinstance(action, Slice):
                 await call.warm(action.upto, priority)
             else:
                 on_tokens = partial(self._saw_tokens, sent)
                 answer = await call.run(priority, on_tokens, self._tokens_per_event())
+                notes = basis(claim.url, claim.body, call.body, weights)
+                answer = replace(answer, notes=notes | reply_notes(claim.body, answer.body))
         except Failure as failure:
             self._failed(sent, failure)
         except Exception as error:
             # No request and no reply may stop the others, whatever it contains.
-            log.exception("Request %s of %s broke", request.claim.position, request.claim.batch_id)
+            log.exception("Request %s of %s broke", claim.position, claim.batch_id)
             self._failed(sent, Failure(Kind.FAULT, f"The reply was unusable: {error!r}"))
         else:
             self._succeeded(sent, answer)

@@ -52,6 +52,7 @@ class Preparer:
     timing: Timing
     clock: Clock
     on_change: Callable[[], None]
+    cache_owner: Callable[[str], str]
     wake: asyncio.Event = field(default_factory=asyncio.Event)
     # A model's traits are valid for one count of the backend's recoveries, and until a time.
     _probed: dict[str, tuple[Traits, int, float]] = field(default_factory=dict)
@@ -102,7 +103,9 @@ class Preparer:
         contract, batch = self.backlog.contract, request.queue.batch
         queue_class = self.backlog.class_of(request.queue)
         # This comes first, since even /tokenize acts on what the guard refuses.
-        body = guard_body(contract.requests, batch.tenant, request.claim.body)
+        body = guard_body(contract.requests, self.cache_owner(batch.tenant), request.claim.body)
+        if contract.requests.cache_salt == "per_tenant":
+            body = {**body, **self.monitor.engine.without_cache}
         body = limit_output(queue_class.limits, batch.endpoint, body)
 
         path, model = engine_path(batch.endpoint, body), body["model"]

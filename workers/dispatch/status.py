@@ -20,7 +20,7 @@ _PRIORITY_IGNORED = (
     "start vLLM with --scheduling-policy priority"
 )
 _PRIORITY_UNKNOWN = (
-    "the backend is not known to be vLLM, so requests are sent with no priority: "
+    "the backend is not known to be vLLM, so the priority of requests is only in a header: "
     "if it is, declare `engine: vllm` in the contract"
 )
 # A batch that waits for one of these explains why the backend has room to spare.
@@ -52,7 +52,7 @@ def describe(
     elif refuses_priority:
         warnings.append(PRIORITY_REFUSED)
     elif declared.scheduling_policy == "fcfs" and pacing.sight is not Sight.PLUGIN:
-        # The plugin puts the queue in order of priority, whatever vLLM was started with.
+        # The plugin puts batch work behind chat, whatever vLLM was started with.
         warnings.append(_PRIORITY_IGNORED)
     return BackendStatus(
         reachable=monitor.outage is None,

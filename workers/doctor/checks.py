@@ -3,10 +3,12 @@
 from itertools import pairwise
 from typing import Any
 
-from app.backends.engines import OTHER, VLLM, recognise
+from app.backends.engines import OTHER, VLLM, recognise, unmasked
+from slackwater_vllm.settings import KEY_VARIABLE
 from workers.doctor.findings import Level, Report
 from workers.doctor.target import Target
-from workers.engines.load import WORKERS_ROUTE, parse_workers
+from workers.engines.load import WORKERS_ROUTE, parse_workers, worker_urls
+from workers.engines.vllm.replicas import Replicas
 from workers.governor.signals import EngineSample, PluginSample
 
 # Two replicas that are picked at random stay hidden once in 2,000 times.
@@ -14,7 +16,8 @@ _SCRAPES = 12
 _PLUGIN_FIX = (
     "In vLLM's environment, run `pip install ./plugin` from a clone of Slackwater, or "
     '`pip install "git+URL#subdirectory=plugin"` with the URL of its repository. '
-    "Then start vLLM with --scheduler-cls slackwater_vllm.Scheduler."
+    "Then start vLLM with --scheduler-cls slackwater_vllm.Scheduler, and with the same secret in "
+    f"{KEY_VARIABLE} as the service."
 )
 _ROUTER_FIX = (
     "Give each replica's own address as a --backend. If you cannot, install the plugin on every "
@@ -30,7 +33,12 @@ async def check_models(target: Target, report: Report) -> list[dict[str, Any]]:
     cards = [card for card in cards if isinstance(card, dict) and isinstance(card.get("id"), str)]
     if cards:
         names = ", ".join(card["id"] for card in cards)
-        engine = report.engine = recognise({card["id"]: card for card in cards})
+
+        async def read_metrics() -> str:
+            return (await target.call("/metrics")).text
+
+        models = await unmasked({card["id"]: card for card in cards}, read_metrics)
+        engine = report.engine = recognise(models)
         if engine is not OTHER:
             report.observed["engine"] = engine.name
         version = engine is VLLM and (await target.call("/version")).field("version")
@@ -67,17 +75,19 @@ async def check_gauges(target: Target, report: Report) -> None:
         report.add(Level.WARNING, text, report.engine.metrics_advice)
 
 
-async def check_router(target: Target, report: Report) -> bool:
+async def check_router(target: Target, report: Report, plugin_declared: bool) -> bool:
     """Whether the URL is that of a router that counts the requests of several replicas."""
     sample, load = await target.read(VLLM)
-    load = load or parse_workers((await target.call(WORKERS_ROUTE)).text, sample)
+    workers = "" if load else (await target.call(WORKERS_ROUTE)).text
+    load = load or parse_workers(workers, sample)
     if load is None or (sample and load.replicas < 2):
         return False
     text = f"This is a router, with {load.replicas} replicas."
     if sample:
-        _check_plugin(sample.plugin, report)
+        urls, shown = worker_urls(workers), sample.plugin
+        _check_plugin(shown and await Replicas().plugin(urls, shown, plugin_declared), report)
     if report.has_plugin:
-        report.add(Level.NOTE, f"{text} Only one can be seen, so check that all have the plugin.")
+        report.add(Level.OK, f"{text} Each has the plugin, or is declared to.")
     else:
         text += " Batch work can go only by its count of requests, and runs in the gaps of chat."
         report.add(Level.WARNING, text, _ROUTER_FIX)
@@ -152,18 +162,20 @@ def _check_plugin(plugin: PluginSample | None, report: Report) -> None:
             "Send vLLM any request, and run the doctor again.",
         )
     elif plugin.active:
+        release = f" in vLLM {plugin.release}" if plugin.release else ""
         report.add(
             Level.OK,
-            "Slackwater's plugin is active. It paces batch work inside vLLM, and puts the queue in "
-            f"order of priority. Now the engine has {plugin.chat_requests} chat and "
-            f"{plugin.batch_requests} batch requests.",
+            f"Slackwater's plugin is active{release}, and paces batch work from inside. Now the "
+            f"engine has {plugin.chat_requests} chat and {plugin.batch_requests} batch requests.",
         )
+        if plugin.admission_only:
+            report.add(Level.WARNING, f"{plugin.shortfall}. Batches get less of the engine.")
     else:
         report.add(
-            Level.WARNING,
-            "Slackwater's plugin has stopped and is now vLLM's stock scheduler, so batch work is "
-            "paced from outside.",
-            "Search vLLM's log for Slackwater, which says why. After a fault, restart vLLM.",
+            Level.PROBLEM,
+            f"{plugin.shortfall}. Batch work is paced from outside.",
+            "Search vLLM's log for Slackwater, and see docs/plugin.md for what it supports. After "
+            "a fault, restart vLLM.",
         )
 
 

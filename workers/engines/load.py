@@ -2,13 +2,14 @@
 
 import json
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from app.backends.engines import Engine
 from app.backends.engines.engine import Gauges
 from workers.engines.vllm.client import Client
 from workers.engines.vllm.metrics import SHORT_PAGE, WHOLE_PAGE, parse_metrics
+from workers.engines.vllm.replicas import Replicas
 from workers.governor.signals import EngineSample, Load
 from workers.governor.tuning import TUNING
 
@@ -29,8 +30,9 @@ class LoadReader:
     is_vllm_router: bool | None = None  # None until it has been asked.
     _has_short_page: bool = True
     _questions_ended: int = 0  # This is as of the reading before.
+    _replicas: Replicas = field(default_factory=Replicas)
 
-    async def read(self, engine: Engine) -> Reading:
+    async def read(self, engine: Engine, plugin_declared: bool = False) -> Reading:
         """Raise a `Failure` if the backend cannot say now, and may later."""
         if engine.gauges:
             return parse_page(await self.client.page(WHOLE_PAGE), engine)
@@ -44,7 +46,12 @@ class LoadReader:
         self.is_vllm_router = self.is_vllm_router or load is not None
         if load is None or load.replicas < 2:
             return reading
-        return reading._replace(load=replace(load, own_questions=questions))
+        if (sample := reading.sample) and sample.plugin:
+            plugin = await self._replicas.plugin(
+                worker_urls(workers), sample.plugin, plugin_declared
+            )
+            sample = replace(sample, plugin=plugin)
+        return Reading(sample, replace(load, own_questions=questions))
 
     def passes_priority(self, path: str) -> bool:
         """`vllm-router` keeps only the fields that it knows of a request for embeddings."""
@@ -83,6 +90,13 @@ def parse_workers(text: str, one_replica: EngineSample | None) -> Load | None:
     unstarted = min(counts, default=0) - int(one_replica.running * (1 + TUNING.load_growth)) - 2
     is_full = one_replica.kv_usage > TUNING.kv_admit
     return replace(load, waiting=max(one_replica.waiting, unstarted, int(is_full)))
+
+
+def worker_urls(text: str) -> list[str]:
+    """Those of the healthy replicas, from a page that `parse_workers` has taken."""
+    workers = [worker for worker in json.loads(text)["workers"] if worker["is_healthy"]]
+    # The router lists each data-parallel rank, as `URL@RANK`.
+    return sorted({re.sub(r"@\d+$", "", str(worker.get("url"))) for worker in workers})
 
 
 def _parse_gauges(page: str, gauges: Gauges) -> Load | None:

@@ -29,6 +29,8 @@ def run_worker(settings: Settings, store: StoreWatch, queue: str, slots: int) ->
     # Celery waits for running tasks without telling them, and a dispatcher can run for days.
     stop = multiprocessing.RawValue(ctypes.c_bool, False)
     signals.worker_shutting_down.connect(lambda **_: setattr(stop, "value", True), weak=False)
+    # Celery has each process die with this one, but not if this one was killed as they started.
+    signals.worker_process_init.connect(functools.partial(_end_if_orphan, os.getpid()), weak=False)
     # With any receiver here, Celery leaves logging as it is.
     signals.setup_logging.connect(lambda **_: None, weak=False)
     # Its warning about root concerns pickle, which is not accepted here.
@@ -50,6 +52,11 @@ def run_worker(settings: Settings, store: StoreWatch, queue: str, slots: int) ->
         without_heartbeat=True,
         without_mingle=True,
     ).start()
+
+
+def _end_if_orphan(parent: int, **_: object) -> None:
+    if os.getppid() != parent:
+        os._exit(1)
 
 
 def _with_tasks(settings: Settings, stopping: Callable[[], bool]) -> Celery:

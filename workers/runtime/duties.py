@@ -38,7 +38,7 @@ def on_duty(services: Services, store: StoreWatch, dispatchers: int) -> Iterator
 
     def announce() -> None:
         slots.announce(db, worker, dispatchers, has_store=store.has_store)
-        (services.settings.data_dir / ALIVE_FILE).touch()
+        (services.settings.data_dir / ALIVE_FILE).touch(mode=0o600)
 
     def end_stalled() -> None:
         if ended := db.end_stalled_writers(_STALLED_SECONDS):

@@ -1,6 +1,7 @@
 """The private Redis of the embedded stack. It holds only wake-ups, and saves nothing."""
 
 import os
+import secrets
 import shutil
 import socket
 import time
@@ -24,12 +25,15 @@ def redis_url(data_dir: Path) -> str:
 
 def become_redis(program: str, data_dir: Path) -> NoReturn:
     """Replace this process with the server."""
+    os.umask(0o077)
     options = {
         "port": "0",
         "unixsocket": str(redis_socket(data_dir)),
         "unixsocketperm": "700",
         "dir": str(data_dir),
         "save": "",
+        # It would load a `dump.rdb` that another Redis has left in a shared folder.
+        "dbfilename": f"{secrets.token_hex(8)}.rdb",
         "appendonly": "no",
         # Its housekeeping, ten times a second by default, is most of what it costs when idle.
         "hz": "2",

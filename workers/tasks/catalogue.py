@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from app.backends.addresses import is_chosen
+from app.backends.labels import without_address
 from app.backends.repository import list_backends, served_models
 from app.batches.repository import models_in_use
 from app.infra.services import Services
@@ -44,6 +45,8 @@ class Catalogue:
         # A resolver joins the name to its folder of adapters, which no user may lead it out of.
         contained = not model.startswith("/") and ".." not in model
         doubts = look_for_models(db, backends, [model] if allowed and contained else [])
+        for backend in backends:
+            doubts = [without_address(backend, doubt) for doubt in doubts]
         self.models = replace(self._listed(), doubts=doubts)
 
     def _listed(self) -> ServedModels:

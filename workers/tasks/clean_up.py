@@ -34,3 +34,4 @@ def clean_up(services: Services, stopping: Callable[[], bool]) -> None:
     for number in batches:
         if not stopping():
             tidying.tidy(services, number)
+    services.db.empty_log()

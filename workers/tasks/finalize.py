@@ -72,6 +72,8 @@ def _fail_unfinished(step: steps.Step, outcome: Unanswered) -> None:
 
 def _write_files(step: steps.Step, status: Status) -> None:
     services, total = step.services, step.batch.total
+    with services.db.read() as session:
+        size = requests.result_bytes(session, step.batch.number)
     with ExitStack() as stack:
         drafts: dict[str, Draft] = {}
         written = 0
@@ -84,7 +86,7 @@ def _write_files(step: steps.Step, status: Status) -> None:
             for kind, failed in (("output", False), ("error", True)):
                 if lines := b"".join(one.line for one in results if one.failed == failed):
                     if kind not in drafts:
-                        drafts[kind] = stack.enter_context(Draft(services, step.batch.tenant))
+                        drafts[kind] = stack.enter_context(Draft(services, step.batch.tenant, size))
                     drafts[kind].write(lines)
         for draft in drafts.values():
             draft.finish()

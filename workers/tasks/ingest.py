@@ -10,6 +10,7 @@ from app.batches.indexing import Index
 from app.batches.leftovers import Leftovers
 from app.batches.repository import source_of
 from app.batches.service import end
+from app.contract.live import live_contract
 from app.files.models import File
 from app.infra.broker import Task
 from app.infra.services import Services
@@ -79,6 +80,7 @@ class _Source:
                 stream,
                 endpoint=batch.endpoint,
                 models=models,
+                extra_fields=live_contract(services).current().requests.extra_fields,
                 limits=services.settings.limits,
                 scratch=services.settings.data_dir,
                 on_progress=self._check,

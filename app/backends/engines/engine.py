@@ -1,5 +1,5 @@
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -30,6 +30,10 @@ class Engine:
     gauges: Gauges | None = None
     """None for an engine that is asked for vLLM's metrics, and probed for its extensions."""
     takes_priority: bool = False
-    """It is known to run lower numbers first."""
+    """It is known to read `priority` in a body, and to run lower numbers first."""
+    may_be_vllm: bool = False
+    """It gets its priority in a header, which vLLM obeys and no other engine reads."""
+    without_cache: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """For an engine with no `cache_salt`: the fields that keep a request from using its cache."""
     aborts_only_streams: bool = False
     """It goes on with an unstreamed request whose connection has closed."""

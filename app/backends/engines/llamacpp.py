@@ -15,6 +15,7 @@ LLAMACPP = Engine(
     # It looks at the connection only after a second in which it has had nothing to tell anyone,
     # and each reading of /metrics counts as something.
     aborts_only_streams=True,
+    without_cache={"cache_prompt": False},
     metrics_advice="Start llama-server with --metrics, and let /metrics through any proxy.",
     advice=(
         "Give llama-server --parallel 2 or more, so that a slot can stay free for chat.",

@@ -9,6 +9,8 @@ OTHER = Engine(
     metrics_advice="State how many requests it may have, as `open_requests` in the contract's "
     "`backends`. If it is a proxy, name the engines behind it instead.",
     advice=(
-        "If this is vLLM, declare `engine: vllm` in the contract, and it will get a priority.",
+        "Its requests get their priority in a header, which vLLM ignores for embeddings and "
+        "scores. If this is vLLM, declare `engine: vllm` in the contract.",
     ),
+    may_be_vllm=True,
 )

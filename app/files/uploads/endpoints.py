@@ -5,7 +5,7 @@ from app.access.auth import Authenticated
 from app.files.uploads import completion, service
 from app.files.uploads.schemas import PartObject, UploadCompletion, UploadCreate, UploadObject
 from app.http.dependencies import ServicesDep
-from app.http.multipart import receive_form
+from app.http.multipart import received_form
 from app.http.shapes import IdempotencyKey, Name
 
 router = APIRouter(prefix="/v1/uploads", tags=["Uploads"])
@@ -40,8 +40,10 @@ async def add_upload_part(
     """Up to 64 MiB. Parts may be sent in any order, and at the same time."""
     incoming = await run_in_threadpool(service.IncomingPart, services, caller.tenant, upload_id)
     try:
-        await receive_form(request, "data", incoming.write, service.MAX_PART_BYTES)
-        part = await run_in_threadpool(incoming.keep)
+        async with received_form(
+            request, caller.tenant, "data", incoming.write, service.MAX_PART_BYTES
+        ):
+            part = await run_in_threadpool(incoming.keep)
     finally:
         await run_in_threadpool(incoming.close)
     return PartObject(id=part.id, upload_id=upload_id, created_at=int(part.created_at))

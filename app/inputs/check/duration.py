@@ -18,9 +18,11 @@ _ASSUMED_ANSWER_TOKENS = 256
 _ASSUMED_SLOTS = 32
 
 
-def from_history(session: Session, model: str, load: Load) -> float | None:
-    """At the pace of the latest batches, which gave way to chat as this one will."""
-    started = select(Batch).where(Batch.completed > Batch.reused, ~Batch.paused)
+def from_history(session: Session, tenant: str, model: str, load: Load) -> float | None:
+    """At the pace of the tenant's latest batches, which gave way to chat as this one will."""
+    started = select(Batch).where(
+        Batch.tenant == tenant, Batch.completed > Batch.reused, ~Batch.paused
+    )
     latest = session.scalars(started.order_by(Batch.number.desc()).limit(_BATCHES_SEARCHED))
     history = [batch for batch in latest if batch.models == [model]][:_BATCHES_USED]
     output = sum(batch.output_tokens for batch in history)

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from app.inputs.check.report import LISTED, Report
-from app.inputs.reading import Problem, ProblemList, Readable, Request, StraySettings, read_requests
+from app.inputs.reading import Problem, ProblemList, Readable, Request, read_requests
+from slackwater._fields import SKIP_FIELD
 
 # Without a server any name passes, and a file could have another on each line.
 _MODELS_COUNTED = 100
@@ -33,14 +34,13 @@ def survey(
     """`examine` may find a further reason why a request would fail."""
     problems, warnings = ProblemList(LISTED), ProblemList(LISTED)
     models: Counter[str] = Counter()
-    endpoint, requests, strays = None, 0, StraySettings()
+    endpoint, requests = None, 0
     for item in items:
         if isinstance(item, Problem):
             problems.add(item)
             continue
         endpoint = item.endpoint
         requests += 1
-        strays.add(item.line, item.stray_settings)
         if item.model and (item.model in models or len(models) < _MODELS_COUNTED):
             models[item.model] += 1
         if warning := _lacks_prompt(item) or examine(item):
@@ -54,13 +54,12 @@ def survey(
         problem_count=problems.total,
         warnings=warnings.first,
         warning_count=warnings.total,
-        notes=[strays.warning] if strays.warning else [],
     )
 
 
 def _lacks_prompt(request: Request) -> Problem | None:
     fields = _NEEDS_ONE_OF[request.endpoint]
-    if any(request.body.get(field) for field in fields):
+    if SKIP_FIELD in request.body or any(request.body.get(field) for field in fields):
         return None
     message = f'The body\'s "{fields[0]}" is missing or empty, and {request.endpoint} needs it.'
     return Problem("invalid_request", message, request.line, f"body.{fields[0]}")

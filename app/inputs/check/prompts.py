@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
 
+from slackwater._fields import TOKEN_LIMITS
+
 Body = dict[str, Any]
 
 _MESSAGE_FIELDS = ("role", "name", "tool_calls", "tool_call_id")
@@ -24,11 +26,6 @@ _PAIRS = (
     ("text_1", "text_2"),
     ("data_1", "data_2"),
 )
-_OUTPUT_FIELDS = {
-    "/v1/chat/completions": ("max_completion_tokens", "max_tokens"),
-    "/v1/completions": ("max_tokens",),
-    "/v1/responses": ("max_output_tokens",),
-}
 _COMPLETIONS_DEFAULT_MAX_TOKENS = 16
 
 
@@ -64,10 +61,11 @@ def prompts_of(endpoint: str, body: Body) -> Iterator[Prompt | int]:
 
 def max_output_of(endpoint: str, body: Body) -> int | None:
     """The most tokens that one prompt of the request can generate. None if it sets no limit."""
-    if endpoint not in _OUTPUT_FIELDS:
+    if endpoint not in TOKEN_LIMITS:
         return 0
     default = _COMPLETIONS_DEFAULT_MAX_TOKENS if endpoint == "/v1/completions" else None
-    limit = next((body[name] for name in _OUTPUT_FIELDS[endpoint] if name in body), default)
+    # vLLM prefers `max_completion_tokens`, which is listed last.
+    limit = next((body[name] for name in TOKEN_LIMITS[endpoint][::-1] if name in body), default)
     choices = body.get("n", 1)
     is_sane = all(type(number) is int and 0 < number < 2**31 for number in (limit, choices))
     return limit * choices if is_sane else None

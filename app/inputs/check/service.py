@@ -35,6 +35,7 @@ def check_upload(services: Services, caller: Caller, file_id: str, endpoint: str
                 stream,
                 endpoint=endpoint,
                 models=models,
+                extra_fields=sizing.rules.extra_fields,
                 limits=settings.limits,
                 scratch=settings.data_dir,
             )
@@ -54,9 +55,9 @@ def check_upload(services: Services, caller: Caller, file_id: str, endpoint: str
 
 def _duration(session: Session, sizing: Sizing) -> tuple[float | None, str]:
     """The estimate, and what it rests on."""
-    total, basis = 0.0, "The duration assumes the pace of the latest batches."
+    total, basis = 0.0, "The duration assumes the pace of your latest batches."
     for model, load in sizing.loads.items():
-        seconds = from_history(session, model, load)
+        seconds = from_history(session, sizing.tenant, model, load)
         if seconds is None:
             seconds = from_costs(sizing.backends[model], load)
             basis = "The duration is rough: it assumes one backend, and no chat on it."

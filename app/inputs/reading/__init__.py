@@ -1,13 +1,13 @@
 """The one reader of batch input files, for validation and for running alike.
 
 `slackwater._reading` finds a file's JSON values, `envelope` says what a value must hold to be a
-request, `repeats` finds ids that are used twice, and `reader` joins them.
+request, `ignored` what it must not, `repeats` finds ids that are used twice, and
+`reader` joins them.
 """
 
 from app.inputs.reading.endpoints import ENDPOINTS, canonical_endpoint, engine_path
 from app.inputs.reading.envelope import Request, ServedModels
 from app.inputs.reading.reader import read_requests
-from app.inputs.reading.strays import StraySettings
 from slackwater._reading import Readable
 from slackwater._reading.limits import Limits
 from slackwater._reading.problems import Problem, ProblemList
@@ -20,7 +20,6 @@ __all__ = [
     "Readable",
     "Request",
     "ServedModels",
-    "StraySettings",
     "canonical_endpoint",
     "engine_path",
     "read_requests",

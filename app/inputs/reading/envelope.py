@@ -9,7 +9,6 @@ import orjson
 
 from app.inputs.reading.bodies import normalised
 from app.inputs.reading.endpoints import ENDPOINTS, canonical_endpoint, endpoint_implied_by
-from app.inputs.reading.strays import stray_settings
 from slackwater._reading.problems import Problem, Refusal, quoted
 from slackwater._reading.values import kind_of, parse
 
@@ -31,7 +30,8 @@ class Request:
     body: dict[str, Any]
     body_json: bytes
     """`body` as compact UTF-8 on one line."""
-    stray_settings: tuple[str, ...] = ()
+    asked_model: str = ""
+    """As the line wrote it, if it did."""
 
 
 class Models(Protocol):
@@ -99,12 +99,11 @@ class Envelopes:
         if model and not (len(model) <= _LONGEST_MODEL_NAME and model.isprintable()):
             message = f"{quoted(model)} is not the name of a model."
             raise Refusal("model_not_found", message, "body.model")
+        asked = model or ""
         model = self._models.resolve(model or None) if self._models else model or None
         if model is not None:
             body["model"] = model
-        return Request(
-            line, custom_id, endpoint, model, body, _encoded(body), stray_settings(row, body)
-        )
+        return Request(line, custom_id, endpoint, model, body, _encoded(body), asked)
 
     def _body_of(self, row: dict[str, Any]) -> dict[str, Any]:
         body = row.get("body")

@@ -1,11 +1,12 @@
 """From a stream of bytes to requests and problems."""
 
 import tempfile
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator
 from contextlib import closing
 from pathlib import Path
 
 from app.inputs.reading.envelope import Envelopes, Models, Request, custom_id_of
+from app.inputs.reading.ignored import IgnoredKeys
 from app.inputs.reading.repeats import RepeatFinder
 from slackwater._reading import Readable, read_values
 from slackwater._reading.limits import Limits
@@ -19,6 +20,7 @@ def read_requests(
     *,
     endpoint: str | None = None,
     models: Models | None = None,
+    extra_fields: Collection[str] | None = None,
     limits: Limits = _DEFAULT_LIMITS,
     scratch: Path | None = None,
     on_progress: Callable[[int], None] = lambda _: None,
@@ -27,10 +29,11 @@ def read_requests(
 
     The file is good only if the iterator ends without a problem: repeated ids come last.
     `endpoint` is one of ENDPOINTS, or None to take it from the file. Without `models`, any model
-    passes. `scratch` is a folder for temporary files, which leave no name behind. `on_progress`
-    is as for `read_values`.
+    passes. `extra_fields` are the contract's. `scratch` is a folder for temporary files, which
+    leave no name behind. `on_progress` is as for `read_values`.
     """
     envelopes = Envelopes(endpoint, models, limits.max_depth)
+    ignored = IgnoredKeys(extra_fields or ())
     count = 0
     with (
         tempfile.TemporaryFile(dir=scratch) as ids,
@@ -50,7 +53,9 @@ def read_requests(
             try:
                 custom_id = custom_id_of(value)
                 finder.add(custom_id, line)
-                yield envelopes.open(line, custom_id, value)
+                # It comes before any problem with its keys, since it shows the file's endpoint.
+                yield (request := envelopes.open(line, custom_id, value))
+                ignored.refuse(request.endpoint, value, request.body)
             except Refusal as refusal:
                 yield refusal.at(line)
         yield from finder.repeats()

@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 from app.ledger.outcomes import Answer
@@ -42,6 +41,8 @@ class Call:
         """That of the latest attempt."""
         self.wasted_tokens = 0
         """Generated, and then thrown away."""
+        self.weights: str | None = None
+        """Those that the latest attempt was sent to."""
 
         self._prompt_ids = array("I")
         self._leg: Leg | None = None
@@ -50,6 +51,10 @@ class Call:
         self._kept_text = ""
         self._identity: Body = {}
         self._role: str | None = None
+
+    @property
+    def body(self) -> Body:
+        return self._body
 
     async def tokenize(self) -> None:
         """Replace the estimate with the prompt's ids, where they can be had."""
@@ -103,8 +108,7 @@ class Call:
         await self._settle()
         self.request_id = new_request_id()
         if not self.work.streams:
-            answer = await self._client.answer(self._path, self._body, priority, self.request_id)
-            return replace(answer, encoding=shaping.vector_encoding(self._body))
+            return await self._client.answer(self._path, self._body, priority, self.request_id)
         try:
             reply = await self._stream(priority, on_tokens, group)
         except NotPlain:

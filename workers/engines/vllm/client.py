@@ -14,6 +14,8 @@ from typing import Any, Self, TypeVar
 
 import orjson
 
+from app.backends.engines import PRIORITY_HEADER, unmasked
+from app.contract.guard import refuses_salt, without_salt
 from app.infra.jsonlines import dump_line
 from app.ledger.outcomes import Answer
 from workers.engines.vllm.connections import Connection, NotConnected, Pool
@@ -44,6 +46,8 @@ class Client:
         self.url = url
         self.api_key = api_key
         self.refuses_priority = False
+        self.is_vllm = True
+        """Another server is sent its priority in a header, and may not know `cache_salt`."""
         # These count the calls that run no inference, such as those to /tokenize.
         self.questions_asked = self.questions_ended = 0
         self._pool = Pool(url, tls)
@@ -63,7 +67,7 @@ class Client:
         await self._exchange(path, body, request_id, Connection.read_all, header)
 
     async def answer(self, path: str, body: Body, priority: int | None, request_id: str) -> Answer:
-        raw = await self._with_priority(path, body, priority, request_id, Connection.read_all)
+        raw = await self._infer(path, body, priority, request_id, Connection.read_all)
         return Answer(200, check_whole(path, check_answer(_parse(raw))), request_id, size=len(raw))
 
     async def stream(
@@ -93,7 +97,7 @@ class Client:
             if not done:
                 raise Failure(Kind.FAULT, "The backend's stream ended before the answer did.")
 
-        await self._with_priority(path, {**body, "stream": True}, priority, request_id, read_events)
+        await self._infer(path, {**body, "stream": True}, priority, request_id, read_events)
 
     async def tokenize(self, body: Body) -> tuple[list[int], int | None]:
         """The prompt's ids, and the model's context length."""
@@ -113,12 +117,19 @@ class Client:
         listed = (await self._ask("/v1/models")).get("data")
         if not isinstance(listed, list):
             raise Failure(Kind.UNREACHABLE, "Its /v1/models is not a list of models.")
+        cards = {c["id"]: c for c in listed if isinstance(c, dict) and _is_name(c.get("id"))}
+        cards = await unmasked(cards, self._metrics_if_any)
+        # These two change with every reply.
         return {
-            # These two change with every reply.
-            entry["id"]: {k: v for k, v in entry.items() if k not in ("created", "permission")}
-            for entry in listed
-            if isinstance(entry, dict) and _is_name(entry.get("id"))
+            name: {k: v for k, v in card.items() if k not in ("created", "permission")}
+            for name, card in cards.items()
         }
+
+    async def _metrics_if_any(self) -> str:
+        try:
+            return await self.page("/metrics")
+        except Failure:
+            return ""
 
     async def check_health(self) -> None:
         """A server whose engine has died still lists its models."""
@@ -153,7 +164,7 @@ class Client:
             route = path.partition("/?")[0]
             raise Failure(Kind.UNREACHABLE, f"{route} did not answer in time.") from error
 
-    async def _with_priority(
+    async def _infer(
         self,
         path: str,
         body: Body,
@@ -161,6 +172,14 @@ class Client:
         request_id: str,
         read: Callable[[Connection], Awaitable[T]],
     ) -> T:
+        if not self.is_vllm:
+            header = "" if priority is None else f"{PRIORITY_HEADER}: {priority}\r\n"
+            try:
+                return await self._exchange(path, body, request_id, read, header)
+            except Failure as failure:
+                if not ("cache_salt" in body and refuses_salt(failure.status, failure.message)):
+                    raise
+            return await self._exchange(path, without_salt(body), request_id, read, header)
         if priority is not None and not self.refuses_priority:
             try:
                 return await self._exchange(path, {**body, "priority": priority}, request_id, read)

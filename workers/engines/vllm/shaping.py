@@ -35,7 +35,7 @@ _RESUMABLE_FIELDS = (
 # These depend on the output so far, but leave the reply one plain text.
 _STREAMABLE_FIELDS = _RESUMABLE_FIELDS | {
     *("seed", "min_tokens", "bad_words", "response_format", "structured_outputs"),
-    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+    *("cache_prompt", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
 }
 _TOKENIZER_FIELDS = _PROMPT_FIELDS | {"model", "tools", "chat_template", "chat_template_kwargs"}
 # With these, the ids from /tokenize are not the prompt, or the prefix cache is not consulted.
@@ -102,11 +102,6 @@ def measure(path: str, body: Body) -> Size:
 
 def token_limit(body: Body) -> int | None:
     return _positive(body.get("max_completion_tokens", body.get("max_tokens")))
-
-
-def vector_encoding(body: Body) -> Body:
-    """What the reader of a packed vector has to know, and the reply does not say."""
-    return {name: body[name] for name in ("embed_dtype", "endianness") if name in body}
 
 
 def ends_response(event: Body) -> bool:
