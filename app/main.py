@@ -20,6 +20,7 @@ from app.batches import tenant_endpoints as tenants
 from app.contract import endpoints as contract
 from app.dashboard import assets, tables
 from app.dashboard import endpoints as dashboard
+from app.experiment import endpoints as proofs
 from app.files import endpoints as files
 from app.files.uploads import endpoints as uploads
 from app.fleet import endpoints as backends
@@ -87,7 +88,17 @@ def create_app(services: Services) -> FastAPI:
     app.state.upload_turns = upload_turns()
     # Routes are tried in order, and those of flex are called most.
     for_users = (flex, files, uploads, batches, check, webhooks)
-    for_operators = (backends, tenants, suspects, contract, history, keys, audit, monitoring)
+    for_operators = (
+        backends,
+        tenants,
+        suspects,
+        contract,
+        history,
+        proofs,
+        keys,
+        audit,
+        monitoring,
+    )
     for subject in (*for_users, *for_operators, dashboard, tables, assets):
         app.include_router(subject.router)
     app.mount("/dashboard/static", assets.static)

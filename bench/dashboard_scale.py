@@ -145,19 +145,15 @@ def _states(start: int, length: int, chance: random.Random) -> Iterator[dict[str
         figures = dict.fromkeys(FIGURES, 0.0) | {
             "seconds": seconds,
             "open_seconds": seconds * sequences,
-            "generated_tokens": seconds * sequences * 60,
             "output_tokens": seconds * sequences * 60,
             "input_tokens": seconds * sequences * 90,
             "answers": seconds * sequences / 4,
         }
         if beside_chat:
-            times = ("chat_seconds", "within_bound_seconds", "estimated_seconds")
-            figures |= dict.fromkeys(times, seconds) | {"chat_open_seconds": 30 * chat * seconds}
+            figures |= {"chat_seconds": seconds, "chat_open_seconds": 30 * chat * seconds}
             for name, alone in (("ttft", 0.04 + 0.03 * chat), ("tpot", 0.008 + 0.003 * chat)):
                 figures[f"{name}_count"] = seconds
-                figures[f"{name}_alone_sum"] = seconds * alone
                 figures[f"{name}_sum"] = seconds * alone * (1 + loaded * chance.uniform(0.1, 0.2))
-                figures[f"{name}_bound_sum"] = seconds * alone * 1.25
         yield {"reason": reason, "loaded": loaded, **figures}
 
 

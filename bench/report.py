@@ -25,16 +25,20 @@ def rows_of(runs: dict[Arm, Run], start: float | None = None, end: float = 0.0) 
 def table(rows: Rows) -> str:
     """Chat alone in milliseconds, and the other arms as multiples of it."""
     columns = [f"{metric}_p{rank}" for metric in METRICS for rank in PERCENTILES]
+    columns = [name for name in columns if any(name in row["latency"] for row in rows)]
     lines = [["", "harvest", "waste", *(name.replace("_", " ") for name in columns)]]
     for row in rows:
         cells = [row["latency"].get(name) for name in columns]
         if row["kind"] == "alone":
             shown = [f"{cell['seconds'] * 1000:.1f} ms" if cell else "" for cell in cells]
             lines.append([row["arm"], "", "", *shown])
-            continue
+            if all(not cell or cell["slowdown_interval"] == [1, 1] for cell in cells):
+                continue
         shown = [f"{cell['slowdown']:.2f}" if cell and cell["slowdown"] else "" for cell in cells]
-        lines.append([row["arm"], f"{row['harvest'] or 0:.1%}", f"{row['waste']:.1%}", *shown])
-        if row["kind"] in OURS and any(cells):
+        name = "  against itself" if row["kind"] == "alone" else row["arm"]
+        waste = "" if row["waste"] is None else f"{row['waste']:.1%}"
+        lines.append([name, f"{row['harvest'] or 0:.1%}", waste, *shown])
+        if any(cells):
             lines.append(["  95% interval", "", "", *map(_interval, cells)])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join(

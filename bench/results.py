@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from app.experiment.slowdown import Slowdown
+
 METRICS = ("ttft", "tpot", "stall")
 PERCENTILES = (50, 95, 99)
 RESAMPLES = 300
@@ -30,12 +32,14 @@ class Run:
     """Prompt and output of the batch requests that finished, each once."""
     output_tokens: float = 0
     wasted_tokens: int = 0
-    """Output that was thrown away."""
+    """Output that was thrown away. Only the simulator knows it."""
     chat_prompt_tokens: int = 0
     chat_cached_tokens: int = 0
     """Those of them that hit the prefix cache. Only the simulator knows either."""
     finished: list[tuple[float, int]] = field(default_factory=list)
     """When each batch request finished, and its tokens."""
+    slowdown: Slowdown | None = None
+    """By control windows. A simulation needs none, since it can play the same chats alone."""
 
     @property
     def batch_rate(self) -> float:
@@ -61,6 +65,9 @@ def percentile(values: list[float | None], rank: float) -> float | None:
 
 
 def slowdown(run: Run, alone: Run, metric: str, rank: int) -> float | None:
+    if run.slowdown:
+        found = run.slowdown.figures().get(f"{metric}_p{rank}")
+        return found.ratio if found else None
     with_batch, without = run.latency(metric, rank), alone.latency(metric, rank)
     return with_batch / without if with_batch is not None and without else None
 
@@ -72,6 +79,32 @@ def worst_slowdown(run: Run, alone: Run) -> float | None:
 
 
 def summarise(run: Run, alone: Run, full_rate: float) -> dict[str, Any]:
+    latency = _measured(run.slowdown) if run.slowdown else _paired(run, alone)
+    produced = run.output_tokens + run.wasted_tokens
+    return {
+        "chats": len(run.chats),
+        "seconds": run.seconds,
+        "batch_tokens_per_second": run.batch_rate,
+        "harvest": run.batch_rate / full_rate if full_rate else None,
+        "waste": run.wasted_tokens / produced if produced else None,
+        "chat_cache_hits": run.chat_cached_tokens / max(1, run.chat_prompt_tokens) or None,
+        "worst_slowdown": worst_slowdown(run, alone),
+        "latency": latency,
+    }
+
+
+def _measured(found: Slowdown) -> dict[str, Any]:
+    return {
+        name: {
+            "seconds": one.ratio * one.control_seconds,
+            "slowdown": one.ratio,
+            "slowdown_interval": [one.low, one.high],
+        }
+        for name, one in found.figures().items()
+    }
+
+
+def _paired(run: Run, alone: Run) -> dict[str, Any]:
     """Each figure with its 95% interval, from a bootstrap that keeps the two runs' chats paired."""
     rng = random.Random(0)
     starts = range(0, len(run.chats), BLOCK)
@@ -85,21 +118,10 @@ def summarise(run: Run, alone: Run, full_rate: float) -> dict[str, Any]:
             pairs = [(a, b) for a, b in zip(ours(rank), theirs(rank), strict=True) if a and b]
             latency[f"{metric}_p{rank}"] = {
                 "seconds": seconds,
-                "seconds_interval": _interval([a for a, _ in pairs]),
                 "slowdown": slowdown(run, alone, metric, rank),
                 "slowdown_interval": _interval([a / b for a, b in pairs]),
             }
-    produced = run.output_tokens + run.wasted_tokens
-    return {
-        "chats": len(run.chats),
-        "seconds": run.seconds,
-        "batch_tokens_per_second": run.batch_rate,
-        "harvest": run.batch_rate / full_rate if full_rate else None,
-        "waste": run.wasted_tokens / produced if produced else 0.0,
-        "chat_cache_hits": run.chat_cached_tokens / max(1, run.chat_prompt_tokens) or None,
-        "worst_slowdown": worst_slowdown(run, alone),
-        "latency": latency,
-    }
+    return latency
 
 
 def _resampled(

@@ -16,7 +16,7 @@ from app.backends.engines import ENGINES
 from app.contract.document import EVERY_BACKEND, Contract, Declaration, Workload
 from app.contract.parsing import to_yaml
 from app.contract.reports import Figures
-from bench.arms import arms_of
+from bench.arms import Arm, arms_of
 from bench.engine import CPU, H100, Profile
 from bench.live import Plan, compare
 from bench.live.server import connected
@@ -28,8 +28,8 @@ from bench.workloads import BatchShape, ChatRequest
 _CPU_LIKE_PREFILL_SECONDS = math.sqrt(CPU.prefill_token_seconds * H100.prefill_token_seconds)
 # In the time that one chat takes alone.
 _WARM_UP_CHATS = 20
-_WINDOW_SECONDS = 100.0
 _USUAL_SEQUENCES = 128
+_LEAST_REAL_CHATS, _LEAST_REAL_SECONDS = 400, 60.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,11 +59,11 @@ def simulated_profile(declared: Declaration, learned: dict[str, Any] | None) -> 
     profile = H100
     if costs := learned_costs(learned):
         profile = replace(
-            CPU if costs.prefill > _CPU_LIKE_PREFILL_SECONDS else H100,
-            step_seconds=costs.fixed,
-            prefill_token_seconds=costs.prefill,
-            decode_sequence_seconds=costs.decode,
-            context_token_seconds=costs.context,
+            CPU if costs.prompt > _CPU_LIKE_PREFILL_SECONDS else H100,
+            step_seconds=costs.step,
+            prefill_token_seconds=costs.prompt,
+            decode_sequence_seconds=costs.output,
+            context_token_seconds=0.0,
         )
     slots = declared.max_num_seqs or (learned or {}).get("slots") or profile.max_sequences
     return replace(
@@ -90,10 +90,11 @@ def run_simulated(
     figures = []
     for contract in contracts:
         sender = Governed(
-            replace(trial.batch, resumable=contract.resume),
+            trial.batch,
             contract.governor_policy(backend, ENGINES[declared.engine]),
             gateway=workload.gateway,
             metrics=declared.engine == "vllm",
+            control_windows=False,
         )
         run = simulate(profile, trial.chats, sender, trial.seconds)
         figures.append(_figures(run.between(start, trial.seconds), alone, most))
@@ -103,23 +104,36 @@ def run_simulated(
 async def run_real(
     contracts: Sequence[Contract], backend: str, url: str, say: Callable[[str], None]
 ) -> list[Figures]:
-    """Each contract runs in a private service, in windows that alternate with chat alone."""
+    """Each contract runs in a private service, with the control windows of `prove`."""
     workload = contracts[0].evidence.workload
     chat = ChatRequest(0.0, workload.chat_prompt_tokens, workload.chat_output_tokens)
     async with connected(url) as server:
         timings = [await server.chat(chat, salt) for salt in range(3)]
     chat_seconds = median(t.ttft + (t.tpot or 0) * (chat.output_tokens - 1) for t in timings)
-    trial = Trial.of(workload, chat_seconds)
-    window = min(trial.seconds, _WINDOW_SECONDS)
+    # About a quarter of the chats count in each arm, and an interval takes some pairs of windows.
+    seconds_each = Trial.of(workload, chat_seconds).seconds / workload.chats
+    least = math.ceil(_LEAST_REAL_SECONDS / seconds_each)
+    longer = workload.model_copy(
+        update={"chats": max(2 * workload.chats, _LEAST_REAL_CHATS, least)}
+    )
+    trial = Trial.of(longer, chat_seconds)
     flood = 2 * (contracts[0].declaration(backend).max_num_seqs or _USUAL_SEQUENCES)
-    arms = arms_of(["gateway" if workload.gateway else "slackwater"], [], flood)
-    say(f"This takes about {math.ceil(len(contracts) * len(arms) * trial.seconds / 60)} min.")
-    figures = []
+    arms = arms_of(["gateway" if workload.gateway else "slackwater"], [], flood)[1:]
+    say(f"This takes about {math.ceil((len(contracts) + 1) * trial.seconds / 60)} min.")
+    figures, runs = [], dict[Arm, Run]()
     for contract in contracts:
         with _pacing_file(contract, backend) as path:
-            plan = Plan(trial.chats, trial.batch, trial.seconds, window, window / 5, contract=path)
-            alone, flooded, governed = (await compare(url, arms, plan, say)).values()
-        figures.append(_figures(governed, alone, flooded.batch_rate))
+            plan = Plan(
+                trial.chats,
+                trial.batch,
+                trial.seconds,
+                min(trial.seconds / 5, 30.0),
+                contract=path,
+                tail=0.25,
+            )
+            runs = await compare(url, arms, plan, say, runs)
+        figures.append(_figures(runs[arms[1]], Run(), runs[arms[0]].batch_rate))
+        del runs[arms[1]]
     return figures
 
 
@@ -129,7 +143,6 @@ def _pacing_file(contract: Contract, backend: str) -> Iterator[Path]:
     pacing = Contract(
         bound=contract.bound,
         prefill=contract.prefill,
-        resume=contract.resume,
         backends={EVERY_BACKEND: contract.declaration(backend)},
     )
     with tempfile.TemporaryDirectory(prefix="slackwater-validate-") as scratch:
@@ -144,9 +157,13 @@ def _figures(run: Run, alone: Run, most: float) -> Figures:
         raise ValueError("The run was too short to finish a batch request: raise workload.chats.")
     figures: dict[str, float | None] = {"harvest": run.batch_rate / most}
     for metric in ("ttft", "tpot"):
-        figures[f"{metric}_p95_seconds"] = run.latency(metric, 95)
+        tail = run.slowdown.figures().get(f"{metric}_p95") if run.slowdown else None
+        seconds = tail.ratio * tail.control_seconds if tail else run.latency(metric, 95)
+        figures[f"{metric}_p95_seconds"] = seconds
         for rank in (50, 95):
             figures[f"{metric}_p{rank}_ratio"] = slowdown(run, alone, metric, rank)
+    if None in figures.values():
+        raise ValueError("Too few chats were timed in control windows: raise workload.chats.")
     return Figures.model_validate(figures)
 
 

@@ -20,7 +20,6 @@ class BatchShape:
     """The lines of an endless batch."""
 
     lengths: Callable[[random.Random], tuple[int, int]]
-    resumable: bool = True
     output_scale: float = 1.0
 
     def lines(self, seed: int) -> Iterator[tuple[int, int]]:

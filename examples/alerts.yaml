@@ -4,12 +4,8 @@ groups:
   - name: slackwater
     rules:
       - alert: SlackwaterChatOverBound
-        # A minute of chat beside batch work, at least, so that a few slow chats page nobody.
-        expr: |
-          max without (instance) (
-            increase(slackwater_chat_within_bound_seconds_total{load="batch"}[15m])
-              / (increase(slackwater_chat_seconds_total{load="batch"}[15m]) > 60)
-          ) < 0.8
+        # The whole interval is over the bound, so that chance pages nobody.
+        expr: max by (backend) (slackwater_chat_slowdown_low / slackwater_chat_slowdown_bound) > 1
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -80,18 +76,6 @@ groups:
         annotations:
           summary: Workers keep failing to read or to finalize a batch.
           description: The file store may be full. The workers' log has the cause.
-
-      - alert: SlackwaterWastingTokens
-        expr: |
-          max without (instance) (
-            increase(slackwater_wasted_tokens_total[1h])
-              / (increase(slackwater_generated_tokens_total[1h]) > 10000)
-          ) > 0.25
-        for: 15m
-        labels: {severity: warning}
-        annotations:
-          summary: Over a quarter of the batch tokens on {{ $labels.backend }} are thrown away.
-          description: Requests that cannot be resumed start again after each pause for chat.
 
       - alert: SlackwaterContractRegression
         expr: max without (instance) (slackwater_contract_regressions) > 0

@@ -1,6 +1,6 @@
 """What a governor reports about its backend."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
 
 
@@ -14,6 +14,9 @@ class Reason(StrEnum):
     KV_RESERVE = "kv_reserve"
     ADAPTER_RESERVE = "adapter_reserve"
     PACING = "pacing"
+    LONG_PROMPT = "long_prompt"
+    RESTARTED = "restarted"
+    CONTROL_WINDOW = "control_window"
     CHAT_POSSIBLE = "chat_possible"
     CHAT_UNSEEN = "chat_unseen"
     STATED_LIMIT = "stated_limit"
@@ -21,7 +24,6 @@ class Reason(StrEnum):
     CHAT_ACTIVE = "chat_active"
     CHAT_SLOW = "chat_slow"
     CHAT_OVER_BOUND = "chat_over_bound"
-    ENGINE_SLOW = "engine_slow"
     OVERLOADED = "overloaded"
     STALE_METRICS = "stale_metrics"
 
@@ -34,6 +36,9 @@ EXPLANATIONS = {
     Reason.KV_RESERVE: "the rest of the KV cache is kept free for chat",
     Reason.ADAPTER_RESERVE: "the last LoRA slot is kept free for chat",
     Reason.PACING: "keeping the engine's steps short enough that a chat would not wait",
+    Reason.LONG_PROMPT: "sending long prompts rarely, since each one holds up chat",
+    Reason.RESTARTED: "running few at once of the requests that will not be closed again for chat",
+    Reason.CONTROL_WINDOW: "stopping for a moment, to measure chat without batch work",
     Reason.CHAT_POSSIBLE: "holding back until it is clear whether the engine has chat",
     Reason.CHAT_UNSEEN: "keeping few requests open, because chat cannot be seen on this backend",
     Reason.STATED_LIMIT: "as many requests are open as the contract states for this backend",
@@ -41,7 +46,6 @@ EXPLANATIONS = {
     Reason.CHAT_ACTIVE: "giving way to chat",
     Reason.CHAT_SLOW: "backing off, because chat has slowed",
     Reason.CHAT_OVER_BOUND: "sending nothing, because chat alone breaks the latency bound",
-    Reason.ENGINE_SLOW: "backing off, because the backend answers our requests more slowly",
     Reason.OVERLOADED: "backing off, because the backend answered 429 or 503",
     Reason.STALE_METRICS: "holding back, because the backend's /metrics stopped answering",
 }
@@ -63,7 +67,7 @@ class Sight(StrEnum):
 
 SIGHT_WARNINGS = {
     Sight.REPLICAS: (
-        "this URL hides several replicas, so its /metrics are of no use: Slackwater sees only its "
+        "this URL hides several replicas, and shows only some of them: Slackwater sees only its "
         "own timings and sends less. Give each replica's address as a backend of its own, install "
         "the plugin on them, or state `open_requests` for it in the contract"
     ),
@@ -81,17 +85,6 @@ class Status:
     open_sequences: int
     limit: int
     chat_sequences: int
-    chat_ttft: float | None
-    """Recent mean; an estimate unless the plugin or the gateway measured it."""
-    chat_tpot: float | None
-    slowdown: float | None
-    """The estimated ratio of chat's time per token to what it would be alone."""
     pauses: int
-    wasted_tokens: int
-
-    def without_chat(self) -> "Status":
-        """What can be said while chat is only suspected."""
-        reason = Reason.CHAT_POSSIBLE if self.reason in BECAUSE_OF_CHAT else self.reason
-        return replace(
-            self, reason=reason, chat_sequences=0, chat_ttft=None, chat_tpot=None, slowdown=None
-        )
+    """How many requests have been closed, to start again later."""
+    allowance: float = 1.0

@@ -95,10 +95,8 @@ class Progress(BaseModel):
     waiting: Waiting | None = Field(description="Why it is not going faster.")
     truncated: int = Field(description="Answers that hit their token limit.")
     empty: int = Field(description="Answers with neither text nor a tool call.")
-    resumed: int = Field(description="Answers that were paused, and then continued.")
     reused: int = Field(description="Answers that were taken from `reuse_from`.")
     not_run: int = Field(description="The failed requests that a cancel or the window cut off.")
-    wasted_tokens: int
 
 
 class Additions(Progress):

@@ -118,8 +118,6 @@ def _additions(
         warnings=_warnings(batch, usable, eta, moment) + slot_warnings(session, usable, moment),
         truncated=batch.truncated,
         empty=batch.empty,
-        resumed=batch.resumed,
-        wasted_tokens=batch.wasted_tokens,
         common_errors=batch.error_groups,
         validation_errors=batch.problem_count,
         retry_of=batch.retry_of,

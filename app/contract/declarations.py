@@ -32,7 +32,7 @@ def launch_command(declared: Declaration) -> str | None:
         settings |= declared.tgi.model_dump() if declared.tgi else {}
     else:
         command = ["vllm", "serve", "MODEL"]
-        settings = declared.model_dump(exclude={"engine", "open_requests", "tgi"})
+        settings = declared.model_dump(exclude={"engine", "bound", "open_requests", "tgi"})
         settings["scheduling_policy"] = declared.scheduling_policy or "priority"
     for field, value in settings.items():
         flag = field.replace("_", "-")
@@ -44,7 +44,8 @@ def launch_command(declared: Declaration) -> str | None:
 
 
 def _stated(declaration: Declaration) -> dict[str, Any]:
-    return declaration.model_dump(exclude={"open_requests"}, exclude_unset=True, exclude_none=True)
+    ours = {"bound", "open_requests"}
+    return declaration.model_dump(exclude=ours, exclude_unset=True, exclude_none=True)
 
 
 def _spelled(value: object) -> str:

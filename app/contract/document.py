@@ -108,6 +108,8 @@ class Declaration(Part):
 
     engine: Literal["vllm", "sglang", "tgi", "llamacpp", "other"] = "vllm"
     """If left out, it is recognised by its list of models. Only vLLM gets a `priority` field."""
+    bound: Annotated[Bound | None, _ADDED_LATER] = None
+    """Takes the place of the contract's whole `bound` on this backend."""
     open_requests: Annotated[Count | None, _ADDED_LATER] = None
     """How many requests to keep open where neither the plugin nor vLLM's metrics can pace them."""
     revision: Annotated[str, Field(max_length=200)] | None = None
@@ -135,9 +137,9 @@ class Prefill(Part):
     """How Slackwater feeds prompts to an engine."""
 
     slice_tokens: Count | None = None
-    """The largest slice of a long prompt. If left out, the bound alone decides."""
+    """The most prompt tokens that the plugin adds to a step beside chat."""
     long_prompt_tokens: Count | None = None
-    """Prompts up to this length are never sliced. If left out, the bound alone decides."""
+    """Prompts up to this length do not count as long. If left out, the bound alone decides."""
     passing_seconds: Annotated[float, Field(ge=0, le=86400)] = 10.0
     """How long short prompts may pass a long one that does not fit yet. 0 forbids passing."""
 
@@ -209,8 +211,6 @@ class Contract(Part):
     backends: dict[Annotated[str, Field(min_length=1, max_length=255)], Declaration] = {}
     """Declarations by backend name. `*` stands for every backend that has no entry."""
     prefill: Prefill = Prefill()
-    resume: bool = True
-    """Whether a paused request continues from its tokens. Otherwise it starts again."""
     requests: RequestRules = RequestRules()
     evidence: Evidence = Evidence()
 
@@ -239,10 +239,11 @@ class Contract(Part):
 
     def governor_policy(self, backend: str, engine: Engine = VLLM) -> Policy:
         most_urgent = min(one.priority for one in self.classes_for("jobs").values())
+        bound = self.declaration(backend).bound or self.bound
         return Policy(
-            slowdown=self.bound.slowdown,
-            ttft_seconds=self.bound.ttft_seconds,
-            tpot_seconds=self.bound.tpot_seconds,
+            slowdown=bound.slowdown,
+            ttft_seconds=bound.ttft_seconds,
+            tpot_seconds=bound.tpot_seconds,
             max_sequences=self.declaration(backend).max_num_seqs,
             slice_tokens=self.prefill.slice_tokens,
             long_prompt_tokens=self.prefill.long_prompt_tokens,

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 
 from app.access.caller import Caller
 from app.contract.declarations import launch_command
-from app.contract.document import EVERY_BACKEND, Contract, Declaration, QueueClass
+from app.contract.document import EVERY_BACKEND, Bound, Contract, Declaration, QueueClass
 from app.contract.permissions import class_at_gateway, job_classes
 
 
 def explain(contract: Contract, keys: Sequence[Caller] | None) -> dict[str, list[str]]:
     """Sentences under headings. `keys` is None where there is no service to ask."""
     return {
-        "The promise to chat": [_bound(contract), _resume(contract)],
+        "The promise to chat": list(_promise(contract)),
         "Classes and their budgets": list(_classes(contract)),
         "Can a long prompt make a short one wait?": list(_prefill(contract)),
         "Who may set which priority": list(_access(contract, keys)),
@@ -22,20 +22,20 @@ def explain(contract: Contract, keys: Sequence[Caller] | None) -> dict[str, list
     }
 
 
-def _bound(contract: Contract) -> str:
-    bound = contract.bound
+def _promise(contract: Contract) -> Iterator[str]:
+    yield f"Batch work of every class gives way to chat, to keep {_terms(contract.bound)}."
+    for label, declared in _declarations(contract):
+        if declared.bound:
+            yield f"On {label}, it keeps {_terms(declared.bound)} instead."
+
+
+def _terms(bound: Bound) -> str:
     terms = _present(
         (bound.slowdown, "its time to first token and per token within {:g} times chat alone"),
         (bound.ttft_seconds, "its time to first token under {:g} s at p95"),
         (bound.tpot_seconds, "its time per token under {:g} s at p95"),
     )
-    return f"Batch work of every class gives way to chat, to keep {' and '.join(terms)}."
-
-
-def _resume(contract: Contract) -> str:
-    if contract.resume:
-        return "A paused request continues from its tokens, where that keeps its meaning."
-    return "Resume is off: a paused request starts again."
+    return " and ".join(terms)
 
 
 def _ranked(contract: Contract) -> list[tuple[str, QueueClass]]:
@@ -77,8 +77,8 @@ def _prefill(contract: Contract) -> Iterator[str]:
     which = _present((prefill.long_prompt_tokens, "over {:,} tokens")) or ["that is long"]
     size = _present((prefill.slice_tokens, "of at most {:,} tokens")) or ["that fit the bound"]
     yield (
-        f"A batch prompt {which[0]} is fed in slices {size[0]}, so a chat waits for one slice at "
-        "worst. That needs the prefix cache and a plain text prompt; any other goes in whole."
+        f"A batch prompt {which[0]} goes in rarely, and between chats if it can. With the plugin "
+        f"it is computed in pieces {size[0]}, so a chat waits for one piece at worst."
     )
     if prefill.passing_seconds:
         yield (

@@ -10,7 +10,6 @@ from sqlalchemy.orm import Session
 
 from app.access.audit import record
 from app.access.caller import Caller
-from app.backends.pacing import Status
 from app.contract.live import contract_of
 from app.contract.models import ContractVersion, Measurement
 from app.infra.db import now
@@ -31,20 +30,9 @@ _WATCH = Caller(name="slackwater")
 
 
 def record_measurement(
-    session: Session,
-    version: int,
-    backend: str,
-    *,
-    seconds: float,
-    batch_tokens: int,
-    status: Status,
+    session: Session, version: int, backend: str, seconds: float, values: dict[str, float | None]
 ) -> None:
     """For the holder of the backend's lease, about once a second while it has work."""
-    if seconds <= 0:
-        return
-    values: dict[str, float | None] = {HARVEST: batch_tokens / seconds}
-    if status.chat_sequences:
-        values |= {TTFT: status.chat_ttft, TPOT: status.chat_tpot, SLOWDOWN: status.slowdown}
     for figure, value in values.items():
         if value is None or not math.isfinite(value):
             continue

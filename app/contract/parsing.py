@@ -180,6 +180,8 @@ def _problem(root: yaml.Node | None, location: Location, cause: str) -> Problem:
 def _cause(detail: ErrorDetails) -> str:
     given = ascii(detail["input"])[:60]
     match detail["type"]:
+        case "extra_forbidden" if detail["loc"] == ("resume",):
+            return "remove it: a request that is closed for chat now always starts again"
         case "extra_forbidden":
             known = _fields_at(detail["loc"][:-1])
             close = difflib.get_close_matches(str(detail["loc"][-1]), known, n=1)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from app.experiment.blocks import Bounds
 from slackwater_vllm.settings import MOST_TOKENS, Settings
 
 
@@ -18,15 +19,24 @@ class Policy:
     max_sequences: int | None = None
     """The engine's `max_num_seqs`, where declared. Otherwise it is learned."""
     slice_tokens: int | None = None
-    """The largest slice. Otherwise only the bound decides."""
+    """The largest slice under the plugin. Otherwise only the bound decides."""
     long_prompt_tokens: int | None = None
-    """Prompts up to this length are never sliced."""
+    """Prompts up to this length do not count as long."""
     passing_seconds: float = 10.0
     """How long later requests may pass one that does not fit yet. Zero forbids passing."""
     batch_priority: int | None = Settings().batch_priority
     """That of the most urgent job class. None where requests are sent with no priority."""
     open_requests: int | None = None
     """The operator's limit, for where the cost of a request cannot be learned."""
+
+    allowance: float = 1.0
+    """How much of the bound to spend, as a factor on what is predicted to be safe."""
+    hold: tuple[int, int] = (0, 0)
+    """The Unix times between which the plugin is to run no batch work."""
+
+    @property
+    def bounds(self) -> Bounds:
+        return Bounds(self.slowdown, self.ttft_seconds, self.tpot_seconds)
 
     @property
     def plugin_settings(self) -> Settings | None:
@@ -41,4 +51,7 @@ class Policy:
             long_prompt_tokens=self.long_prompt_tokens
             and min(self.long_prompt_tokens, MOST_TOKENS),
             passing_seconds=self.passing_seconds,
+            allowance_permille=round(1000 * self.allowance),
+            hold_from=self.hold[0],
+            hold_seconds=self.hold[1] - self.hold[0],
         )

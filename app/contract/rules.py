@@ -11,9 +11,10 @@ Breach = tuple[Location, str]
 
 def breaches(contract: Contract) -> Iterator[Breach]:
     """Where the document contradicts itself, or would let jobs hurt chat."""
-    bound = contract.bound
-    if bound.slowdown is None and bound.ttft_seconds is None and bound.tpot_seconds is None:
-        yield ("bound",), "set at least one of slowdown, ttft_seconds and tpot_seconds"
+    bounds = {("backends", name, "bound"): one.bound for name, one in contract.backends.items()}
+    for place, bound in [(("bound",), contract.bound), *bounds.items()]:
+        if bound and not (bound.slowdown or bound.ttft_seconds or bound.tpot_seconds):
+            yield place, "set at least one of slowdown, ttft_seconds and tpot_seconds"
     jobs = contract.classes_for("jobs")
     if contract.default_class not in jobs:
         yield (

@@ -14,7 +14,7 @@ from app.history.models import Bucket, Sample
 from app.history.percentiles import counts_by_backend
 from app.history.reading import Span, Sums, sums_by
 from app.history.reasons import Kind, in_words, kind_of
-from app.history.report import Part, impact_of
+from app.history.report import Part, backend_impact
 from app.history.schemas import Impact
 from app.infra.db import now
 
@@ -24,15 +24,10 @@ _MOST_CHANGES = 50
 
 _SERIES: dict[str, Callable[[Sums], float | None]] = {
     "ttft": lambda sums: sums.ratio("ttft_sum", "ttft_count"),
-    "ttft_alone": lambda sums: sums.ratio("ttft_alone_sum", "ttft_count"),
-    "ttft_bound": lambda sums: sums.ratio("ttft_bound_sum", "ttft_count") or None,
     "tpot": lambda sums: sums.ratio("tpot_sum", "tpot_count"),
-    "tpot_alone": lambda sums: sums.ratio("tpot_alone_sum", "tpot_count"),
-    "tpot_bound": lambda sums: sums.ratio("tpot_bound_sum", "tpot_count") or None,
-    "estimated": lambda sums: sums.ratio("estimated_seconds", "chat_seconds"),
     "open": lambda sums: sums.ratio("open_seconds", "seconds"),
     "chats": lambda sums: sums.ratio("chat_open_seconds", "seconds"),
-    "generated": lambda sums: sums.ratio("generated_tokens", "seconds"),
+    "generated": lambda sums: sums.ratio("output_tokens", "seconds"),
     "read": lambda sums: sums.ratio("input_tokens", "seconds"),
 }
 
@@ -94,7 +89,7 @@ def timeline(session: Session, backend: str, since: str) -> Timeline:
         episodes=listed,
         episodes_left_out=left_out,
         changes=_changes(session, start),
-        impact=impact_of(backend, parts, counts[backend]),
+        impact=backend_impact(session, span, backend, parts, counts[backend]),
     )
 
 

@@ -27,36 +27,27 @@ class Sample(Base):
     seconds: Mapped[float]
     open_seconds: Mapped[float]
     """Seconds times open batch sequences."""
-    generated_tokens: Mapped[float]
-    """As they were produced, whatever became of them."""
     answers: Mapped[float]
     input_tokens: Mapped[float]
     """Of the answers, as `output_tokens` is."""
     output_tokens: Mapped[float]
-    wasted_tokens: Mapped[float]
     pauses: Mapped[float]
 
     chat_seconds: Mapped[float]
-    """Those in which chat was running and its latency was known."""
-    within_bound_seconds: Mapped[float]
-    estimated_seconds: Mapped[float]
-    """Those of `chat_seconds` in which neither the plugin nor the gateway timed chat."""
+    spare_seconds: Mapped[float] = mapped_column(server_default="0")
+    """Those in which the engine was seen to have no chat."""
     chat_open_seconds: Mapped[float]
     """Seconds times open chats."""
 
-    # Each sum is divided by its count. The bound is the one that was in force.
+    # Each sum is divided by its count.
     ttft_count: Mapped[float]
     ttft_sum: Mapped[float]
-    ttft_alone_sum: Mapped[float]
-    ttft_bound_sum: Mapped[float]
     tpot_count: Mapped[float]
     tpot_sum: Mapped[float]
-    tpot_alone_sum: Mapped[float]
-    tpot_bound_sum: Mapped[float]
 
 
 class Bucket(Base):
-    """How many of the chats that the plugin timed in one period fell in one range of latency."""
+    """How many of the chats that were timed in one period fell in one range of latency."""
 
     __tablename__ = "history_buckets"
 

@@ -14,8 +14,6 @@ from app.history.models import Bucket
 from slackwater_vllm.report import BUCKET_SECONDS
 
 EDGES = (*BUCKET_SECONDS, inf)
-LATENCIES = ("ttft", "tpot")
-PERCENTILES = (50, 95)
 
 
 class Count(NamedTuple):

@@ -21,9 +21,6 @@ class Sums(Counter[str]):
     def ratio(self, part: str, whole: str) -> float | None:
         return self[part] / self[whole] if self[whole] else None
 
-    def slowdown(self, latency: str) -> float | None:
-        return self.ratio(f"{latency}_sum", f"{latency}_alone_sum")
-
 
 @dataclass(frozen=True, slots=True)
 class Span:

@@ -13,10 +13,11 @@ class Kind(StrEnum):
     TROUBLE = "trouble"
 
 
-_BACK_OFFS = (*BECAUSE_OF_CHAT, Reason.ENGINE_SLOW, Reason.OVERLOADED)
+_BACK_OFFS = (*BECAUSE_OF_CHAT, "engine_slow", Reason.OVERLOADED)
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(Reason, Kind.WORKING),
     **dict.fromkeys(_BACK_OFFS, Kind.BACK_OFF),
+    Reason.CONTROL_WINDOW: Kind.IDLE,
     Reason.STALE_METRICS: Kind.TROUBLE,
     **dict.fromkeys(("class_ceiling", "retrying"), Kind.WORKING),
     "idle": Kind.IDLE,
@@ -26,6 +27,7 @@ _KINDS: dict[str, Kind] = {
 ORDINARY = [str(code) for code, kind in _KINDS.items() if kind in (Kind.IDLE, Kind.WORKING)]
 _WORDS: dict[str, str] = {
     **{reason.value: words for reason, words in EXPLANATIONS.items()},
+    "engine_slow": "backing off, because the backend answers our requests more slowly",
     "idle": "no batch work to send",
     "class_ceiling": "a class has as many requests open as it may",
     "retrying": "waiting to retry requests",

@@ -1,16 +1,16 @@
 from pydantic import BaseModel, Field
 
+from app.experiment.slowdown import Slowdown
 from app.history.reasons import Kind
 
-_PERCENTILE = "Over the chats that the plugin timed. Null if there were none."
+_PERCENTILE = "Over the chats that were timed. Null if there were none."
+_USED = "How long a full engine would have taken for these answers. It is an estimate."
 
 
 class ChatImpact(BaseModel):
     seconds: float = Field(description="For how long chat was running.")
-    within_bound: float | None = Field(description="The share of that time, from 0 to 1.")
     ttft_seconds: float | None = Field(description="The mean time to first token.")
     tpot_seconds: float | None = Field(description="The mean time per output token.")
-    estimated: bool = Field(description="Some of it was timed by neither plugin nor gateway.")
     ttft_p50_seconds: float | None = Field(None, description=_PERCENTILE)
     ttft_p95_seconds: float | None = Field(None, description=_PERCENTILE)
     tpot_p50_seconds: float | None = Field(None, description=_PERCENTILE)
@@ -28,18 +28,18 @@ class Impact(BaseModel):
     backend: str | None = Field(description="Null for all together.")
     watched_seconds: float
     batch_seconds: float = Field(description="For how long the engine had batch work.")
+    spare_hours: float = Field(description="For how long the engine was seen to have no chat.")
+    used_hours: float | None = Field(default=None, description=_USED)
     answers: int
     input_tokens: int = Field(description="Of the answers.")
     output_tokens: int = Field(description="Of the answers.")
-    wasted_tokens: int = Field(description="Generated, and then thrown away.")
     pauses: int
     chat: ChatImpact
     chat_with_batch: ChatImpact
     chat_without_batch: ChatImpact
-    ttft_slowdown: float | None = Field(
-        description="With batch load, as a ratio to the same chats alone. Always an estimate."
+    slowdown: Slowdown | None = Field(
+        default=None, description="By control windows. Null for the total."
     )
-    tpot_slowdown: float | None = Field(description="The same for the time per output token.")
     reasons: list[ReasonTime] = Field(description="Why no more was sent, the longest first.")
 
 
@@ -61,6 +61,7 @@ class TenantUsage(BaseModel):
     failed: int = Field(description="Without the requests that a cancel or a window cut off.")
     input_tokens: int
     output_tokens: int
+    used_hours: float | None = Field(default=None, description=_USED)
 
 
 class ImpactReport(BaseModel):

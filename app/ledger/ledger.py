@@ -129,7 +129,6 @@ class _Row(NamedTuple):
 class _Changes:
     finished: list[Finished] = field(default_factory=list)
     returned: list[Returned] = field(default_factory=list)
-    wasted_tokens: int = 0
 
 
 def open_batches(db: Database, backend: str, models: Collection[str]) -> list[OpenBatch]:
@@ -298,9 +297,8 @@ def commit(
     lease: Lease,
     finished: Sequence[Finished] = (),
     returned: Sequence[Returned] = (),
-    wasted_tokens: Mapping[str, int] | None = None,
 ) -> None:
-    """Save a group of changes, all or none. `wasted_tokens` is added, by batch id.
+    """Save a group of changes, all or none.
 
     A request that the lease no longer claims is left alone, so a commit may be repeated.
     """
@@ -309,8 +307,6 @@ def commit(
         changes[done.claim.batch_id].finished.append(done)
     for back in returned:
         changes[back.claim.batch_id].returned.append(back)
-    for batch_id, tokens in (wasted_tokens or {}).items():
-        changes[batch_id].wasted_tokens = tokens
     stored = {}
     for batch_id, change in changes.items():
         entries = [
@@ -376,7 +372,6 @@ def _apply(
     ours -= results.keys()
     if returned := [back for back in changes.returned if back.claim.position in ours]:
         _return(session, lease, batch, returned, moment)
-    batch.wasted_tokens += changes.wasted_tokens
     if batch.status == Status.IN_PROGRESS and not batch.unfinished:
         batch.move(Status.FINALIZING, moment)
 

@@ -111,12 +111,10 @@ class Batch(Base):
     truncated: Mapped[int] = mapped_column(default=0)
     empty: Mapped[int] = mapped_column(default=0, server_default="0")
     reused: Mapped[int] = mapped_column(default=0, server_default="0")
-    resumed: Mapped[int] = mapped_column(default=0)
     input_tokens: Mapped[int] = mapped_column(default=0)
     output_tokens: Mapped[int] = mapped_column(default=0)
     cached_tokens: Mapped[int] = mapped_column(default=0)
     reasoning_tokens: Mapped[int] = mapped_column(default=0)
-    wasted_tokens: Mapped[int] = mapped_column(default=0)
     error_groups: Mapped[list[Any]] = mapped_column(default=list)
     recent_results: Mapped[float] = mapped_column(default=0.0)
     """A count that fades with time: see `app.ledger.pace`."""

@@ -16,7 +16,6 @@ class Answer:
     status_code: int
     body: dict[str, Any]
     request_id: str
-    resumed: bool = False
     size: int = 0
     """About how many bytes the body came in."""
     notes: dict[str, Any] = field(default_factory=dict)
@@ -46,10 +45,10 @@ Outcome = Answer | Unanswered
 def result_line(
     batch_id: str, index: int, custom_id: str, outcome: Outcome, backend: str | None
 ) -> bytes:
-    ours: dict[str, Any] = {"index": index, "backend": backend, "resumed": False}
+    ours: dict[str, Any] = {"index": index, "backend": backend}
     response = error = None
     if isinstance(outcome, Answer):
-        ours |= {"resumed": outcome.resumed, **outcome.notes}
+        ours |= outcome.notes
         if outcome.reused_from:
             ours["reused_from"] = outcome.reused_from
         response = {

@@ -102,13 +102,12 @@ def record(session: Session, batch: Batch, results: Sequence[Stored], now: float
 
 def _add_to_totals(batch: Batch, entries: Sequence[Entry]) -> list[State]:
     states, usages, failures = [], [], []
-    resumed = empty = 0
+    empty = 0
     for entry in entries:
         outcome = entry.outcome
         if isinstance(outcome, Answer) and outcome.status_code < 300:
             states.append(State.TRUNCATED if is_truncated(outcome.body) else State.SUCCEEDED)
             usages.append(token_counts(outcome.body))
-            resumed += outcome.resumed
             empty += is_empty(outcome.body)
         else:
             states.append(State.FAILED)
@@ -116,7 +115,6 @@ def _add_to_totals(batch: Batch, entries: Sequence[Entry]) -> list[State]:
     batch.completed += len(usages)
     batch.failed += len(failures)
     batch.truncated += states.count(State.TRUNCATED)
-    batch.resumed += resumed
     batch.empty += empty
     if usages:
         read, written, cached, reasoning = map(sum, zip(*usages, strict=True))

@@ -25,11 +25,11 @@ from app.backends.repository import list_backends
 from app.backends.slots import live_slots
 from app.contract.live import live_contract, live_version
 from app.contract.measurements import regressions
+from app.experiment.blocks import LATENCIES
+from app.experiment.slowdown import PERCENTILES
 from app.history.models import Bucket, Sample
 from app.history.percentiles import (
     EDGES,
-    LATENCIES,
-    PERCENTILES,
     counts_by_backend,
     cumulative,
     percentile,
@@ -40,6 +40,7 @@ from app.infra.db import now
 from app.infra.services import Services
 from app.ledger.lifecycle import ENDED, Status
 from app.ledger.models import IS_KEPT, Batch
+from app.observability.experiment import experiment_metrics
 from app.observability.flex import flex_metrics
 from app.observability.parts import check_parts, is_watched
 from app.observability.queues import queue_depths
@@ -49,25 +50,21 @@ from app.webhooks.models import Delivery
 _FIGURES = {
     "open_sequences": "Batch sequences that are open at the backend.",
     "chat_sequences": "Interactive sequences at the backend.",
+    "allowance": "How much of the bound is spent, as a factor on what is predicted to be safe.",
 }
 _OUTPUT = {
     "answers": "Requests that the backend has answered.",
     "input_tokens": "Prompt tokens of those answers.",
     "output_tokens": "Output tokens of those answers.",
-    "generated_tokens": "Batch tokens as they were produced, whatever became of them.",
-    "wasted_tokens": "Batch tokens that were produced and thrown away.",
     "pauses": "Requests that were closed to give way.",
 }
 _CHAT_TIME = {
     "chat_seconds": ("chat_seconds", "Time in which chat was running."),
-    "chat_within_bound_seconds": ("within_bound_seconds", "The same, within its latency bound."),
-    "chat_estimated_seconds": ("estimated_seconds", "The same, timed by no plugin or gateway."),
+    "spare_seconds": ("spare_seconds", "Time in which the engine was seen to have no chat."),
 }
 _LATENCIES = {
     "chat_ttft_seconds": ("ttft_count", "ttft_sum", "Chat's time to first token."),
     "chat_tpot_seconds": ("tpot_count", "tpot_sum", "Chat's time per output token."),
-    "chat_ttft_alone_seconds": ("ttft_count", "ttft_alone_sum", "Its TTFT alone, estimated."),
-    "chat_tpot_alone_seconds": ("tpot_count", "tpot_alone_sum", "Its TPOT alone, estimated."),
 }
 _LOADS = {True: "batch", False: "none"}
 _RECENT = "5m"
@@ -94,6 +91,7 @@ class Metrics(Collector):
             names = [backend.name for backend in backends]
             yield from _history(session, names)
             yield from _percentiles(session, names)
+            yield from experiment_metrics(session, backends)
             yield from _batches(session)
             yield from self._queues(session)
             yield from tenant_metrics(session, None)
@@ -167,11 +165,11 @@ def _history(session: Session, backends: list[str]) -> Iterator[Metric]:
 
 
 def _percentiles(session: Session, backends: list[str]) -> Iterator[Metric]:
-    """Where the plugin timed no chat there is no series, since a zero would read as a latency."""
+    """Where no chat was timed there is no series, since a zero would read as a latency."""
     ever = counts_by_backend(session, Bucket.step == EVER)
     recent = counts_by_backend(session, Span.before(now(session), _RECENT).covers(Bucket))
     for latency in LATENCIES:
-        stem, text = f"slackwater_chat_{latency}", f"Chat's {latency.upper()}, timed by the plugin"
+        stem, text = f"slackwater_chat_{latency}", f"Chat's {latency.upper()}"
         histogram = HistogramMetricFamily(
             f"{stem}_measured_seconds", f"{text}.", labels=["backend", "load"]
         )

@@ -44,7 +44,6 @@ _COUNT = click.IntRange(1)
     "--batch", type=click.Choice(list(BATCHES)), help="[default: small with light chat, else large]"
 )
 @click.option("--output-scale", type=_POSITIVE, default=1.0, help="Of the batch's answers.")
-@click.option("--no-resume", is_flag=True, help="Send requests that cannot be resumed.")
 @click.option("--contract", type=_FILE, help="In place of the default one.")
 @click.option(
     "--arm",
@@ -60,7 +59,6 @@ _COUNT = click.IntRange(1)
     help="Requests at once in a flood, and flex callers. [default: twice the slots]",
 )
 @click.option("--seconds", type=_POSITIVE, default=900.0, help="Of chat, for each arm.")
-@click.option("--window", type=_POSITIVE, default=100.0, help="With --backend: an arm's turn.")
 @click.option("--seed", type=int, default=0)
 @click.option(
     "-o",
@@ -113,10 +111,7 @@ def _run(options: dict[str, Any], contract: Contract, small: bool) -> dict[Arm, 
         chats = read_trace(options["trace"], seconds)
     else:
         chats = chat_workload(options["chat"], seconds, seed, options["rate"])
-    resumable = contract.resume and not options["no_resume"]
-    batch = replace(
-        BATCHES[options["batch"]], resumable=resumable, output_scale=options["output_scale"]
-    )
+    batch = replace(BATCHES[options["batch"]], output_scale=options["output_scale"])
     profile = PROFILES[options["profile"]]
     sweep = options["sweep"] or ((1, 4, 16) if small else (1, 2, 4, 8, 16, 32, 64, 128))
     flood = options["flood"] or (64 if small else 2 * profile.max_sequences)
@@ -131,20 +126,18 @@ def _run(options: dict[str, Any], contract: Contract, small: bool) -> dict[Arm, 
     arms = arms_of(kinds, sorted(set(sweep)), flood)
 
     if url := options["backend"]:
-        window = min(options["window"], seconds)
-        warm_up = min(window / 3, 15.0 if chats else 30.0)
+        warm_up = min(seconds / 3, 30.0)
         plan = live.Plan(
             chats,
             batch,
             seconds,
-            window,
             warm_up,
             seed,
             options["model"],
             options["contract"],
             options["plugin_backend"],
         )
-        minutes = len(arms) * seconds * (1.1 + warm_up / window) / 60
+        minutes = (len(arms) - 1) * (seconds + warm_up) / 60 + 1
         _say(f"This loads {url} for about {minutes:.0f} minutes, and will slow its real users.")
         return asyncio.run(live.compare(url, arms, plan, _say))
     if options["prefill_us"]:

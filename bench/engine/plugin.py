@@ -13,7 +13,8 @@ from bench.engine.scheduler import Engine, Step
 from bench.engine.sequence import Sequence, State
 from slackwater_vllm.policy import KV_RESERVE, Candidate, Load, Pacer, Passing
 from slackwater_vllm.report import BUCKET_SECONDS
-from workers.governor.signals import EngineSample, Latency, PluginSample
+from workers.engines.vllm.plugin_metrics import plugin_sample
+from workers.governor.signals import EngineSample, Histogram, PluginSample
 
 # vLLM sleeps for so long whenever it has had nothing to schedule, as when it waits out a step.
 _SLEEP_SECONDS = 0.001
@@ -29,7 +30,7 @@ class PluginEngine(Engine):
     def __init__(self, profile: Profile, now: float = 0.0) -> None:
         super().__init__(profile)
         self.pacer = Pacer(now)
-        self._latencies = {"ttft": Latency(), "tpot": Latency()}
+        self._latencies = {"ttft": Histogram(), "tpot": Histogram()}
         self._chats: dict[Sequence, None] = {}
         self._resident: list[Sequence] = []
         """Batch sequences that hold KV, the most urgent first."""
@@ -62,11 +63,11 @@ class PluginEngine(Engine):
         batch_requests = len(self._resident) + len(self._queued)
         report = self.pacer.report(self._last_ended_at, batch_requests, self._schedules)
         for name, samples in report.latencies.items():
-            for seconds, alone in samples:
+            for seconds in samples:
                 bucket = bisect_left(BUCKET_SECONDS, seconds)
                 buckets = tuple(float(n == bucket) for n in range(len(BUCKET_SECONDS) + 1))
-                self._latencies[name] += Latency(1, seconds, alone, buckets)
-        return PluginSample.of([report.gauges], **self._latencies)
+                self._latencies[name] += Histogram(buckets, seconds)
+        return plugin_sample([report.gauges], **self._latencies)
 
     def _has_work(self) -> bool:
         chats = any(one.state is not State.ARRIVING for one in self._chats)

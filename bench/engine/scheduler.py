@@ -53,6 +53,8 @@ class Counters:
     first_token_seconds: float = 0.0
     token_gaps: int = 0
     token_gap_seconds: float = 0.0
+    finished: int = 0
+    finished_tpot_seconds: float = 0.0
     steps: int = 0
     """Only steps with an output count."""
 
@@ -160,6 +162,10 @@ class Engine:
         if self._prefilling:
             for sequence in [s for s in self._prefilling if s.computed == s.length]:
                 self._end_prefill(sequence, step)
+        for sequence in step.finished:
+            decoding_s = now - (sequence.first_token_at or now)
+            counters.finished += 1
+            counters.finished_tpot_seconds += decoding_s / max(1, sequence.output_tokens - 1)
         counters.steps += bool(step.decoded or step.prefilled)
         counters.cache_queries, counters.cache_hits = self._queries, self._hits
         counters.preemptions = self._preemptions
@@ -175,14 +181,14 @@ class Engine:
             kv_usage=counters.kv_usage,
             generated_tokens=counters.generated_tokens,
             prompt_tokens=counters.prompt_tokens,
-            computed_prompt_tokens=counters.computed_prompt_tokens,
-            cache_queries=counters.cache_queries,
-            cache_hits=counters.cache_hits,
-            preemptions=counters.preemptions,
+            computed_tokens=counters.computed_prompt_tokens,
+            admitted_tokens=counters.cache_queries - counters.cache_hits,
             first_tokens=counters.first_tokens,
             first_token_seconds=counters.first_token_seconds,
             token_gaps=counters.token_gaps,
             token_gap_seconds=counters.token_gap_seconds,
+            finished=counters.finished,
+            finished_tpot_seconds=counters.finished_tpot_seconds,
             steps=counters.steps,
             started_at=0.0,
             block_size=self.profile.block_size,

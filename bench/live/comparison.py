@@ -1,4 +1,8 @@
-"""A machine's speed drifts, so the arms take turns: each plays the same stretch of chat."""
+"""Each arm in turn runs the experiment of `slackwater prove`, and this client times the chats.
+
+A machine's speed drifts, so every arm has control windows of its own. The arm of chat alone has
+nothing in the other windows either, and so shows what the method makes of no cost at all.
+"""
 
 import asyncio
 import secrets
@@ -6,20 +10,20 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
-from math import ceil
 from pathlib import Path
 
+from app.experiment.blocks import Block, Timed
+from app.experiment.slowdown import measure
 from bench.arms import FLEX, OURS, WITH_PLUGIN, Arm
 from bench.live import loads
 from bench.live.server import Server, connected
 from bench.results import ChatTiming, Run
 from bench.workloads import BatchShape, ChatRequest
 
-_SETTLE_SECONDS = 1.0
-# Batch alone gives only a rate, so beside the arms that have chat it plays once in so many rounds.
-_BATCH_ALONE_ROUNDS = 3
+# Batch alone gives only a rate, which takes no longer than this.
+_RATE_SECONDS = 60.0
 # No answer gets to the end of it, so each is as long as it is without a schema.
 _LIST = {"type": "array", "items": {"type": "integer"}, "minItems": 1000}
 _LONG_LIST = {"type": "json_schema", "json_schema": {"name": "numbers", "schema": _LIST}}
@@ -30,119 +34,95 @@ class Plan:
     chats: list[ChatRequest]
     batch: BatchShape
     seconds: float
-    window: float
     warm_up: float
-    """Before each window, its arm runs for so long unmeasured, on the chats before that window."""
+    """Each arm first runs for so long unmeasured, on the last of the chats."""
     seed: int = 0
     model: str | None = None
     contract: Path | None = None
     plugin_url: str | None = None
     """The same server again, with the plugin. It stands idle while the other one works."""
-
-    def windows(self) -> list[tuple[float, float]]:
-        count = ceil(self.seconds / self.window)
-        return [(self.seconds * n / count, self.seconds * (n + 1) / count) for n in range(count)]
+    tail: float = 0.025
+    """Each end of an interval leaves out this chance. With a larger one, fewer windows will do."""
 
 
 async def compare(
-    url: str, arms: list[Arm], plan: Plan, report: Callable[[str], None]
+    url: str,
+    arms: list[Arm],
+    plan: Plan,
+    report: Callable[[str], None],
+    known: dict[Arm, Run] | None = None,
 ) -> dict[Arm, Run]:
     """`arms` has batch alone before any of Slackwater's, whose batch is sized from it."""
-    runs = {arm: Run() for arm in arms}
-    lines = plan.batch.lines(plan.seed)
+    runs = dict(known or {})
     with tempfile.TemporaryDirectory(prefix="slackwater-bench-") as scratch:
         async with (
             connected(url, plan.model) as stock,
             connected(plan.plugin_url or url, plan.model) as with_plugin,
         ):
-            for number, (start, end) in enumerate(plan.windows()):
-                # Back and forth, so that a steady drift favours no arm.
-                for arm in reversed(arms) if number % 2 else arms:
-                    if arm.kind == "batch" and plan.chats and number % _BATCH_ALONE_ROUNDS:
-                        continue
-                    report(f"{start:.0f} to {end:.0f} s: {arm.name}")
-                    server = with_plugin if arm.kind in WITH_PLUGIN else stock
-                    load = _load(
-                        server, arm, plan, _bodies(server, arm, plan, lines), runs, scratch
-                    )
-                    await _play(server, arm, plan, load, start, end, runs[arm])
-                    await asyncio.sleep(_SETTLE_SECONDS)
+            for arm in [one for one in arms if one not in runs]:
+                report(arm.name)
+                server = with_plugin if arm.kind in WITH_PLUGIN else stock
+                starting = _load(server, arm, plan, runs, Path(scratch, arm.kind))
+                if arm.kind == "alone" and not plan.chats:
+                    runs[arm] = Run(plan.seconds)
+                elif arm.kind == "batch" or not plan.chats:
+                    runs[arm] = await _rate(starting, plan)
+                else:
+                    runs[arm] = await _experiment(server, starting, plan)
     return runs
 
 
-def _bodies(
-    server: Server, arm: Arm, plan: Plan, lines: Iterator[tuple[int, int]]
-) -> Iterator[loads.Body]:
-    # A seed rules out a resume. With a temperature, it would also crash vLLM on a CPU.
-    more: loads.Body = {} if plan.batch.resumable else {"seed": 0, "temperature": 0}
-    if arm.kind == "plugin-schema":
-        more["response_format"] = _LONG_LIST
-    for lengths in lines:
-        yield server.body(*lengths) | more
-
-
 def _load(
-    server: Server,
-    arm: Arm,
-    plan: Plan,
-    bodies: Iterator[loads.Body],
-    runs: dict[Arm, Run],
-    scratch: str,
+    server: Server, arm: Arm, plan: Plan, runs: dict[Arm, Run], folder: Path
 ) -> AbstractAsyncContextManager[loads.Load]:
+    more = {"response_format": _LONG_LIST} if arm.kind == "plugin-schema" else {}
+    bodies: Iterator[loads.Body] = (server.body(*one) | more for one in plan.batch.lines(plan.seed))
     if arm.kind not in OURS:
         return loads.direct(server, arm, bodies)
     if arm.kind in FLEX:
-        return loads.flex(server, arm, bodies, Path(scratch, arm.kind), plan.contract)
-    rate = max(run.batch_rate for run in runs.values() if run.seconds)
+        return loads.flex(server, arm, bodies, folder, plan.contract)
+    rate = max(run.batch_rate for run in runs.values())
     tokens = sum(map(sum, islice(plan.batch.lines(plan.seed), 100))) / 100
-    enough = 1000 + int(3 * rate * (plan.window + plan.warm_up) / tokens)
-    return loads.batch(server, arm, islice(bodies, enough), Path(scratch, arm.kind), plan.contract)
+    enough = 1000 + int(2 * rate * (plan.seconds + plan.warm_up) / tokens)
+    return loads.batch(server, arm, islice(bodies, enough), folder, plan.contract)
 
 
-async def _play(
-    server: Server,
-    arm: Arm,
-    plan: Plan,
-    starting: AbstractAsyncContextManager[loads.Load],
-    start: float,
-    end: float,
-    run: Run,
-) -> None:
-    if arm.kind == "alone" and not plan.chats:
-        return
-    # Without a batch there is only the queue of chats to build up.
-    warm_up = plan.warm_up / 4 if arm.kind == "alone" else plan.warm_up
-    chats = [] if arm.kind == "batch" else plan.chats
-    if arm.kind == "batch" and plan.chats:
-        # A full engine's first answers take longer to come than those of a few requests.
-        warm_up *= 2
-    # The first window warms up on the last chats.
-    timed = [(c.at - plan.seconds, c) for c in chats] + [(c.at, c) for c in chats]
+async def _rate(starting: AbstractAsyncContextManager[loads.Load], plan: Plan) -> Run:
+    run = Run(min(plan.seconds / 3, _RATE_SECONDS))
+    async with starting as load:
+        await asyncio.sleep(plan.warm_up)
+        before = await load.tokens()
+        await asyncio.sleep(run.seconds)
+        run.batch_tokens = await load.tokens() - before
+    return run
+
+
+async def _experiment(
+    server: Server, starting: AbstractAsyncContextManager[loads.Load], plan: Plan
+) -> Run:
+    early = [replace(chat, at=chat.at - plan.seconds) for chat in plan.chats]
     salt = secrets.token_hex(8)
 
-    async def until(moment: float) -> None:
-        await asyncio.sleep(origin + moment - time.monotonic())
-
-    async def chat(at: float, request: ChatRequest) -> ChatTiming:
-        await until(at)
+    async def chat(request: ChatRequest) -> ChatTiming:
+        await asyncio.sleep(origin + request.at - time.time())
         return await server.chat(request, salt, load.chat_url)
 
     async with starting as load:
-        origin = time.monotonic() + warm_up - start
-        sent = [
-            (at, asyncio.create_task(chat(at, c))) for at, c in timed if start - warm_up <= at < end
-        ]
+        origin = time.time() + plan.warm_up
+        sent = [asyncio.create_task(chat(c)) for c in early + plan.chats if c.at >= -plan.warm_up]
         try:
-            await until(start)
-            before = await load.done()
-            await until(end)
-            after = await load.done()
-            timings = await asyncio.gather(*(task for _, task in sent))
+            await asyncio.sleep(plan.warm_up)
+            schedule, tokens_per_second = await load.experiment(plan.seconds)
+            timings = [timing for timing in await asyncio.gather(*sent) if timing.at >= 0]
         finally:
-            for _, task in sent:
+            for task in sent:
                 task.cancel()
-    run.chats += [timing for (at, _), timing in zip(sent, timings, strict=True) if at >= start]
-    run.seconds += end - start
-    run.output_tokens += after.output - before.output
-    run.batch_tokens += after.prompt + after.output - before.prompt - before.output
-    run.wasted_tokens += after.wasted - before.wasted
+    blocks = [Block(**dict(windows)) for windows in schedule]
+    for block in blocks:
+        for timing in timings:
+            block.add(Timed(origin + timing.at, "ttft", timing.ttft))
+            if timing.tpot:
+                block.add(Timed(origin + timing.at, "tpot", timing.tpot))
+    return Run(
+        plan.seconds, timings, tokens_per_second * plan.seconds, slowdown=measure(blocks, plan.tail)
+    )

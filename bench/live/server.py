@@ -14,14 +14,9 @@ import aiohttp
 from bench.arms import BATCH_PRIORITY
 from bench.results import ChatTiming
 from bench.workloads import ChatRequest
+from workers.engines.words import WORDS
 
 CHAT = "/v1/chat/completions"
-# Each is a single token in the usual vocabularies.
-_TEXT = (
-    "the of and to in is it you that was for on are with as his they be at one have this from or "
-    "had by word but what some we can out other were all there when up use your how said an each"
-)
-WORDS = _TEXT.split()
 
 
 class ServerError(Exception):

@@ -34,7 +34,9 @@ def compare(
             case "errors":
                 sender = ErrorBackoff(batch, arm.limit, seed)
             case _:
-                sender = Governed(batch, policy, seed, gateway=arm.kind == "gateway")
+                # The same chats are played alone, so no control window is needed.
+                gateway = arm.kind == "gateway"
+                sender = Governed(batch, policy, seed, gateway=gateway, control_windows=False)
         yield (
             arm,
             simulate(replace(profile, plugin=arm.kind in WITH_PLUGIN), chats, sender, seconds),

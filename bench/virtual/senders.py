@@ -11,9 +11,10 @@ from app.gateway.signals import ChatEvent
 from bench.arms import BATCH_PRIORITY
 from bench.engine import PluginEngine, Sequence, Step
 from bench.workloads import BatchShape
+from workers.experiment import Switchback
 from workers.governor import Pacing
 from workers.governor.signals import EngineSample
-from workers.governor.work import Ending, Pause, Slice, Work
+from workers.governor.work import Close, Ending, Work
 
 if TYPE_CHECKING:
     from bench.virtual.world import World
@@ -24,6 +25,8 @@ REPLY_DELAY = 0.002
 SCRAPE_DELAY = 0.003  # each way
 GATEWAY_DELAY = 0.001
 TICK = 0.05
+# Control windows are drawn by the time, so each seed starts at another.
+_UNIX_TIME = 1_000_003.0
 
 
 class Sender:
@@ -92,7 +95,6 @@ class Line:
     output_tokens: int
     """The governor never sees this."""
     sequence: Sequence | None = None
-    slicing: bool = False
 
 
 class Governed(Sender):
@@ -106,26 +108,29 @@ class Governed(Sender):
         *,
         gateway: bool = False,
         metrics: bool = True,
-        streams: bool = True,
         learned: dict[str, Any] | None = None,
+        control_windows: bool = True,
     ) -> None:
-        self.governor = Pacing(policy or Policy(), learned)
+        policy, self.unix_offset = policy or Policy(), _UNIX_TIME * (1 + seed)
+        self.governor = (
+            Switchback(policy, learned, unix_offset=self.unix_offset, signs_settings=True)
+            if control_windows
+            else Pacing(policy, learned)
+        )
         self.gateway, self.metrics = gateway, metrics
         self.scrapes_fail = False
-        self._resumable, self._streams = batch.resumable and streams, streams
         self._lines = enumerate(batch.lines(seed))
         self._waiting: list[Line] = []
         self._by_work: dict[Work, Line] = {}
 
     def start(self, world: World) -> None:
         super().start(world)
-        if world.engine.profile.plugin:
-            self._streams = self._resumable = False
         self._ask()
         self._tick()
 
     def stepped(self, step: Step) -> None:
-        self.world.clock.after(REPLY_DELAY, self._hear, step)
+        if step.finished:
+            self.world.clock.after(REPLY_DELAY, self._hear, step)
 
     def chat(self, event: ChatEvent) -> None:
         if self.gateway:
@@ -137,7 +142,6 @@ class Governed(Sender):
 
     def _tick(self) -> None:
         self._decide()
-        self.wasted_tokens = self.governor.status().wasted_tokens
         self.world.clock.after(TICK, self._tick)
 
     def _ask(self) -> None:
@@ -157,59 +161,43 @@ class Governed(Sender):
     def _tell_plugin(self) -> None:
         engine, settings = self.world.engine, self.governor.settings_to_send
         if settings and isinstance(engine, PluginEngine):
-            engine.pacer.configure(settings)
+            engine.pacer.configure(settings, self.unix_offset)
             self.world.submit(Sequence(1, 1, settings.batch_priority))
 
     def _hear(self, step: Step) -> None:
-        now, saw_tokens = self.world.clock.now, self.governor.saw_tokens
-        if self._streams:
-            for sequence in (*step.decoded, *step.prefilled):
-                line = sequence.owner
-                if line and line.sequence is sequence and not line.slicing:
-                    saw_tokens(now, line.work, 1)
         for sequence in step.finished:
-            line = sequence.owner
-            if not line or line.sequence is not sequence:
-                continue
-            if line.slicing:
-                self.governor.ended(now, line.work, Ending.DONE)
-                self._put_back(line)
-            else:
-                self.governor.ended(now, line.work, Ending.DONE, line.output_tokens)
-                self.world.harvest(line.work.prompt_tokens, line.output_tokens)
+            if (line := sequence.owner) and line.sequence is sequence:
+                tokens = line.work.prompt_tokens, line.output_tokens
+                self.governor.ended(self.world.clock.now, line.work, Ending.DONE, *tokens)
+                self.world.harvest(*tokens)
                 del self._by_work[line.work]
-        if step.prefilled or step.finished:
-            self._decide()
+        self._decide()
 
     def _decide(self) -> None:
         world, waiting = self.world, self._waiting
         for _ in range(self.governor.claim_size - len(waiting)):
-            waiting.append(self._next_line())
+            position, (prompt_tokens, output_tokens) = next(self._lines)
+            waiting.append(line := Line(position, Work(prompt_tokens), output_tokens))
+            self._by_work[line.work] = line
         for action in self.governor.decide(world.clock.now, (line.work for line in waiting)):
-            work = action.work
-            line = self._by_work[work]
-            if isinstance(action, Pause):
-                world.clock.after(
-                    world.engine.profile.arrival_seconds, world.engine.abort, line.sequence
+            line = self._by_work[action.work]
+            if isinstance(action, Close):
+                self._close(line)
+            else:
+                waiting.remove(line)
+                lengths, content = (
+                    (line.work.prompt_tokens, line.output_tokens),
+                    (line.position, None),
                 )
-                self._put_back(line)
-                continue
-            waiting.remove(line)
-            line.slicing = isinstance(action, Slice)
-            lengths = (
-                (action.upto, 1)
-                if isinstance(action, Slice)
-                else (work.prompt_tokens + work.generated, line.output_tokens - work.generated)
-            )
-            line.sequence = Sequence(*lengths, BATCH_PRIORITY, ((line.position, None),), owner=line)
-            world.submit(line.sequence)
+                line.sequence = Sequence(*lengths, BATCH_PRIORITY, (content,), owner=line)
+                world.submit(line.sequence)
 
-    def _next_line(self) -> Line:
-        position, (prompt_tokens, output_tokens) = next(self._lines)
-        work = Work(prompt_tokens, streams=self._streams, resumable=self._resumable, sliceable=True)
-        line = self._by_work[work] = Line(position, work, output_tokens)
-        return line
-
-    def _put_back(self, line: Line) -> None:
-        line.sequence = None
+    def _close(self, line: Line) -> None:
+        engine, sequence, line.sequence = self.world.engine, line.sequence, None
+        assert sequence
+        self.world.clock.after(engine.profile.arrival_seconds, self._abort, sequence)
         insort(self._waiting, line, key=lambda other: other.position)
+
+    def _abort(self, sequence: Sequence) -> None:
+        self.world.engine.abort(sequence)
+        self.wasted_tokens += sequence.generated

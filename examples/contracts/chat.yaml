@@ -12,7 +12,7 @@ prefill:
 backends:
   "*":
     scheduling_policy: priority
-    enable_prefix_caching: true # slices and resumes rest on it
+    enable_prefix_caching: true
     enable_chunked_prefill: true
 
 evidence:

@@ -19,14 +19,15 @@ class Mode(IntEnum):
     BETWEEN_CHATS = 1
     BESIDE_CHAT = 2
     CHAT_OVER_BOUND = 3
+    CONTROL_WINDOW = 4
 
 
 @dataclass
 class Report:
     gauges: dict[str, float]
     """By their names in `GAUGES`."""
-    latencies: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
-    """For `ttft` and `tpot`, each new chat's seconds, and what they would have been alone."""
+    latencies: dict[str, list[float]] = field(default_factory=dict)
+    """For `ttft` and `tpot`, the seconds of each new chat."""
     reason: str = ""
     """Why the plugin is off, or only admits. It reads on from "because"."""
 
@@ -41,9 +42,15 @@ GAUGES = {
     "slice_tokens": "The largest piece of a long batch prompt in a step, or 0 for no limit.",
     "long_prompt_tokens": "The length up to which a prompt is short, or 0 if none is set.",
     "passing_seconds": "How long short prompts may pass a long one.",
+    "allowance_permille": "How much of the bound it spends, in thousandths of its own prediction.",
+    "hold_from": "The Unix time at which the latest control window begins.",
+    "hold_seconds": "How long that window lasts.",
+    "step_seconds": "What it has learned that an empty step takes.",
+    "prompt_token_seconds": "What each prompt token adds to a step.",
+    "output_token_seconds": "What each output token adds to a step.",
     "max_queued_requests": "vLLM's --max-num-queued-reqs, or 0 for none.",
     "max_queued_tokens": "vLLM's --max-num-queued-tokens, or 0 for none.",
-    "mode": "0 with no chat, 1 between chats, 2 beside chat, 3 if chat alone breaks the bound.",
+    "mode": "0 no chat, 1 between chats, 2 beside chat, 3 chat over its bound, 4 control window.",
     "chat_requests": "Chat requests in the engine.",
     "batch_requests": "Batch requests in the engine, held back or not.",
     "batch_queued_tokens": "The prompt tokens of batch requests that have no output yet.",

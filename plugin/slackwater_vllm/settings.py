@@ -18,7 +18,7 @@ KEY_VARIABLE = "SLACKWATER_PLUGIN_KEY"
 MOST_TOKENS = 2**31
 
 # The time of signing, and then the fields in their order. vLLM takes salts of up to 128 characters.
-_LAYOUT = struct.Struct("!dIdddIId")
+_LAYOUT = struct.Struct("!dIdddIIdHIH")
 _SIGNATURE_BYTES = 16
 # The clocks of the service and of the engine may differ by so much.
 _FRESH_SECONDS = 300.0
@@ -44,6 +44,11 @@ class Settings:
     """A prompt up to this length is short."""
     passing_seconds: float = 10.0
     """How long short prompts may pass a long one."""
+    allowance_permille: int = 1000
+    """How much of the bound to spend, in thousandths of what is predicted to be safe."""
+    hold_from: int = 0
+    hold_seconds: int = 0
+    """A control window, in which no batch work runs. It begins by the signer's Unix time."""
 
     @classmethod
     def from_numbers(cls, numbers: Mapping[str, float]) -> "Settings":
@@ -56,13 +61,16 @@ class Settings:
             slice_tokens=int(numbers.get("slice_tokens", 0)) or None,
             long_prompt_tokens=int(numbers.get("long_prompt_tokens", 0)) or None,
             passing_seconds=numbers.get("passing_seconds", 0.0),
+            allowance_permille=int(numbers.get("allowance_permille", 1000)),
+            hold_from=int(numbers.get("hold_from", 0)),
+            hold_seconds=int(numbers.get("hold_seconds", 0)),
         )
 
     def protects_like(self, other: "Settings") -> bool:
         """Whether these hold back all that `other` calls batch work, at least as strictly."""
         return self.batch_priority <= other.batch_priority and all(
             (getattr(self, bound) or inf) <= (getattr(other, bound) or inf)
-            for bound in ("slowdown", "ttft_seconds", "tpot_seconds")
+            for bound in ("slowdown", "ttft_seconds", "tpot_seconds", "allowance_permille")
         )
 
     def to_salt(self, key: str, unix_time: float) -> str:
@@ -74,7 +82,7 @@ class SettingsVerifier:
     """Takes settings only from the operator, and never an older copy that is sent again."""
 
     def __init__(self, key: str) -> None:
-        self._key, self._signed_at = key, -inf
+        self._key, self.signed_at = key, -inf
 
     def read(self, salt: str | None, unix_time: float) -> Settings | None:
         if not (self._key and salt and salt.startswith(SALT_PREFIX)):
@@ -87,9 +95,9 @@ class SettingsVerifier:
         if not hmac.compare_digest(signature, _signature(self._key, payload)):
             return None
         signed_at, *values = _LAYOUT.unpack(payload)
-        if signed_at < self._signed_at or abs(unix_time - signed_at) > _FRESH_SECONDS:
+        if signed_at < self.signed_at or abs(unix_time - signed_at) > _FRESH_SECONDS:
             return None
-        self._signed_at = signed_at
+        self.signed_at = signed_at
         return Settings.from_numbers(dict(zip(Settings.__match_args__, values, strict=True)))
 
 

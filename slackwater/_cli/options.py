@@ -45,10 +45,15 @@ def _pairs(given: tuple[str, ...]) -> dict[str, str]:
     return dict(pair.split("=", 1) for pair in given)
 
 
-def writable(ctx: click.Context, param: click.Parameter, path: Path | None) -> Path | None:
+def writable_folder(ctx: click.Context, param: click.Parameter, path: Path | None) -> Path | None:
     """Found out now, rather than when the batch has run for hours."""
     if path and not path.exists() and not os.access(path.parent, os.W_OK):
         raise click.BadParameter(f"cannot write to the folder {path.parent}")
+    return path
+
+
+def writable(ctx: click.Context, param: click.Parameter, path: Path | None) -> Path | None:
+    writable_folder(ctx, param, path)
     try:
         check_format(path or Path())
     except (ValueError, ModuleNotFoundError) as error:

@@ -57,6 +57,7 @@ SECTIONS = {
         "migrate": Entry("workers.cli.migrate", "Bring the database up to date."),
     },
     "Measure": {
+        "prove": Entry("slackwater._cli.prove", "Measure how much batch work slows your chat."),
         "bench": Entry("bench.commands.bench", "Measure harvest against chat latency."),
         "sim-engine": Entry("bench.commands.sim_engine", "Serve a simulated vLLM."),
     },

@@ -123,7 +123,7 @@ def test_submissions_downloads_and_operator_actions_are_audited(boss):
     user = boss.new_key("user", tenant="a")
     batch = ok(user.submit_tokens(1))
     user.get(f"/v1/files/{batch['input_file_id']}/content")
-    ok(boss.apply("resume: false"))
+    ok(boss.apply("default_class: review"))
     ok(boss.post(f"{CONTRACT}/rollback", base_version=1))
     entries = ok(boss.get("/slackwater/v1/audit"))["data"]
     assert [(entry["actor"], entry["action"]) for entry in reversed(entries)] == [

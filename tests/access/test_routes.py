@@ -11,6 +11,7 @@ from tests.support.policy import As, chat_line, ok
 
 PUBLIC = {"/healthz", "/readyz"}
 OPERATOR_AREAS = ("contract", "keys", "audit", "backends", "hold", "release", "tenants", "suspects")
+OPERATOR_AREAS += ("proofs",)
 
 
 @pytest.fixture
@@ -54,6 +55,7 @@ def test_every_route_with_no_key_a_plain_key_and_another_tenants_key(http, recei
         "upload_id": ok(owner.post("/v1/uploads", **upload))["id"],
         "webhook_id": ok(owner.post("/v1/webhook_endpoints", **webhook))["id"],
         "key": "owner",
+        "proof_id": "none",
     }
     bodies = {
         "/v1/batches": batch,

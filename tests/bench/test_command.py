@@ -42,7 +42,18 @@ def test_on_a_server_it_drives_the_whole_service_with_the_same_chats(tmp_path):
 
 
 def test_the_plugins_arm_needs_a_server_on_which_the_plugin_paces(tmp_path):
-    brief = ["--arm", "plugin-schema", "--flood", "2", "--seconds", "1", "--output-scale", "0.05"]
+    brief = [
+        "--arm",
+        "plugin-schema",
+        "--flood",
+        "2",
+        "--chat",
+        "none",
+        "--seconds",
+        "6",
+        "--output-scale",
+        "0.05",
+    ]
     with SimEngine() as stock, SimEngine(replace(INSTANT, plugin=True)) as paced:
         brief += ["--backend", stock.url]
         _, _, arms = run(tmp_path, *brief, "--plugin-backend", paced.url)

@@ -19,7 +19,6 @@ def test_a_slowdown_of_every_chat_alike_has_no_interval_however_chats_differ():
     figures = summarise(run, alone, full_rate=200)
     median = figures["latency"]["ttft_p50"]
     assert median["slowdown_interval"] == pytest.approx([1.5, 1.5])
-    assert median["seconds_interval"][0] < median["seconds"] < median["seconds_interval"][1]
     assert (figures["harvest"], figures["waste"]) == (0.25, 0.1)
     assert worst_slowdown(run, alone) == pytest.approx(1.5)
 

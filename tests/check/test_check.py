@@ -153,7 +153,7 @@ def test_duration_from_learned_costs_then_from_the_latest_batches(services, engi
 
     # 3,000 prompt tokens at 1 ms, then 50 steps of 30 sequences at 30 + 30 ms.
     with services.db.write() as session:
-        session.execute(update(Backend).values(learned={"costs": {"terms": [0.03, 1e-3, 1e-3, 0]}}))
+        session.execute(update(Backend).values(learned={"step_costs": [0.03, 1e-3, 1e-3]}))
     assert check(*rows)["estimated_seconds"] == 6
 
     # Ten such requests in a minute, as two batches that ran side by side.

@@ -56,7 +56,6 @@ def tags(engine):
 
 def make_live(boss, stack, text):
     """Apply, and return once the dispatcher has run a line under the new version."""
-    # Without slices, the engine sees each line exactly once.
     ok(boss.apply(textwrap.dedent(text) + "\nprefill: {long_prompt_tokens: 100000}"))
     stack.wait(ok(boss.submit([chat_line(0, max_tokens=1)]))["id"])
 
@@ -112,22 +111,22 @@ def test_the_commands(stack, boss, tmp_path):
 
     assert "passing_seconds: 10.0 -> 5.0" in run("contract", "diff", 0, 1)
     path = tmp_path / "contract.yaml"
-    path.write_text("resume: false\nresune: 1\n")
+    path.write_text("format: 1\nresune: 1\n")
     assert "line 2: resune: unknown key" in run("contract", "apply", path, code=1)
     path.write_text('"\\a": 1\n')
     assert "line 1: \\x07: unknown key" in run("contract", "apply", path, code=1)
     full = "limits: {queued_tokens: 1}, when_full: {action: reroute, to: gone}"
     path.write_text(f"classes: {{batch: {{priority: 10, {full}}}}}", encoding="utf-16")
     assert "refused:\nline 1: classes.batch" in run("contract", "apply", path, code=1)
-    path.write_text("resume: false\n")
-    assert "Resume is off" in run("contract", "show", path)
-    assert "resume: true -> false" in run("contract", "diff", path)
-    assert "is live." in run("contract", "apply", path, "-m", "Trying restarts")
+    path.write_text("default_class: review\n")
+    assert "review (jobs, priority 8, the default)" in run("contract", "show", path)
+    assert "default_class: " in run("contract", "diff", path)
+    assert "is live." in run("contract", "apply", path, "-m", "Trying review")
     assert "Nothing to change" in run("contract", "apply", path)
     assert run("contract", "show", "--yaml") == path.read_text()
     assert "vllm serve MODEL --scheduling-policy priority" in run("contract", "show")
-    assert "resume: false -> true" in run("contract", "rollback")
-    assert all(part in run("contract", "history") for part in ("Trying restarts", "Restores"))
+    assert "default_class: " in run("contract", "rollback")
+    assert all(part in run("contract", "history") for part in ("Trying review", "Restores"))
 
     key = json.loads(
         run("keys", "create", "etl", "--class", "batch", "--open-batches", 3, "--json")

@@ -18,7 +18,7 @@ def test_it_tells_purpose_budgets_waiting_and_pressure():
     told = words((EXAMPLES / "long-document-review.yaml").read_text())
     assert "review (jobs, priority 8, the default): Contracts and reports" in told
     assert "at least 50% of the harvest. The oldest batch goes first. At most 8 open" in told
-    assert "slices of at most 1,024 tokens" in told
+    assert "pieces of at most 1,024 tokens" in told
     assert "a prompt takes at most 2,048 tokens of a step" in told
     assert "full at 20,000,000 queued tokens. A new batch then moves to the class overnight" in told
 

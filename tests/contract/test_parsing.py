@@ -16,7 +16,9 @@ BOMB = "a0: &a0 [x]\n" + "".join(
 )
 
 BAD = {
-    "unknown key": ("resume: true\nbond: {}\n", 2, "did you mean bound?"),
+    "a field that has gone": ("\nresume: false\n", 2, "remove it"),
+    "a backend with no bound": ("backends:\n  a: {bound: {slowdown: null}}\n", 2, "at least one"),
+    "unknown key": ("format: 1\nbond: {}\n", 2, "did you mean bound?"),
     "unknown nested key": (BATCH + "    limits:\n      zzz: 1\n", 5, "the keys here are open_req"),
     "unknown TGI key": ("backends:\n  a:\n    tgi:\n      max_waiting: 1\n", 4, "max_waiting_tok"),
     "wrong type": ("classes:\n  batch:\n    priority: high\n", 3, "valid integer, not 'high'"),
@@ -26,12 +28,12 @@ BAD = {
     "not a number": ("bound:\n  slowdown: .nan\n", 2, "finite"),
     "bad name": (BATCH + "  a b: {priority: 11}\n", 4, "pattern"),
     "repeated key": (BATCH + "    priority: 11\n", 4, "already on line 3"),
-    "broken YAML": ("bound:\n  slowdown: [1\nresume: true\n", 3, "not valid YAML"),
-    "two documents": ("resume: true\n---\nresume: false\n", 2, "single document"),
-    "control character": ("\n\nresume: \x00\n", 3, "U+0000"),
+    "broken YAML": ("bound:\n  slowdown: [1\nformat: 1\n", 3, "not valid YAML"),
+    "two documents": ("format: 1\n---\nformat: 1\n", 2, "single document"),
+    "control character": ("\n\nformat: \x00\n", 3, "U+0000"),
     "half a character": (BATCH + '    intent: "\\ud800"\n', 4, "cannot be read"),
-    "impossible date": ("\nresume: 2025-13-45\n", 2, "cannot be read as timestamp"),
-    "Python tag": ("resume: !!python/name:os.getcwd\n", 1, "not valid YAML"),
+    "impossible date": ("\nformat: 2025-13-45\n", 2, "cannot be read as timestamp"),
+    "Python tag": ("format: !!python/name:os.getcwd\n", 1, "not valid YAML"),
     "endless alias": ("bound: &a {x: *a}\n", 1, "aliases"),
     "exploding alias": (BOMB, 1, "aliases"),
     "deep nesting": ("[" * 600, 1, "nested too deeply"),
@@ -145,7 +147,7 @@ def test_each_example_survives_being_written_back(path):
 
 def test_layout_and_spelled_out_defaults_do_not_change_the_meaning():
     terse = parse_contract("bound: {slowdown: 2}")
-    spelled = parse_contract("resume: true  # as ever\nbound:\n  slowdown: 2.0\n")
+    spelled = parse_contract("format: 1  # as ever\nbound:\n  slowdown: 2.0\n")
     assert digest(terse) == digest(spelled)
     assert differences(Contract(), spelled) == ["bound.slowdown: 1.25 -> 2.0"]
 
@@ -158,4 +160,9 @@ def test_only_the_first_of_very_many_faults_are_looked_for():
 
 def test_an_endless_number_is_not_worked_out():
     with pytest.raises(InvalidContract, match="cannot be read as int"):
-        parse_contract("resume: 1" + ":1" * 100)
+        parse_contract("format: 1" + ":1" * 100)
+
+
+def test_a_backend_may_have_a_bound_of_its_own():
+    contract = parse_contract("{bound: {slowdown: 2}, backends: {voice: {bound: {slowdown: 1.1}}}}")
+    assert [contract.governor_policy(name).slowdown for name in ("voice", "other")] == [1.1, 2]

@@ -1,28 +1,12 @@
-import json
 import re
 
 import httpx2
 import pytest
-from click.testing import CliRunner
 
-from slackwater._cli import main
-from tests.support.policy import CONTRACT, As, chat_line, ok
+from tests.support.policy import As, chat_line, ok
 from tests.support.stack import Stack, wait_until
 
 pytestmark = [pytest.mark.real_vllm, pytest.mark.timeout(600)]
-
-BRIEF = """
-backends: {"*": {max_num_seqs: 4}}
-evidence:
-  max_slowdown: 1000
-  min_harvest: 0
-  workload:
-    chats: 10
-    chat_prompt_tokens: 48
-    chat_output_tokens: 4
-    batch_prompt_tokens: 48
-    batch_output_tokens: 4
-"""
 
 
 @pytest.fixture(scope="module")
@@ -56,20 +40,4 @@ def test_one_tenant_finds_nothing_of_another_s_in_the_prefix_cache(vllm_url, tmp
         made = [stack.http.post("/slackwater/v1/keys", json={"name": n, "tenant": n}) for n in "ab"]
         a, b = ({"Authorization": f"Bearer {ok(reply)['secret']}"} for reply in made)
         wait_until(lambda: ok(stack.http.get("/v1/models"))["data"])
-        # The first call for a model comes with a probe, whose requests share their prompt.
-        ok(stack.http.post("/v1/completions", json={"model": "test-model", "prompt": "Hi"}))
         assert [ask(key) > 0 for key in (a, b, a)] == [False, False, True]
-
-
-def test_validation_measures_a_real_server(stack, vllm_url, tmp_path):
-    path = tmp_path / "brief.yaml"
-    path.write_text(BRIEF)
-    words = ["contract", "validate", str(path), "--backend", vllm_url, "--url", stack.url, "--json"]
-    result = CliRunner().invoke(main, words)
-    assert result.exit_code == 0, result.output
-    report = json.loads(result.stdout)
-    assert report["engine"] == f"the server at {vllm_url}"
-    assert all(check["candidate"] > 0 and check["live"] > 0 for check in report["checks"][:4])
-
-    ok(As(stack.http).apply(BRIEF))
-    assert ok(stack.http.get(CONTRACT))["report"] == report

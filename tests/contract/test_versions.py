@@ -7,10 +7,9 @@ import click
 import pytest
 
 from app.access.caller import LOCAL_CALLER
-from app.backends.pacing import Reason, Sight, Status
 from app.contract import versions, views
 from app.contract.live import LiveContract
-from app.contract.measurements import record_measurement
+from app.contract.measurements import HARVEST, SLOWDOWN, TPOT, TTFT, record_measurement
 from app.contract.schemas import ApplyRequest
 from tests.support.policy import CONTRACT, As, ok, refused
 from workers.cli.contract import apply_at_start
@@ -37,12 +36,9 @@ def roll_back(api, **options):
 
 
 def observe(services, version, *, tpot, tokens=100, seconds=40.0, slowdown=1.1):
-    status = Status(Reason.CHAT_ACTIVE, Sight.METRICS, 4, 4, 1, 0.2, tpot, slowdown, 0, 0)
+    figures = {HARVEST: tokens, TTFT: 0.2, TPOT: tpot, SLOWDOWN: slowdown}
     with services.db.write() as session:
-        batch_tokens = int(tokens * seconds)
-        record_measurement(
-            session, version, "gpu", seconds=seconds, batch_tokens=batch_tokens, status=status
-        )
+        record_measurement(session, version, "gpu", seconds, figures)
 
 
 def test_apply_stores_a_version_that_other_processes_see(api, services):
@@ -117,7 +113,7 @@ def test_each_bound_is_judged_and_a_failure_blocks_even_where_none_is_required(a
 def test_rollback_goes_where_the_contract_says_and_batches_record_their_versions(api):
     ok(api.apply(LOOSE))
     batch = ok(api.submit_tokens(1))
-    ok(api.apply("resume: false"))
+    ok(api.apply("default_class: review"))
     ok(api.apply("evidence: {rollback_to: 1}"))
     ok(roll_back(api))
     shown = ok(api.get(CONTRACT))
@@ -142,7 +138,7 @@ def test_rollback_goes_where_the_contract_says_and_batches_record_their_versions
 def test_a_regression_is_logged_once_and_names_the_way_back(services, caplog, after, warning):
     observe(services, 0, tpot=0.02)
     # The first is never measured, so the comparison passes over it.
-    for base, text in enumerate(["resume: false", LOOSE]):
+    for base, text in enumerate(["default_class: review", LOOSE]):
         versions.apply(services.db, LOCAL_CALLER, ApplyRequest(text=text, base_version=base))
     with caplog.at_level(logging.WARNING):
         observe(services, 2, **after)
@@ -168,7 +164,7 @@ def test_a_restart_with_the_same_file_does_not_undo_a_rollback(api, services, tm
     path.write_text(STRICT)
     with pytest.raises(click.ClickException, match="requires a passing report"):
         apply_at_start(services, path)
-    path.write_text("resume: false")
+    path.write_text("default_class: review")
     apply_at_start(services, path)
     assert ok(api.get(CONTRACT))["version"] == 3
 

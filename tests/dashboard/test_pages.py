@@ -13,6 +13,7 @@ from app.infra.db import Database
 from bench.dashboard_scale import WEEK, add_batches, add_history
 from bench.engine import CPU
 from tests.support.engine import SimEngine, chatting, error
+from tests.support.history import measured
 from tests.support.pages import button, downloaded, drop, region, status
 from tests.support.policy import CONTRACT, As, ok
 from tests.support.stack import chat_lines, jsonl, wait_until
@@ -42,9 +43,8 @@ def test_upload_progress_back_off_pause_cancel_download_and_retry(page, stack, e
         expect(region(page, "Back-offs and changes")).to_contain_text("Giving way to chat")
         expect(region(page, "Queue by class")).to_contain_text("1 batch")
         expect(page.locator(".chart").nth(1).locator(".point").first).to_be_visible()
-        expect(page.locator(".timeline")).to_contain_text("Chat, estimated")
         expect(page.get_by_text("Paced from outside")).to_be_visible()
-        expect(page.get_by_text("p50 and p95 are not measured")).to_be_visible()
+        expect(page.get_by_text("Engine-hours spare")).to_be_visible()
 
     page.get_by_role("link", name="Batches", exact=True).click()
     page.get_by_role("link", name="tides").click()
@@ -72,7 +72,7 @@ def test_upload_progress_back_off_pause_cancel_download_and_retry(page, stack, e
     stack.wait(retry_id)
 
     page.get_by_role("link", name="Report").click()
-    expect(region(page, "gpu")).to_contain_text(re.compile(r"Time per output token.*~\d+ ms"))
+    expect(region(page, "gpu")).to_contain_text(re.compile(r"Time per output token.*\d+ ms"))
 
 
 def test_a_csv_file_starts_with_a_prompt_and_a_missing_column_is_named(
@@ -209,11 +209,14 @@ def test_with_the_plugin_the_pages_say_so_and_show_percentiles(page, stack):
         register(db, f"inside={engine.url}")
         page.goto("/#/?backend=inside")
         expect(page.get_by_text("Paced inside vLLM, by the plugin")).to_be_visible()
+        measured(db, 1.5, "inside")
         with chatting(engine.url, engine.model):
-            shown = re.compile(r"Per token, p95[\d.]+ m?swithout batch work")
+            shown = re.compile(r"Per token, p501\.\d\d.1\.\d\d to 1\.\d\d")
             expect(page.locator(".percentiles")).to_contain_text(shown)
-        page.get_by_role("link", name="Report").click()
-        expect(region(page, "inside")).to_contain_text(re.compile(r"first token, p95[\d.]+ m?s"))
+            expect(page.get_by_text("Beyond its bound")).to_be_visible()
+            page.get_by_role("link", name="Report").click()
+            shown = re.compile(r"first token, p95[\d.]+ m?s")
+            expect(region(page, "inside")).to_contain_text(shown, timeout=40_000)
         remove(db, "inside")
 
 
@@ -245,7 +248,7 @@ def test_with_10000_batches_and_a_week_pages_are_small_and_fit_a_dark_phone(page
         re.compile(r"custom_id.*-F purpose.*Bearer", re.S)
     )
     page.locator(".opblock-summary-path", has_text="/slackwater/v1/report").click()
-    expect(page.locator(".opblock.is-open")).to_contain_text("wasted_tokens")
+    expect(page.locator(".opblock.is-open")).to_contain_text("spare_hours")
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     button(page, "Try it out").click()
     button(page, "Execute").click()

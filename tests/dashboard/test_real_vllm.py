@@ -1,5 +1,7 @@
 """The dashboard's figures and switches, with a real vLLM behind the service."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -39,4 +41,6 @@ def test_a_batch_is_dropped_held_cancelled_and_reported_exactly(page, stack):
     page.get_by_role("link", name="Report").click()
     figures = answered, 0, usage["input_tokens"], usage["output_tokens"]
     cells = region(page, "By tenant").locator("td")
-    expect(cells).to_have_text(["default", *(f"{figure:,}" for figure in figures)])
+    expect(cells).to_have_text(
+        ["default", *(f"{figure:,}" for figure in figures), re.compile(r"~\d|\u2013")]
+    )

@@ -83,9 +83,9 @@ def test_keys_and_tenants_apply_as_in_the_api(http):
 
 
 @pytest.mark.both_stacks
-def test_the_timeline_has_latency_bound_back_offs_and_changes_on_one_axis(http, services):
-    record(services.db, ago=40, seconds=20, open_seconds=600, generated_tokens=4000)
-    beside = chat(10, 0.11, 0.022, slowdown=1.1)
+def test_the_timeline_has_latency_back_offs_and_changes_on_one_axis(http, services):
+    record(services.db, ago=40, seconds=20, open_seconds=600, output_tokens=4000)
+    beside = chat(10, 0.11, 0.022)
     record(services.db, ago=30, reason="chat_active", open_seconds=30, pauses=27, **beside)
     record(services.db, "another", ago=30, open_seconds=9000)
     ok(As(http).apply("bound: {slowdown: 1.5}", reason="Looser"))
@@ -98,7 +98,7 @@ def test_the_timeline_has_latency_bound_back_offs_and_changes_on_one_axis(http, 
     during, before, after = (
         {name: values[at] for name, values in found["series"].items()} for at in (index, 5, -1)
     )
-    assert (during["open"], during["ttft"], during["ttft_bound"]) == (3, 0.11, 0.125)
+    assert (during["open"], during["ttft"]) == (3, 0.11)
     assert (before["open"], before["generated"], before["ttft"]) == (30, 200, None)
     assert set(after.values()) == {None}
     assert [(one["version"], one["reason"]) for one in found["changes"]] == [(1, "Looser")]

@@ -175,7 +175,7 @@ def test_old_events_keep_their_times_and_the_report_is_exact(page, db):
 
     page.goto("/#/report?since=365d")
     expect(page.locator(".heading p")).to_contain_text(re.compile(r"from .*20\d\d.* to .*20\d\d"))
-    expect(region(page, "gpu").locator(".figure").nth(2)).to_have_text(
+    expect(region(page, "gpu").locator(".figure").nth(3)).to_have_text(
         re.compile(r"^123,4\d\d,\d+$")
     )
 

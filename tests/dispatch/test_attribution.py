@@ -122,16 +122,6 @@ def test_a_model_that_fails_holds_up_no_other_even_in_its_own_batch(rig):
     assert statuses(rig.finish(batch_id)) == [200] * 105
 
 
-def test_a_probe_that_is_not_answered_holds_up_no_other_model(rig):
-    rig.engine.alias = "other"
-    rig.engine.stalls = lambda seen: seen.body["model"] == "other"
-    stuck, sound = rig.seed(chats(1, model="other")), rig.seed(chats(3))
-    rig.start()
-    rig.until(lambda: rig.batch(sound).completed == 3)
-    rig.engine.stalls = None
-    assert statuses(rig.finish(stuck)) == [200]
-
-
 def test_a_control_request_is_no_more_urgent_than_its_line(rig):
     rig.engine.intercept = lambda seen: error(400, "no") if is_line(seen) else None
     rig.run(chats(1, priority=77))

@@ -11,12 +11,14 @@ from app.fleet.registry import register
 from app.ledger import leases, ledger
 from app.ledger.models import State
 from bench.engine import H100
+from tests.support.calls import text_of
 from tests.support.dispatching import Rig, chats, is_line, said
 from tests.support.engine import SimEngine, error
 from tests.support.stack import wait_until
 from workers.dispatch import outbox
 from workers.dispatch.idle import monitor_idle_backends
 from workers.dispatch.surplus import SurplusClaims
+from workers.engines.vllm.shaping import CHAT
 
 ONE_AT_A_TIME = "classes: {batch: {priority: 10, limits: {open_requests: 1}}}"
 
@@ -89,6 +91,9 @@ def test_retry_after_is_obeyed(rig):
 
 @pytest.mark.parametrize("fault", ["cut_streams", "abort_streams"])
 def test_half_an_answer_is_never_reported(rig, fault):
+    # Only this engine's answers are streamed.
+    rig.apply("backends: {main: {engine: llamacpp}}")
+
     def break_the_first_line(seen):
         if is_line(seen) and len(rig.sent) == 1:
             setattr(rig.engine, fault, 1)
@@ -97,7 +102,8 @@ def test_half_an_answer_is_never_reported(rig, fault):
     bodies = chats(1, max_tokens=30)
     batch_id = rig.seed(bodies)
     rig.start()
-    rig.assert_answered(rig.finish(batch_id), bodies)
+    (line,) = rig.finish(batch_id)
+    assert text_of(line["response"]["body"]) == text_of(rig.engine.answer(CHAT, bodies[0]))
     assert (len(rig.sent), rig.attempts(batch_id)) == (2, [1])
 
 

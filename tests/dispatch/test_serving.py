@@ -15,11 +15,9 @@ from app.ledger.models import State
 from bench.engine import H100
 from tests.support.calls import chat
 from tests.support.dispatching import BRISK, NEVER_S, Rig, chats, said
-from tests.support.engine import SimEngine
+from tests.support.engine import SimEngine, chatting
 from tests.support.stack import wait_until
-from workers.engines.vllm.client import Client
 from workers.engines.vllm.metrics import parse_metrics
-from workers.governor import Governor
 
 ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
 
@@ -114,13 +112,12 @@ def test_a_batch_that_stops_has_its_requests_closed_and_keeps_what_finished(time
     assert {(row.state, row.attempts) for row in timed.rows(batch_id)[2:]} == {(State.PENDING, 0)}
 
 
-def test_stopping_gives_everything_back_and_counts_the_lost_tokens(timed):
+def test_stopping_gives_everything_back(timed):
     batch_id = timed.seed(chats(3, **ENDLESS))
     timed.start()
     timed.until(lambda: is_under_way(timed, 1))
     timed.stop()
     assert {(row.state, row.attempts) for row in timed.rows(batch_id)} == {(State.PENDING, 0)}
-    assert timed.batch(batch_id).wasted_tokens > 0
     assert timed.backend.lease_expires_at is None
 
 
@@ -138,7 +135,7 @@ def test_a_new_contract_reaches_requests_that_are_already_claimed(timed):
     assert {seen.priority for seen in timed.sent if "short" in str(said(seen))} == {12}
 
 
-def test_a_more_urgent_class_takes_over_and_the_paused_work_is_resumed(services):
+def test_a_more_urgent_class_takes_over_and_the_closed_work_starts_again(services):
     with (
         SimEngine(replace(H100, max_sequences=4), slowness=20) as engine,
         Rig(services, engine) as rig,
@@ -156,11 +153,10 @@ def test_a_more_urgent_class_takes_over_and_the_paused_work_is_resumed(services)
         assert rig.batch(slow).completed == 0
         engine.slowness = 0
         rig.assert_answered(rig.finish(slow), bodies)
-        assert rig.batch(slow).resumed
+        assert any(seen.disconnected for seen in rig.sent)
 
 
-@pytest.mark.parametrize("resume", [True, False])
-def test_a_chat_that_the_gateway_announces_pauses_work_which_ends_whole(services, tmp_path, resume):
+def test_a_chat_that_the_gateway_announces_closes_work_which_ends_whole(services, tmp_path):
     socket = tmp_path / "r"
     url = f"unix://{socket}"
     command = ["redis-server", "--port", "0", "--unixsocket", "r", "--save", ""]
@@ -172,7 +168,7 @@ def test_a_chat_that_the_gateway_announces_pauses_work_which_ends_whole(services
     ):
         try:
             wait_until(socket.exists)
-            rig.apply(f"resume: {resume}\nbackends: {{main: {{max_num_seqs: 6}}}}")
+            rig.apply("backends: {main: {max_num_seqs: 6}}")
             bodies = chats(3, max_tokens=400, ignore_eos=True, stop="@@")
             batch_id = rig.seed(bodies)
             rig.start()
@@ -183,14 +179,11 @@ def test_a_chat_that_the_gateway_announces_pauses_work_which_ends_whole(services
             rig.assert_answered(lines, bodies)
         finally:
             server.terminate()
-    batch = rig.batch(batch_id)
     assert any(seen.disconnected for seen in rig.sent)
-    assert bool(batch.resumed) == resume
-    assert batch.wasted_tokens or resume
 
 
 async def finish_after_chats(url, rig, batch_id):
-    """Announce chats until a request has been paused, and then let the batch finish."""
+    """Announce chats until a request has been closed, and then let the batch finish."""
     publisher = Publisher(url)
     sending = asyncio.create_task(publisher.run())
     for chat_id in "abcde":
@@ -216,34 +209,16 @@ def test_the_end_of_a_batch_flows_to_the_backend_that_has_run_out(timed, service
     assert len(timed.sent) == len(timed.open) == 1
 
 
-def test_short_prompts_go_untokenized_only_while_there_is_no_chat(timed, monkeypatch):
-    tokenized, real = [], Client.tokenize
-
-    def tokenize(client, body):
-        tokenized.append(body["messages"][0]["content"][:6])
-        return real(client, body)
-
-    monkeypatch.setattr(Client, "tokenize", tokenize)
-    monkeypatch.setattr(Governor, "chat_gone", True)
-    timed.apply("classes: {batch: {priority: 10, limits: {open_requests: 1}}}")
-    bodies = [chat("long " * 200, max_tokens=1), chat("first", **ENDLESS), *chats(1)]
-    batch_id = timed.seed(bodies)
-    timed.start()
-    timed.until(lambda: "first" in map(said, timed.open))
-    monkeypatch.setattr(Governor, "chat_gone", False)
-    timed.engine.slowness = 0
-    timed.assert_answered(timed.finish(batch_id), bodies)
-    assert tokenized[1:] == ["long l", "line 0"], "the probe comes first"
-    assert "stream_interval" not in timed.sent[-1].body
-
-
 def test_claims_that_cannot_start_here_go_to_another_backend(timed, services):
     batch_id = timed.seed(chats(6))
-    timed.engine.hang = True
-    timed.start(outage_check_interval_s=NEVER_S)
-    timed.until(lambda: {row.state for row in timed.rows(batch_id)} == {State.CLAIMED})
-    timed.advance(BRISK.stall_s + 1)
-    with SimEngine() as engine, Rig(services, engine, "other") as other:
-        other.start()
-        lines = other.finish(batch_id)
+    timed.apply("backends: {main: {max_num_seqs: 2}}")
+    with chatting(timed.engine.url, tokens=8000), SimEngine() as engine:
+        wait_until(lambda: generated(timed.engine))
+        timed.start(outage_check_interval_s=NEVER_S, rebalance_after_s=NEVER_S)
+        timed.until(lambda: {row.state for row in timed.rows(batch_id)} == {State.CLAIMED})
+        timed.advance(BRISK.stall_s + 1)
+        with Rig(services, engine, "other") as other:
+            other.start()
+            lines = other.finish(batch_id)
+        timed.engine.slowness = 0
     assert {line["slackwater"]["backend"] for line in lines} == {"other"}

@@ -28,10 +28,11 @@ from tests.support.stack import Stack
 KEY = "the-operator-key-of-these-tests"
 GUIDES = ["README", "docs/first-batch", "docs/tables", "docs/production"]
 PAGES = [*GUIDES, "docs/clients", "docs/files", "docs/contract", "docs/access", "docs/flex"]
-# These install, start a service or need another program. Other tests run them, or only read them.
+# These install, start a service, take minutes or need another program.
+# Other tests run them, or only read them.
 SET_UP = re.compile(
     r"(make|pip|git|cd|python3?|vllm|docker|curl|open|source|\.) |\S*/|export SLACKWATER_OPERATOR"
-    r"|slackwater (serve|run|demo|bench|sim-engine|doctor)\b"
+    r"|slackwater (serve|run|demo|bench|sim-engine|doctor|prove)\b"
 )
 COMMAND = re.compile(r"(?:export (\w+)=\$\()?slackwater ([^$>|]*?)\)?(?: > (\S+))?")
 

@@ -35,10 +35,9 @@ def test_an_absent_plugin_is_a_note_with_the_way_to_add_it():
     assert "pip install ./plugin" in said and "--scheduler-cls slackwater_vllm.Scheduler" in said
 
 
-@pytest.mark.parametrize("lack", [{"prefix_caching": False}, {"block_size": 128}])
-def test_with_the_plugin_nothing_is_asked_for_that_only_pacing_from_outside_needs(lack):
-    profile = replace(SMALL, plugin=True, priority_scheduling=False, **lack)
-    with SimEngine(profile, tokenize=False) as engine:
+def test_with_the_plugin_nothing_is_asked_for_that_only_pacing_from_outside_needs():
+    profile = replace(SMALL, plugin=True, priority_scheduling=False, prefix_caching=False)
+    with SimEngine(profile) as engine:
         before = examine(engine.url)[1]
         assert "note Slackwater's plugin is loaded" in before and engine.requests == []
         code, probed = examine(engine.url, "--probe")
@@ -47,7 +46,7 @@ def test_with_the_plugin_nothing_is_asked_for_that_only_pacing_from_outside_need
     assert "did not fill the engine" in probed and "fills every slot" not in probed
     for said in (probed, after):
         assert "ok Slackwater's plugin is active" in said and "Fix:" not in said
-    for advice in ("warning", "slices", "/tokenize", "--probe", "--scheduling-policy"):
+    for advice in ("warning", "--probe", "--scheduling-policy"):
         assert advice not in before + probed + after
 
 
@@ -58,7 +57,7 @@ def test_a_plugin_that_has_stopped_is_a_problem_and_the_other_advice_is_back(mon
         code, said = examine(engine.url)
     assert code == 1
     assert "problem Slackwater's plugin is off in vLLM 9.0.0, because it lacks a part" in said
-    assert "Let both routes through" in said
+    assert "Let it through" in said
 
 
 def test_a_backend_that_is_down_is_a_problem():
@@ -81,17 +80,17 @@ def test_a_missing_key_is_told_from_a_wrong_one():
 
 
 @pytest.mark.parametrize(
-    ("fault", "fix"),
+    ("fault", "warnings", "fix"),
     [
-        ({"metrics": False}, "--disable-log-stats"),
-        ({"tokenize": False}, "Let both routes through"),
-        ({"profile": replace(CPU, prefix_caching=False)}, "--enable-prefix-caching"),
+        ({"metrics": False}, 1, "--disable-log-stats"),
+        ({"tokenize": False}, 0, "Let it through"),
+        ({"profile": replace(CPU, prefix_caching=False)}, 0, "--enable-prefix-caching"),
     ],
 )
-def test_each_lack_is_a_warning_with_its_fix(fault, fix):
+def test_each_lack_is_named_with_its_fix(fault, warnings, fix):
     with SimEngine(**fault) as engine:
         code, said = examine(engine.url)
-    assert (code, said.count("warning")) == (0, 1)
+    assert (code, said.count("warning")) == (0, warnings)
     assert fix in said
 
 

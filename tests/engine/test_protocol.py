@@ -95,7 +95,7 @@ def test_it_describes_itself(server):
     assert (model["id"], model["owned_by"], model["max_model_len"]) == ("test-model", "vllm", 4096)
     sample = server.sample()
     assert (sample.block_size, sample.kv_tokens % 32, sample.prefix_caching) == (32, 0, True)
-    assert None not in (sample.started_at, sample.steps, sample.computed_prompt_tokens)
+    assert None not in (sample.started_at, sample.steps, sample.computed_tokens)
 
 
 def test_a_stream_adds_up_to_the_whole_reply(server):
@@ -199,7 +199,7 @@ def test_a_disconnect_aborts_and_never_counts_as_finished(server):
     assert server.total("request_success_total") == finished
 
 
-def test_a_slice_warms_the_cache_for_its_own_salt(server):
+def test_a_prefix_warms_the_cache_for_its_own_salt(server):
     prompt, salt = server.ask("/tokenize", prompt="a b " * 50)["tokens"][:100], uuid.uuid4().hex
 
     def cost(upto, salt):
@@ -207,9 +207,9 @@ def test_a_slice_warms_the_cache_for_its_own_salt(server):
         server.ask(COMPLETIONS, prompt=prompt[:upto], max_tokens=1, cache_salt=salt)
         after = server.sample_when(first_tokens=before.first_tokens + 1)
         assert after.prompt_tokens - before.prompt_tokens == upto
-        assert after.cache_queries - before.cache_queries == upto
+        assert after.prompt_tokens - before.prompt_tokens == upto
         assert after.steps - before.steps == 1
-        return after.computed_prompt_tokens - before.computed_prompt_tokens
+        return after.computed_tokens - before.computed_tokens
 
     assert [cost(64, salt), cost(100, salt), cost(96, salt)] == [64, 36, 32]
     assert cost(100, uuid.uuid4().hex) == 100

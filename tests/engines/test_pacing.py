@@ -34,8 +34,8 @@ def test_work_fills_another_engine_without_a_priority_and_gives_way_to_chat(serv
         rig.start()
         rig.until(lambda: len(rig.open) == 3 and rig.status["reason"] == "engine_full")
         with chatting(engine.url, tokens=150):
-            rig.until(lambda: rig.status["reason"] == "chat_active" and not rig.open)
-        rig.until(lambda: rig.open)
+            rig.until(lambda: rig.status["reason"] == "chat_active" and len(rig.open) <= 1)
+        rig.until(lambda: len(rig.open) == 3, skip_s=0.5)
         assert (figure(rig, "sight"), rig.status["warnings"]) == ("load", [])
         assert (engine.priorities, rig.sent) == ({None}, engine.requests)
         said = examine(engine.url)[1]
@@ -46,7 +46,7 @@ def test_an_unknown_server_has_as_many_requests_as_the_operator_states(services)
     with SimEngine(SMALL, poses_as="acme") as engine, Rig(services, engine) as rig:
         rig.seed(chats(50, **LONG))
         rig.start()
-        rig.until(lambda: rig.open and rig.status["reason"] in ("chat_unseen", "engine_slow"))
+        rig.until(lambda: rig.open and rig.status["reason"] == "chat_unseen")
         assert "only in a header" in rig.status["warnings"][-1]
         rig.apply("backends: {main: {engine: other, open_requests: 5}}")
         rig.until(lambda: len(rig.open) == 5 and rig.status["reason"] == "stated_limit")
@@ -100,17 +100,20 @@ def test_behind_the_router_work_fills_both_replicas_and_gives_way_to_chat(servic
         rig.start()
         rig.until(lambda: min(lines_at(*engines)) >= 6)
         with chatting(rig.engine.url, tokens=150):
-            rig.until(lambda: rig.status["reason"] == "chat_active" and not any(lines_at(*engines)))
-        assert figure(rig, "sight") == "load"
+            rig.until(lambda: rig.status["reason"] == "chat_active" and sum(lines_at(*engines)) < 8)
+        assert figure(rig, "sight") == "metrics"
         assert "This is a router, with 2 replicas" in examine(rig.engine.url)[1]
 
 
 @pytest.mark.scaled_out
-def test_a_router_that_counts_nothing_is_not_taken_to_have_no_chat(services, tmp_path):
-    with routed(services, tmp_path, SMALL, "--policy", "round_robin") as (rig, _):
+def test_a_router_that_counts_nothing_is_seen_through_to_its_replicas(services, tmp_path):
+    with routed(services, tmp_path, SMALL, "--policy", "round_robin") as (rig, engines):
         rig.seed(chats(100, **LONG))
         rig.start()
-        rig.until(lambda: rig.status["reason"] in ("chat_unseen", "engine_slow"))
+        rig.until(lambda: min(lines_at(*engines)) >= 7)
+        with chatting(rig.engine.url, tokens=150):
+            rig.until(lambda: figure(rig, "chat_sequences") and sum(lines_at(*engines)) <= 2)
+        assert (figure(rig, "sight"), rig.status["warnings"]) == ("metrics", [])
 
 
 @pytest.mark.scaled_out

@@ -39,7 +39,7 @@ def main(stack, seed, count, answers, seconds, only, keep):
     report = run.perform(faults, len(faults) if count is None else count, answers, seconds)
     click.echo(
         f"{stack}, seed {seed}: {report.landed.total()} faults, {report.batches.total()} batches "
-        f"{dict(report.batches)}, {report.answers} answers ({report.resumed} resumed), "
+        f"{dict(report.batches)}, {report.answers} answers, "
         f"{report.errors} error lines, flex {dict(report.flex)}, "
         f"{len(report.breaches)} breaches"
     )

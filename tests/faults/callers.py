@@ -50,7 +50,6 @@ class Callers:
     def _keep_calling(self, random):
         with httpx2.Client(timeout=_HANG_SECONDS, trust_env=False) as http:
             while not self._enough.wait(_REST_SECONDS):
-                # The ways in which it is sent: resumable, started again after a pause, and whole.
                 kind = random.choice([{}, {}, {"seed": 7}, {"logprobs": True}])
                 model = random.choice([MODEL, QUICK_MODEL])
                 body = chat(f"Flex {next(self._numbers)}", model=model, max_tokens=12, **kind)

@@ -180,19 +180,6 @@ def replace_backend(run, random):
     run.service.operate("backends", "remove", engine.name, unless="No backend is named")
 
 
-def cut_stream(run, random):
-    """That of whichever line is streamed next."""
-    engines, doomed = list(run.engines.all), []
-    for engine in engines:
-        engine.cut_streams_after(random.randint(2, 4), doomed)
-    try:
-        until(lambda: any(seen.disconnected for seen in doomed), "a stream")
-    finally:
-        for engine in engines:
-            engine.intercept = None
-    yield
-
-
 def proxy_outage(run, random):
     status = random.choice(proxy.STATUSES)
     yield from _answer_all_with(run, random, proxy.outage(status), status)
@@ -282,7 +269,6 @@ FAULTS = [
     Fault("hang_engine", hang_engine, "backends"),
     Fault("hang_backend", hang_backend, "backends"),
     Fault("replace_backend", replace_backend, "backends"),
-    Fault("cut_stream", cut_stream, "backends"),
     Fault("proxy_outage", proxy_outage, "backends"),
     Fault("proxy_false_success", proxy_false_success, "backends"),
     Fault("cancel_validating", partial(cancel_step, "validating"), "steps"),

@@ -25,7 +25,7 @@ class Sighting:
     backend: str
     request_id: str
     custom_id: str | None
-    """None for a probe."""
+    """None for a control request."""
     priority: int | None
     broken: bool
 
@@ -55,18 +55,8 @@ class Engine(SimEngine):
         self._loop.call_soon_threadsafe(over.wait)
         return over
 
-    def cut_streams_after(self, events, doomed):
-        """One line at a time, each added to `doomed`, until `intercept` is unset."""
-
-        def arm(seen):
-            if seen.body.get("stream") and _custom_id(seen) and all(one.ended_at for one in doomed):
-                self.cut_after, self.cut_streams = events, 1
-                doomed.append(seen)
-
-        self.intercept = arm
-
     def chat(self):
-        """A person's request, for which batch work is paused."""
+        """A person's request, for which batch work is closed."""
         body = {
             "model": self.model,
             "messages": [{"role": "user", "content": "Hi"}],

@@ -12,12 +12,11 @@ PRIORITIES = {"review": 8, "batch": 10, "background": 20}
 LONG_WINDOW = "24h"
 
 # Each prompt begins with its line's id. So no two lines have one answer, and whatever reaches an
-# engine, be it a slice or a continuation, can be traced to its line.
+# engine can be traced to its line.
 TAG = re.compile(r"\[(\d+\.\d+)\]")
 
 _BULK_LINES = 1000
 _QUICK_LINES = 600
-# The ways in which a line is sent: resumable, streamed but started again, and whole.
 _KINDS = [{}] * 40 + [{"stop": ["drift."]}, {"seed": 7}, {"n": 2}] * 3
 # The engine refuses one, and the proxy the other.
 _KINDS += [{"temperature": -1}, {"user": MARKUP}]

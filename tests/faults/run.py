@@ -25,7 +25,6 @@ class Report:
     flex: Counter = field(default_factory=Counter)
     """By outcome."""
     answers: int = 0
-    resumed: int = 0
     errors: int = 0
     breaches: list[str] = field(default_factory=list)
 
@@ -96,7 +95,6 @@ class Run:
         for job in users.jobs:
             self._report.batches[job.batch["status"] if job.batch else "never made"] += 1
             self._report.answers += len(job.output)
-            self._report.resumed += sum(line["slackwater"]["resumed"] for line in job.output)
             self._report.errors += len(job.errors)
 
     def _wait_for_progress(self):

@@ -83,7 +83,7 @@ class Storm:
             blow.aiming, blow.over = False, True
 
     def _maybe_chat(self, random):
-        """So that faults also meet requests that are paused or being resumed."""
+        """So that faults also meet requests that were closed for chat."""
         if (busy := self._run.engines.busy()) and random.random() < 0.4:
             engine = random.choice(busy)
             for _ in range(3):

@@ -93,7 +93,7 @@ def test_each_route_gives_the_engines_answer_at_the_class_priority(stack, engine
     assert engine.requests[-1].priority == 8
 
 
-@pytest.mark.parametrize("more", [{}, {"n": 2}], ids=["resumable", "relayed"])
+@pytest.mark.parametrize("more", [{}, {"n": 2}], ids=["one choice", "two"])
 @pytest.mark.parametrize("usage", [False, True])
 def test_a_stream_adds_up_to_the_answer(stack, engine, more, usage):
     body = chat("Hello", max_tokens=6, **more)
@@ -106,7 +106,7 @@ def test_a_stream_adds_up_to_the_answer(stack, engine, more, usage):
     assert counts == [whole(CHAT, body)["usage"]["total_tokens"]] * usage
 
 
-@pytest.mark.parametrize("more", [{}, {"n": 2}], ids=["resumable", "relayed"])
+@pytest.mark.parametrize("more", [{}, {"n": 2}], ids=["one choice", "two"])
 def test_a_stream_that_the_engine_cuts_is_run_again_unseen(stack, engine, more):
     body, engine.cut_streams = chat("Cut", max_tokens=9, **more), 1
     chunks = stack.openai.chat.completions.create(**body, stream=True)

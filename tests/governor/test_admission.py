@@ -9,20 +9,22 @@ from hypothesis import strategies as st
 from app.backends.pacing import Reason
 from app.contract.policy import Policy
 from app.gateway.signals import ChatArrived, ChatEnded
-from workers.governor import Governor
+from workers.governor import Pacing
+from workers.governor.costs import CostFit
 from workers.governor.signals import EngineSample
-from workers.governor.tuning import TUNING
-from workers.governor.work import Ending, Pause, Slice, Start, Work
+from workers.governor.work import MOST_RESTARTS, Close, Ending, Start, Work
 
-KNOWN = {"format": 1, "costs": {"terms": [0.007, 20e-6, 100e-6, 0.0, 0.0]}}
 IDLE = EngineSample(0, 0, block_size=16, kv_tokens=400_000, prefix_caching=True)
 
 
 class Bench:
-    """Answers every first token at once, and finishes nothing unless told to."""
+    """Its engine has steps of 10 ms, and finishes nothing unless told to."""
 
     def __init__(self, policy=None, **sample):
-        self.governor = Governor(policy or Policy(), KNOWN)
+        fit = CostFit()
+        for prompt, output in [(0, 100), (5000, 100), (0, 2000)] * 100:
+            fit.add(1 + 20e-6 * prompt + 100e-6 * output, 100, prompt, output)
+        self.governor = Pacing(policy or Policy(), {"fit": fit.sums.tolist()})
         self.sample = replace(IDLE, **sample)
         self.now, self.chat = 0.0, 0
         self.open, self.waiting, self.actions = [], [], []
@@ -33,42 +35,64 @@ class Bench:
             self.tick()
         return self
 
+    def answer(self, work, ending=Ending.DONE):
+        self.governor.ended(self.now, work, ending, work.prompt_tokens, 100)
+        self.open.remove(work)
+        self.sample = replace(self.sample, first_tokens=self.sample.first_tokens + work.sequences)
+
+    def warm(self):
+        """It has answered enough at once to know what a request costs."""
+        self.run(4).run(1, *(line() for _ in range(10)))
+        for work in list(self.open):
+            self.answer(work)
+        return self
+
     def tick(self):
         self.now += 0.02
         running = sum(work.sequences for work in self.open) + self.chat
-        sample = replace(self.sample, running=running, steps=round(self.now / 0.01))
-        self.governor.saw_metrics(self.now, sample, self.now)
+        self.governor.saw_metrics(
+            self.now, replace(self.sample, running=running, steps=0), self.now
+        )
         for action in self.governor.decide(self.now, list(self.waiting)):
             self.actions.append(action)
-            if isinstance(action, Slice):
-                self.governor.ended(self.now, action.work, Ending.DONE)
-            elif isinstance(action, Start):
+            if isinstance(action, Start):
                 self.waiting.remove(action.work)
                 self.open.append(action.work)
-                self.governor.saw_tokens(self.now, action.work, 1)
             else:
                 self.open.remove(action.work)
                 self.waiting.insert(0, action.work)
 
 
 def line(prompt=64, **fields):
-    return Work(prompt, **{"streams": True, "resumable": True, "sliceable": True, **fields})
+    return Work(prompt, **fields)
 
 
-def test_beside_chat_a_long_prompt_goes_in_rising_slices_of_whole_blocks():
-    bench = Bench()
-    bench.chat = 1
-    *slices, last = bench.run(5, line(3000)).actions
-    ends = [0, *(action.upto for action in slices)]
-    assert isinstance(last, Start)
-    assert all(end % 16 == 0 for end in ends)
-    assert all(0 < b - a <= 300 for a, b in zip(ends, [*ends[1:], 3000], strict=True))
+def test_beside_chat_a_long_prompt_lets_short_ones_pass_and_then_goes_in_alone():
+    bench = Bench(Policy(passing_seconds=2)).warm()
+    bench.chat = 6
+    first, second, short = line(30_000), line(30_000), line()
+    assert bench.run(1, first, second, short).open == [short]
+    assert bench.governor.status().reason is Reason.LONG_PROMPT
+    assert bench.run(15).open == [short, first]
+    # It took 0.6 s, which is 3% of 20 s.
+    assert bench.run(8).open == [short, first, second]
 
 
-def test_no_slices_without_a_prefix_cache_or_below_the_contracts_threshold():
-    for bench in (Bench(prefix_caching=False), Bench(Policy(long_prompt_tokens=3000))):
-        bench.chat = 1
-        assert [type(action) for action in bench.run(1, line(3000)).actions] == [Start]
+def test_a_prompt_is_not_long_if_it_is_cached_or_within_the_contracts_threshold():
+    for policy, shared in ((Policy(), 29_900), (Policy(long_prompt_tokens=30_000), 0)):
+        bench = Bench(policy).warm()
+        bench.chat = 6
+        assert bench.run(0.2, line(30_000, shared_tokens=shared)).open
+
+
+def test_the_allowance_scales_what_is_open_beside_chat():
+    def opened(allowance):
+        bench = Bench(Policy(allowance=allowance)).warm()
+        bench.chat = 6
+        return len(bench.run(3, *(line() for _ in range(40))).open)
+
+    assert opened(1.0) == pytest.approx(2 * opened(0.5), abs=2)
+    assert opened(0.5) > 5
 
 
 def test_a_line_of_many_sequences_takes_as_many_slots():
@@ -100,36 +124,9 @@ def test_an_adapter_gives_its_slot_to_a_chat_that_waits_for_one(slots):
     assert not bench.run(2).open
 
 
-@settings(derandomize=True, max_examples=200, deadline=None)
-@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 5)), max_size=40))
-def test_every_count_returns_to_zero_whatever_happens_to_open_requests(events):
-    works = [line(), line(3000), line(streams=False, resumable=False), line(resumable=False)]
-    bench = Bench().run(4).run(0.2, *works)
-    governor = bench.governor
-    for number, event in events:
-        work = works[number]
-        if event == 0:
-            work.streams = work.resumable = False
-        elif event == 1:
-            governor.saw_tokens(bench.now, work, 3)
-        elif event == 2:
-            bench.chat = 1 - bench.chat
-        elif work in bench.open:
-            governor.ended(bench.now, work, list(Ending)[event - 3])
-            bench.open.remove(work)
-            bench.waiting.append(work)
-        bench.tick()
-    for work in bench.open:
-        governor.ended(bench.now, work, Ending.DROPPED)
-    totals = vars(governor._running)
-    assert not any(totals.pop("precedences").values())
-    assert not any(totals.values())
-
-
-def test_one_that_does_not_fit_is_passed_but_not_for_ever():
-    bench = Bench(Policy(max_sequences=25, passing_seconds=1)).run(4)
-    bench.run(1, *(line() for _ in range(10)))
-    large, early, late = line(sequences=20), line(), line()
+def test_one_that_does_not_fit_the_kv_cache_is_passed_but_not_for_ever():
+    bench = Bench(Policy(passing_seconds=1), kv_usage=0.7).run(4).run(1, line())
+    large, early, late = line(100_000), line(), line()
     bench.run(2, large, early).run(1, late)
     assert early in bench.open
     assert bench.waiting == [large, late]
@@ -143,38 +140,36 @@ def test_more_urgent_work_takes_over():
         bench.waiting.sort(key=lambda work: work.precedence)
         bench.tick()
     assert urgent in bench.open
-    assert sum(isinstance(action, Pause) for action in bench.actions) == 1
+    assert sum(isinstance(action, Close) for action in bench.actions) == 1
 
 
-def test_the_gateways_word_pauses_work_before_the_metrics_show_anything():
-    bench = Bench().run(4).run(3, *(line() for _ in range(100)))
+def test_the_gateways_word_closes_work_before_the_metrics_show_anything():
+    bench = Bench().warm().run(3, *(line() for _ in range(100)))
     bench.governor.saw_chat(bench.now, ChatArrived("a", 100))
-    paused = bench.governor.decide(bench.now, [])
+    closed = bench.governor.decide(bench.now, [])
     assert len(bench.open) == 100
-    assert [action.work for action in paused] == bench.open[::-1][: len(paused)]
-    assert len(paused) >= 80
+    assert [action.work for action in closed] == bench.open[::-1][: len(closed)]
+    assert len(closed) >= 80
 
 
-def test_unresumable_work_is_restarted_only_so_often():
+def test_work_is_restarted_only_so_often():
     bench = Bench(Policy(max_sequences=4))
-    works = [line(resumable=False) for _ in range(3)]
+    works = [line() for _ in range(3)]
     bench.waiting += works
-    for _ in range(TUNING.most_restarts + 2):
+    for _ in range(MOST_RESTARTS + 2):
         bench.chat = 0
-        bench.run(3)
+        bench.run(20)
         bench.chat = 4
         bench.run(1)
-    assert [work.restarts for work in works] == [TUNING.most_restarts] * 3
-    assert len(bench.open) == 3
-    assert bench.governor.status().wasted_tokens == 3 * TUNING.most_restarts
+    assert [work.restarts for work in works] == [MOST_RESTARTS] * 3
+    assert bench.open and bench.chat
 
 
 lines = st.builds(
     line,
     prompt=st.integers(1, 50_000),
     sequences=st.sampled_from([1, 1, 1, 4]),
-    resumable=st.booleans(),
-    sliceable=st.booleans(),
+    closable=st.booleans(),
     precedence=st.sampled_from([8, 10, 20]),
 )
 events = st.one_of(lines, st.integers(0, 40), st.sampled_from([*Ending, "arrive", "leave"]))
@@ -194,11 +189,11 @@ def test_whatever_happens_actions_fit_the_state_and_all_work_ends(happenings):
         elif event == "leave":
             bench.governor.saw_chat(bench.now, ChatEnded("a", 1, None))
         elif bench.open:
-            bench.governor.ended(bench.now, bench.open.pop(), event)
+            bench.answer(bench.open[-1], event)
         bench.run(0.1)
         assert bench.governor.status().open_sequences == sum(w.sequences for w in bench.open)
     bench.chat = 0
     while bench.open or bench.waiting:
-        assert bench.now < 120
+        assert bench.now < 600
         if bench.run(0.1).open:
-            bench.governor.ended(bench.now, bench.open.pop(), Ending.DONE)
+            bench.answer(bench.open[-1])

@@ -29,7 +29,7 @@ def chatting(url):
         user.join()
 
 
-def test_a_batch_gives_way_to_chat_and_comes_back(tmp_path, vllm_url):
+def test_the_limit_falls_when_chat_arrives_and_rises_after_it_has_gone(tmp_path, vllm_url):
     with Stack(tmp_path, vllm_url) as stack:
 
         def figures():
@@ -43,6 +43,6 @@ def test_a_batch_gives_way_to_chat_and_comes_back(tmp_path, vllm_url):
         wait_until(lambda: open_requests() >= 16, 120, stack.log)
         with chatting(vllm_url):
             wait_until(lambda: open_requests() <= 8, 30, stack.log)
-            assert figures()["pauses"] >= 8
+            assert figures()["pauses"] >= 8 >= figures()["limit"]
         wait_until(lambda: open_requests() >= 16, 120, stack.log)
-        assert figures()["wasted_tokens"] == 0
+        assert figures()["limit"] >= 16

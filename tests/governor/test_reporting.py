@@ -5,19 +5,18 @@ from random import Random
 
 import pytest
 
-from app.backends.pacing import BECAUSE_OF_CHAT, Reason
+from app.backends.pacing import BECAUSE_OF_CHAT
 from bench.engine import H100
 from bench.virtual import Governed, World
 from bench.workloads import SMALL_BATCH, chat_workload
 from tests.governor.watching import watch
-from workers.governor.signals import Latency
 
 
 class Starved(Governed):
     """On a machine so overloaded that replies are read late, and closed requests run on."""
 
-    def __init__(self, reply_seconds, abort_seconds, **options):
-        super().__init__(SMALL_BATCH, **options)
+    def __init__(self, reply_seconds, abort_seconds):
+        super().__init__(SMALL_BATCH, control_windows=False)
         self._reply_seconds, self._abort_seconds = reply_seconds, abort_seconds
         self._random, self._heard_at = Random(1), 0.0
 
@@ -28,51 +27,28 @@ class Starved(Governed):
 
     def stepped(self, step):
         clock = self.world.clock
+        if not step.finished:
+            return
         late = self._reply_seconds if clock.now > 5 and self._random.random() < 0.02 else 0.002
         self._heard_at = max(self._heard_at + 1e-6, clock.now + late)
         clock.at(self._heard_at, self._hear, step)
 
 
-@pytest.mark.parametrize("streams", [True, False])
 @pytest.mark.parametrize(("reply_seconds", "abort_seconds"), [(0.1, 0.0), (0.3, 3.0)])
-def test_an_overloaded_machine_is_not_reported_as_chat(reply_seconds, abort_seconds, streams):
-    sender = Starved(reply_seconds, abort_seconds, streams=streams)
+def test_an_overloaded_machine_is_not_reported_as_chat(reply_seconds, abort_seconds):
+    sender = Starved(reply_seconds, abort_seconds)
     world = World(H100, [], sender, 15)
     seen = watch(world, sender, every=0.05)
     assert world.run().batch_tokens
-    assert sender.governor.latencies() == (Latency(), Latency())
-    assert {(one.status.chat_sequences, one.status.slowdown) for one in seen} == {(0, None)}
+    assert {one.status.chat_sequences for one in seen} == {0}
     assert {one.status.reason for one in seen}.isdisjoint(BECAUSE_OF_CHAT)
 
 
-def test_what_an_earlier_dispatcher_closed_is_not_reported_as_chat():
-    [leftover, *_] = chat_workload("steady", 10)
-    sender = Governed(SMALL_BATCH)
-    world = World(H100, [replace(leftover, at=0.0, output_tokens=300)], sender, 8)
-    sender.scrapes_fail = True
-    world.clock.at(0.5, setattr, sender, "scrapes_fail", False)
-    world.run()
-    assert sender.governor.latencies() == (Latency(), Latency())
-
-
-@pytest.mark.parametrize("streams", [True, False])
-def test_real_chat_on_such_a_machine_is_reported(streams):
+def test_real_chat_on_such_a_machine_is_reported():
     chats = [replace(chat, at=chat.at + 8) for chat in chat_workload("steady", 15)]
-    sender = Starved(0.3, 0.0, streams=streams)
+    sender = Starved(0.3, 0.0)
     world = World(H100, chats, sender, 23)
     seen = watch(world, sender)
     world.run()
     assert not any(one.status.chat_sequences for one in seen.between(0, 8))
     assert any(one.status.chat_sequences for one in seen.between(8, 15))
-    assert sender.governor.latencies()[1].count
-
-
-def test_without_metrics_a_slow_engine_is_not_put_down_to_chat():
-    sender = Governed(SMALL_BATCH, metrics=False)
-    world = World(H100, [], sender, 20)
-    world.clock.at(10, setattr, world.engine, "slowness", 3.0)
-    seen = watch(world, sender, every=0.05)
-    world.run()
-    reasons = {one.status.reason for one in seen}
-    assert Reason.ENGINE_SLOW in reasons
-    assert reasons.isdisjoint(BECAUSE_OF_CHAT)

@@ -1,10 +1,14 @@
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import mean
 
 from app.backends.pacing import Status
 from bench.engine import H100
+from bench.virtual import Governed
 
 SMALL_GPU = replace(H100, max_sequences=64, decode_sequence_seconds=80e-6)
+# The limiter has to keep the bound by itself, before any measurement corrects it.
+Limited = partial(Governed, control_windows=False)
 
 
 @dataclass

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from alembic import command
 from alembic.config import Config
-from sqlalchemy import MetaData, Table
+from sqlalchemy import MetaData, Table, select
 
 from app.history.models import FIGURES
 from app.history.percentiles import Count, cumulative, percentile
@@ -67,13 +67,14 @@ def test_history_from_before_the_buckets_opens_whole(request, scaled_out, tmp_pa
             config.set_main_option("script_location", str(schema._SCRIPTS))
             command.upgrade(config, "0006")
             old = Table("history", MetaData(), autoload_with=connection)
-            row = dict.fromkeys(FIGURES, 0) | chat(10, 0.1, 0.02) | {"answers": 7}
+            row = {column.name: 0 for column in old.columns} | chat(10, 0.1, 0.02) | {"answers": 7}
             row |= {"step": 1, "start": int(time.time()), "backend": "a", "reason": "pacing"}
-            connection.execute(old.insert().values(loaded=True, **row))
-            before = connection.execute(old.select()).all()
+            connection.execute(old.insert().values(row | {"loaded": True}))
+            kept = select(*(column for column in old.columns if column.name in FIGURES))
+            before = connection.execute(kept).all()
         schema.migrate(db)
         with db.read() as session:
-            assert session.execute(old.select()).all() == before
+            assert session.execute(kept).all() == before
             total = impact_report(session, "1h").total
     assert (total.answers, total.chat.ttft_seconds) == (7, pytest.approx(0.1))
     assert total.chat.ttft_p50_seconds is None
@@ -94,7 +95,7 @@ def test_a_dispatcher_beside_the_plugin_measures_chat_and_asks_for_no_policy(ser
         rig.until(lambda: rig.status.get("figures", {}).get("sight") == "plugin")
         assert rig.status["warnings"] == []
     assert found.ttft_p50_seconds <= found.ttft_p95_seconds
-    assert found.seconds > 0 and not found.estimated
+    assert found.ttft_seconds > 0
 
 
 def test_without_the_plugin_an_order_of_arrival_is_warned_of(services):

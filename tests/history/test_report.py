@@ -3,9 +3,12 @@ import json
 import pytest
 from click.testing import CliRunner
 
+from app.backends.repository import save_idle
+from app.backends.status import BackendStatus
+from app.fleet.registry import register
 from app.history.schemas import ImpactReport
 from tests.support.engine import SimEngine
-from tests.support.history import chat, record
+from tests.support.history import chat, measured, record
 from tests.support.policy import ok, refused
 from tests.support.stack import Stack, chat_lines, wait_until
 from workers.cli.report import print_impact_report, report
@@ -16,19 +19,17 @@ REPORT = "/slackwater/v1/report"
 @pytest.mark.both_stacks
 def test_a_report_covers_its_span_for_each_backend_and_for_all(http, services):
     record(services.db, "a", ago=3 * 86400, output_tokens=1000)
-    record(services.db, "a", ago=7200, output_tokens=100, wasted_tokens=9)
-    record(services.db, "a", ago=100, output_tokens=10, **chat(30, 0.3, 0.03, within=0.5))
-    record(services.db, "b", loaded=False, **chat(10, 0.1, 0.01, estimated=False))
+    record(services.db, "a", ago=7200, output_tokens=100, pauses=9)
+    record(services.db, "a", ago=100, output_tokens=10, **chat(30, 0.3, 0.03))
+    record(services.db, "b", loaded=False, **chat(10, 0.1, 0.01))
     spans = {since: ok(http.get(REPORT, params={"since": since})) for since in ("1h", "1d1s", "7d")}
     assert [one["total"]["output_tokens"] for one in spans.values()] == [10, 110, 1110]
 
     day = ok(http.get(REPORT))
     assert 86400 <= day["end"] - day["start"] <= 86400 + 60
-    assert (day["total"]["wasted_tokens"], day["total"]["batch_seconds"]) == (9, 40)
-    assert day["total"]["chat"]["within_bound"] == pytest.approx(25 / 40)
-    a, b = day["backends"]
+    assert (day["total"]["pauses"], day["total"]["batch_seconds"]) == (9, 40)
+    a, _ = day["backends"]
     assert (a["backend"], a["chat_without_batch"]["ttft_seconds"]) == ("a", None)
-    assert (a["chat"]["estimated"], b["chat"]["estimated"]) == (True, False)
 
 
 @pytest.mark.parametrize("since", ["", "24", "0h", "-1h", "401d", "yesterday", "1h\n"])
@@ -36,23 +37,35 @@ def test_a_bad_span_is_refused_with_an_example(http, since):
     assert "'24h'" in refused(http.get(REPORT, params={"since": since}), 400, None)
 
 
-def test_the_printed_report_marks_estimates_and_keeps_a_name_harmless(http, services, capsys):
+def test_the_printed_report_keeps_a_name_harmless(http, services, capsys):
     print_impact_report(ImpactReport(**ok(http.get(REPORT))))
     assert "Nothing was recorded" in capsys.readouterr().out
 
     name = "gpu\x1b[2J"
-    record(services.db, name, ago=50, loaded=False, **chat(10, 0.1, 0.02, estimated=False))
-    record(services.db, name, **chat(10, 0.12, 0.022, slowdown=1.1, within=0.9999))
+    record(services.db, name, ago=50, loaded=False, **chat(10, 0.1, 0.02))
+    record(services.db, name, timed={"ttft": [0.128] * 9 + [99]}, **chat(10, 0.12, 0.022))
     print_impact_report(ImpactReport(**ok(http.get(REPORT))))
     printed = " ".join(capsys.readouterr().out.split())
-    assert "without batch load 100.0 ms 20.0 ms ~100% 10s" in printed
-    assert "with batch load ~120.0 ms ~22.0 ms ~99.9% 10s times alone ~1.10 ~1.10" in printed
-    assert "\x1b" not in printed and "No p50 or p95" in printed
+    assert "without batch load 100.0 ms - - 20.0 ms - - 10s" in printed
+    assert "with batch load 120.0 ms 118.7 ms 32,800.0 ms 22.0 ms - - 10s" in printed
+    assert "\x1b" not in printed and "No verdict" in printed
 
-    record(services.db, name, timed={"ttft": [0.128] * 9 + [99], "tpot": [0.016]})
+    measured(services.db, 1.5, name)
     print_impact_report(ImpactReport(**ok(http.get(REPORT))))
     printed = " ".join(capsys.readouterr().out.split())
-    assert "load - - - - with batch load 118.7 ms 32,800.0 ms 14.7 ms 15.9 ms" in printed
+    assert "Beyond the bound." in printed and "Timed at the gateway" in printed
+
+
+def test_engine_hours_are_estimated_from_the_learned_costs_and_shown_in_metrics(http, services):
+    backend, learned = register(services.db, "a=http://a.invalid"), {"slots": 10}
+    learned["step_costs"] = [0.01, 0.001, 0.002]
+    save_idle(services.db, backend, BackendStatus(True, "no_work", ""), learned=learned)
+    record(services.db, input_tokens=3_600_000, output_tokens=1_200_000, spare_seconds=9)
+    measured(services.db, 1.5)
+    total = ok(http.get(REPORT))["total"]
+    assert (total["used_hours"], total["spare_hours"]) == pytest.approx((2, 9 / 3600))
+    series = 'slackwater_chat_slowdown_low{backend="a",clock="gateway",figure="tpot_p50"} 1.4'
+    assert series in http.get("/metrics").text
 
 
 def test_report_metrics_and_logs_agree_with_a_real_batch_and_hold_no_prompt_or_key(tmp_path):

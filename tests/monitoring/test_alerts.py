@@ -14,11 +14,11 @@ pytestmark = pytest.mark.scaled_out
 
 RULES = Path(__file__).parents[2] / "examples" / "alerts.yaml"
 A = 'backend="a"'
-BESIDE = f'{A},load="batch"'
+TAIL = f'{A},figure="tpot_p95"'
 HEALTHY = {
     "up{}": "1x120",
-    f"slackwater_chat_seconds_total{{{BESIDE}}}": "0+30x120",
-    f"slackwater_chat_within_bound_seconds_total{{{BESIDE}}}": "0+29x120",
+    f"slackwater_chat_slowdown_bound{{{TAIL}}}": "1.25x120",
+    f"slackwater_chat_slowdown_low{{{TAIL}}}": "1.2x120",
     'slackwater_part_up{part="workers"}': "1x120",
     "slackwater_held_batches{}": "0x120",
     f"slackwater_backend_up{{{A}}}": "1x120",
@@ -31,12 +31,10 @@ HEALTHY = {
     'slackwater_queued_requests{queue_class="batch"}': "500x120",
     f"slackwater_answers_total{{{A}}}": "0+5x120",
     "slackwater_stuck_batches{}": "0x120",
-    f"slackwater_generated_tokens_total{{{A}}}": "0+1000x120",
-    f"slackwater_wasted_tokens_total{{{A}}}": "0+10x120",
     "slackwater_contract_regressions{}": "0x120",
 }
 TROUBLES = {
-    "ChatOverBound": (f"slackwater_chat_within_bound_seconds_total{{{BESIDE}}}", "0+15x120"),
+    "ChatOverBound": (f"slackwater_chat_slowdown_low{{{TAIL}}}", "1.3x120"),
     "Down": ("up{}", "0x120"),
     "PartDown": ('slackwater_part_up{part="workers"}', "0x120"),
     "BatchMayCrashEngine": ("slackwater_held_batches{}", "1x120"),
@@ -44,7 +42,6 @@ TROUBLES = {
     "TooFewDispatchers": ("slackwater_dispatcher_slots{}", "1x120"),
     "NoProgress": (f"slackwater_answers_total{{{A}}}", "7x120"),
     "BatchStuck": ("slackwater_stuck_batches{}", "1x120"),
-    "WastingTokens": (f"slackwater_wasted_tokens_total{{{A}}}", "0+400x120"),
     "ContractRegression": ("slackwater_contract_regressions{}", "1x120"),
 }
 

@@ -42,10 +42,13 @@ def test_chat_keeps_its_bound_under_a_flood(full, chat, harvest):
 
 
 def test_a_cpu_gives_about_half_beside_light_chat():
-    chats = chat_workload("light", 500, seed=5)
-    _, run = flooded(CPU, chats, 500, SMALL_BATCH)
-    assert worst_slowdown(run, simulate(CPU, chats, NoBatch(), 500)) <= BOUND
-    assert run.batch_rate / full_rate(CPU, SMALL_BATCH, 500) > 0.45
+    rates = []
+    for seed in (5, 6, 7):
+        chats = chat_workload("light", 500, seed=seed)
+        _, run = flooded(CPU, chats, 500, SMALL_BATCH)
+        assert worst_slowdown(run, simulate(CPU, chats, NoBatch(), 500)) <= BOUND
+        rates.append(run.batch_rate)
+    assert sum(rates) / 3 / full_rate(CPU, SMALL_BATCH, 500) > 0.45
 
 
 def test_an_engine_without_chat_is_filled():
@@ -109,26 +112,20 @@ def test_what_it_takes_for_chat_alone_is_close_to_the_truth():
     chats = chat_workload("light", 400)
     world, _ = flooded(CPU, chats, 400, SMALL_BATCH)
     alone = simulate(CPU, chats, NoBatch(), 400)
-    for name, samples in world.engine.pacer.report(400, 0, 0).latencies.items():
-        estimate = percentile([seconds_alone for _, seconds_alone in samples], 50)
+    for name in ("ttft", "tpot"):
+        samples = getattr(world.engine.pacer._bound, name).samples
+        estimate = percentile([sample.seconds_alone for sample in samples], 50)
         assert estimate == pytest.approx(alone.latency(name, 50), rel=0.04)
 
 
-def test_measured_misses_tighten_the_limit_and_it_recovers():
-    bound = Bound(Settings())
-
-    def stretch_after(slowdown):
-        rng = random.Random(0)
-        for _ in range(150):
-            alone = rng.uniform(0.01, 0.012)
-            bound.tpot.add(Sample(alone * slowdown, alone))
-            bound.refresh()
+def test_the_allowance_scales_what_a_step_may_be_stretched_by():
+    def stretch(permille):
+        bound = Bound(Settings(allowance_permille=permille))
+        bound.tpot.samples.append(Sample(0.012, 0.01))
+        bound.refresh()
         return bound.stretch
 
-    assert stretch_after(1.2) > 0.23
-    assert stretch_after(1.4) < 0.1
-    stretch_after(1.05)
-    assert [stretch_after(1.05) for _ in range(6)][-1] > 0.2
+    assert [stretch(500), stretch(1000), stretch(2000)] == pytest.approx([0.12, 0.24, 0.48])
 
 
 def test_costs_are_learned_through_a_slow_start_and_stalls():

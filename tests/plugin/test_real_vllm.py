@@ -175,7 +175,7 @@ def test_schemas_tools_and_seeds_run_beside_chat_and_equal_the_direct_answers(
     assert len(batch) == len(lines)
     steps = [event["step"].keys() for event in events if "step" in event]
     assert any(step & batch and step - batch for step in steps)
-    assert figures(stack).items() >= {"sight": "plugin", "pauses": 0, "wasted_tokens": 0}.items()
+    assert figures(stack).items() >= {"sight": "plugin", "pauses": 0}.items()
     assert answers == {line["custom_id"]: gist(server.ask(line["body"])) for line in lines}
     assert json.loads(answers["r0"][0]).keys() == {"colour", "warm"}
     assert [call["name"] for call in answers["r1"][1]] == ["paint"], answers

@@ -112,7 +112,7 @@ def test_a_plugin_that_stops_leaves_the_batch_to_be_paced_from_outside(services,
             lambda: 'off in vLLM 9.0.0, because it lacks "this"' in "".join(rig.status["warnings"])
         )
         rig.assert_answered(rig.finish(batch_id), bodies)
-        assert any(seen.body.get("stream") for seen in rig.sent)
+        assert rig.status["figures"]["sight"] == "metrics"
         assert set(rig.attempts(batch_id)) == {0}
 
 

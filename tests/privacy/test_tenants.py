@@ -64,6 +64,7 @@ def test_no_reply_changes_with_another_tenants_work_or_shows_an_address(rig, bos
     watcher, other = boss.new_key("watcher", tenant="a"), boss.new_key("other", tenant="b")
     own = finish(rig, watcher, chat_lines(1))
     ids = {"batch_id": own["id"], "file_id": own["output_file_id"], "webhook_id": "none"}
+    ids["proof_id"] = "none"
     before, bosses = read_everything(watcher, ids), read_everything(boss, ids)
 
     finish(rig, other, chat_lines(3))

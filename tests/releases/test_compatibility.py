@@ -2,19 +2,22 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from bench.engine import H100
 from slackwater import SlackwaterError, get_batch
-from tests.support.engine import SimEngine
-from tests.support.stack import Stack, chat_lines, clean_environment
+from tests.support.dispatching import is_line
+from tests.support.engine import SimEngine, chatting
+from tests.support.stack import Stack, chat_lines, clean_environment, wait_until
 
 pytestmark = pytest.mark.slow
 
 RELEASES = ["f203fbe", "e2ff893"]
 CHECKOUT = Path(__file__).parents[2]
-CONTRACT = "bound:\n  slowdown: 1.5\n"
+CONTRACT = "bound:\n  slowdown: 1.5\nresume: true  # as ever\n"
 
 PROGRAM = """
 import asyncio, os, slackwater
@@ -93,9 +96,29 @@ def test_what_a_release_stored_in_mid_batch_opens_and_finishes(
                 1.5,
             )
             assert live["document"]["requests"]["cache_salt"] == "per_tenant"
+            assert live["text"] == CONTRACT.replace("resume", "# resume")
             # Nothing says which weights gave its answers.
             again = new.submit(lines[:2], slackwater={"reuse_from": ended["id"]})
             assert new.wait(again)["slackwater"]["reused"] == 0
+
+
+def test_answers_that_a_release_had_paused_end_whole(release, tmp_path):
+    lines = chat_lines(6, temperature=0, max_tokens=600, ignore_eos=True)
+    with SimEngine(replace(H100, max_sequences=8), slowness=10) as engine:
+        with Stack(tmp_path, engine.url, env=release) as old:
+            batch_id = old.submit(lines)
+            wait_until(lambda: sum(map(is_line, engine.open)) == 6, 90, old.log)
+            with chatting(engine.url, users=6, tokens=20):
+                wait_until(
+                    lambda: any(is_line(one) and one.disconnected for one in engine.requests)
+                )
+                old.kill()
+        engine.slowness = 0
+        with Stack(tmp_path, engine.url) as new:
+            assert new.wait(batch_id)["status"] == "completed"
+            assert [text_of(one["response"]["body"]) for one in new.lines(batch_id)] == [
+                text_of(engine.answer(one["url"], one["body"])) for one in lines
+            ]
 
 
 TABLES = """
@@ -155,4 +178,3 @@ def test_a_releases_sdk_and_commands_work_against_this_server(release, tmp_path)
         ]
         assert "completed" in python("-m", "slackwater", "list")
         assert "background" in python("-m", "slackwater", "contract", "show")
-        assert python("-m", "slackwater", "report")

@@ -115,7 +115,9 @@ def test_an_interrupted_run_is_carried_on_by_the_same_command(tmp_path):
     with SimEngine(intercept=hang_after_the_first_line) as engine:
         with start() as first:
             try:
-                wait_until(lambda: len(engine.requests) > 7 or first.poll() is not None, 90)
+                wait_until(
+                    lambda: any(map(is_line, engine.requests)) or first.poll() is not None, 90
+                )
                 children = descendants(first.pid)
             finally:
                 first.send_signal(signal.SIGINT)

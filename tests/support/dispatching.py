@@ -16,7 +16,6 @@ from app.backends.repository import save_idle
 from app.backends.status import BackendStatus
 from app.contract import versions
 from app.contract.live import live_contract
-from app.contract.policy import Policy
 from app.contract.schemas import ApplyRequest
 from app.fleet.registry import register
 from app.ledger.models import Batch, Request, State, segment_key
@@ -26,7 +25,6 @@ from tests.support.stack import wait_until
 from workers.dispatch.clock import Clock
 from workers.dispatch.dispatcher import dispatch
 from workers.dispatch.timing import Timing
-from workers.governor import Governor
 
 NEVER_S = 10**9
 # Skipped time must not look like a frozen process or a hung engine, unless a test asks for that.
@@ -86,7 +84,7 @@ def chats(count, tag="line", **fields):
 
 
 def is_line(seen):
-    """A batch's own request, and not a probe or a slice."""
+    """A batch's own request, and not a control request."""
     return seen.headers.get("x-request-id", "").startswith("slackwater-batch")
 
 
@@ -97,7 +95,7 @@ def said(seen):
 class Rig:
     """A wait that is given `skip_s` advances the clock that far each time it has to look again.
 
-    After a skip the metrics are stale for a moment, so the governor may pause what is open.
+    After a skip the metrics are stale for a moment, so the governor may close what is open.
     """
 
     def __init__(self, services, engine, name="main", credential=None):
@@ -122,10 +120,8 @@ class Rig:
         self._stopping.clear()
         if self.backend.learned is None:
             # As the idle monitor would have found. It saves each test the governor's first look.
-            status, learned = BackendStatus(True, "no_work", ""), Governor(Policy()).learned()
-            save_idle(
-                self.services.db, self.backend, status, learned=learned | {"quiet_seconds": 60}
-            )
+            status = BackendStatus(True, "no_work", "")
+            save_idle(self.services.db, self.backend, status, learned={"quiet_s": 60})
         timing, stopping = replace(BRISK, **timing), self._stopping.is_set
         self.running = self._threads.submit(
             dispatch, self.services, self.name, stopping, timing, self.clock

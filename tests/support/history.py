@@ -1,8 +1,11 @@
 """Put figures into a backend's history, as its recorder would."""
 
+import random
 from bisect import bisect_left
 from collections import Counter
 
+from app.experiment import store as experiment
+from app.experiment.blocks import Block, Bounds, Clock, Timed
 from app.history import store
 from app.history.percentiles import EDGES
 from app.infra.db import now
@@ -24,17 +27,30 @@ def record(
         store.add(session, backend, [stretch])
 
 
-def chat(seconds, ttft, tpot, *, slowdown=1.0, within=1.0, estimated=True):
-    """The figures of one chat a second, with ten tokens each."""
-    figures = {
-        "seconds": seconds,
-        "chat_seconds": seconds,
-        "within_bound_seconds": within * seconds,
-        "estimated_seconds": estimated * seconds,
-    }
-    for name, mean, count in (("ttft", ttft, seconds), ("tpot", tpot, 10 * seconds)):
-        figures[f"{name}_count"] = count
-        figures[f"{name}_sum"] = mean * count
-        figures[f"{name}_alone_sum"] = mean * count / slowdown
-        figures[f"{name}_bound_sum"] = 1.25 * mean * count / slowdown
+def chat(seconds, ttft, tpot):
+    """The figures of one chat a second."""
+    figures = {"seconds": seconds, "chat_seconds": seconds}
+    for name, mean in (("ttft", ttft), ("tpot", tpot)):
+        figures |= {f"{name}_count": seconds, f"{name}_sum": mean * seconds}
     return figures
+
+
+def blocks(count, slowdown, *, start=0, bound=1.25, chats=20):
+    """Pairs of 8 s windows, in each of which chat takes about 10 ms a token without batch work."""
+    rng, made = random.Random(0), []
+    for _ in range(count):
+        block = Block.after(made[-1].end if made else start, 8, 2, 1.0, 1.0)
+        block.clock, block.bounds = Clock.GATEWAY, Bounds(bound)
+        for _ in range(2 * chats):
+            at = block.start + 8 * rng.randrange(2) + rng.uniform(1, 7)
+            cost = slowdown if block.into_control(at) is None else 1
+            block.add(Timed(at, "ttft", 0.1 * cost * rng.uniform(0.9, 1.1)))
+            block.add(Timed(at, "tpot", 0.01 * cost * rng.uniform(0.9, 1.1)))
+        made.append(block)
+    return made
+
+
+def measured(db, slowdown, backend="a"):
+    """Control windows of the last minutes."""
+    with db.write() as session:
+        experiment.add(session, backend, blocks(10, slowdown, start=now(session) - 200))

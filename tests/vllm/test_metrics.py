@@ -38,7 +38,7 @@ vllm:lora_requests_info{max_lora="2",running_lora_adapters="z",waiting_lora_adap
 def test_ranks_are_summed_and_look_alike_series_left_out():
     sample = parse_metrics(PAGE)
     assert (sample.running, sample.waiting, sample.ranks, sample.kv_usage) == (7, 2, 2, 0.5)
-    assert (sample.prompt_tokens, sample.computed_prompt_tokens) == (22160, 2000)
+    assert (sample.prompt_tokens, sample.computed_tokens) == (22160, 2000)
     assert (sample.token_gaps, sample.token_gap_seconds, sample.generated_tokens) == (10, 0.5, 0)
     assert (sample.block_size, sample.kv_tokens, sample.prefix_caching) == (16, 800, True)
     assert (sample.started_at, sample.deferred) == (1.7e9, 1)
@@ -67,7 +67,7 @@ def test_older_names_are_understood():
         "vllm:time_per_output_token_seconds_count 4\nvllm:time_per_output_token_seconds_sum 2\n"
     )
     assert (sample.kv_usage, sample.token_gaps, sample.token_gap_seconds) == (0.3, 4, 2)
-    assert sample.computed_prompt_tokens is None and sample.steps is None
+    assert sample.steps is None
 
 
 def test_an_embedding_servers_one_block_is_no_kv_cache():

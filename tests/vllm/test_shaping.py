@@ -11,41 +11,40 @@ TOOL = {"type": "function", "function": {"name": "f"}}
 
 
 @pytest.mark.parametrize(
-    ("fields", "streams", "resumes"),
+    ("fields", "streams"),
     [
-        ({}, True, True),
-        ({"stop": ["x"], "top_p": 0.9, "repetition_penalty": 1.1, "cache_salt": "s"}, True, True),
-        ({"n": 1, "logprobs": False, "presence_penalty": 0, "frequency_penalty": 0.0}, True, True),
-        ({"response_format": {"type": "text"}}, True, True),
-        ({"response_format": {"type": "json_object"}}, True, False),
-        ({"structured_outputs": {"regex": "a+"}}, True, False),
-        ({"seed": 0}, True, False),
-        ({"presence_penalty": 0.1}, True, False),
-        ({"frequency_penalty": -0.1}, True, False),
-        ({"min_tokens": 5}, True, False),
-        ({"bad_words": ["two tokens"]}, True, False),
-        ({"max_tokens": "12"}, True, False),
-        ({"messages": [{"role": "user", "content": [IMAGE]}]}, True, False),
-        ({"tools": [TOOL]}, False, False),
-        ({"n": 2}, False, False),
-        ({"logprobs": True}, False, False),
-        ({"echo": True}, False, False),
-        ({"return_token_ids": True}, False, False),
-        ({"chat_template_kwargs": {"enable_thinking": True}}, False, False),
-        ({"a_field_of_next_year": 1}, False, False),
+        ({}, True),
+        ({"stop": ["x"], "top_p": 0.9, "repetition_penalty": 1.1, "cache_salt": "s"}, True),
+        ({"n": 1, "logprobs": False, "presence_penalty": 0, "frequency_penalty": 0.0}, True),
+        ({"response_format": {"type": "text"}}, True),
+        ({"response_format": {"type": "json_object"}}, True),
+        ({"structured_outputs": {"regex": "a+"}}, True),
+        ({"seed": 0}, True),
+        ({"presence_penalty": 0.1}, True),
+        ({"frequency_penalty": -0.1}, True),
+        ({"min_tokens": 5}, True),
+        ({"bad_words": ["two tokens"]}, True),
+        ({"max_tokens": "12"}, True),
+        ({"messages": [{"role": "user", "content": [IMAGE]}]}, True),
+        ({"tools": [TOOL]}, False),
+        ({"n": 2}, False),
+        ({"logprobs": True}, False),
+        ({"echo": True}, False),
+        ({"return_token_ids": True}, False),
+        ({"chat_template_kwargs": {"enable_thinking": True}}, False),
+        ({"a_field_of_next_year": 1}, False),
     ],
 )
-def test_only_fields_known_to_be_safe_are_streamed_or_resumed(fields, streams, resumes):
+def test_only_fields_known_to_be_safe_are_streamed(fields, streams):
     body = chat("Hello") | fields
-    assert (shaping.may_stream(CHAT, body), shaping.may_resume(CHAT, body)) == (streams, resumes)
+    assert shaping.may_stream(CHAT, body) == streams
 
 
 @pytest.mark.parametrize("fields", [{"prompt": ["a", "b"]}, {"logprobs": 0}, {"logprobs": False}])
 def test_completions_with_more_than_one_text_are_sent_whole(fields):
     body = {"model": "m", "prompt": "a", "max_tokens": 9}
-    assert shaping.may_resume(COMPLETIONS, body)
+    assert shaping.may_stream(COMPLETIONS, body)
     assert not shaping.may_stream(COMPLETIONS, body | fields)
-    assert not shaping.may_resume(COMPLETIONS, body | fields)
 
 
 @pytest.mark.parametrize(
@@ -72,8 +71,16 @@ def test_an_image_is_charged_as_an_image_and_never_sent_to_tokenize():
     assert shaping.tokenizer_request(CHAT, body) is None
 
 
-def test_a_request_that_bypasses_the_cache_is_not_tokenized_for_slices():
-    assert shaping.tokenizer_request(CHAT, chat("a", prompt_logprobs=0)) is None
+def test_only_a_prefix_that_the_engine_would_have_cached_counts_as_shared():
+    def shared(body, before):
+        [tokens] = shaping.measure(CHAT, body).prompts
+        return shaping.shared_tokens(*map(shaping.prompt_bytes, (body, before)), tokens)
+
+    rules, text = "Follow the rules. " * 200, {"type": "text", "text": "word " * 400}
+    assert 850 < shared(chat(rules + "one"), chat(rules + "two")) < 910
+    assert shared(chat(rules, cache_salt="a"), chat(rules, cache_salt="b")) < 10
+    assert shared(chat("one " + rules), chat("two " + rules)) < 20
+    assert 1000 < shared(chat([IMAGE, text]), chat([IMAGE])) < 1050
 
 
 @pytest.mark.parametrize(
@@ -105,5 +112,5 @@ def test_no_body_is_too_strange_to_be_sent(body):
     for path in (CHAT, COMPLETIONS, RESPONSES, "/v1/rerank"):
         assert shaping.measure(path, body).sequences >= 1
         assert shaping.priority_for(path, body, 10) >= 10
-        assert shaping.may_stream(path, body) or not shaping.may_resume(path, body)
+        assert shaping.may_stream(path, body) in (True, False)
         shaping.tokenizer_request(path, body)

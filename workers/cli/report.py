@@ -5,6 +5,7 @@ import click
 from app.history.schemas import ChatImpact, FlexUsage, Impact, ImpactReport, TenantUsage
 from slackwater._cli.options import client_options
 from slackwater._cli.output import print_json, print_table
+from slackwater._cli.slowdown import milliseconds, print_slowdown
 from slackwater._connection import Connection
 from slackwater._text import duration, local_time, printable
 
@@ -33,29 +34,30 @@ def print_impact_report(whole: ImpactReport) -> None:
     for impact in whole.backends:
         click.secho(f"\n{printable(impact.backend)}", bold=True)
         print_table(_facts(impact))
-        if impact.chat.seconds:
+        if impact.slowdown:
+            click.echo()
+            print_slowdown(impact.slowdown.model_dump())
+        if impact.chat.ttft_seconds or impact.chat.tpot_seconds:
             click.echo()
             print_table(_latencies(impact))
-            click.echo()
-            _print_percentiles(impact)
         click.echo()
         reasons = [(duration(one.seconds), one.message) for one in impact.reasons]
         print_table([("TIME", "WHY NO MORE WAS SENT"), *reasons[:_REASONS_SHOWN]])
     if whole.tenants:
         click.echo()
-        columns = "TENANT", "ANSWERED", "FAILED", "TOKENS IN", "TOKENS OUT"
+        columns = "TENANT", "ANSWERED", "FAILED", "TOKENS IN", "TOKENS OUT", "ENGINE-HOURS"
         print_table([columns, *map(_tenant, whole.tenants)])
     if whole.flex:
         click.echo()
         head = "ANSWERED", "FAILED", "REFUSED", "WITHDRAWN", "TOKENS", "MEAN WAIT", "OVER 10 S"
         print_table([("FLEX CLASS", *head), *map(_flex, whole.flex)])
-    if whole.total.chat.seconds:
-        click.echo("\n~ marks an estimate. Latencies are means, unless marked p50 or p95.")
+    if whole.total.used_hours is not None:
+        click.echo("\n~ marks an estimate.")
 
 
 def _tenant(usage: TenantUsage) -> tuple[str, ...]:
     counts = usage.answers, usage.failed, usage.input_tokens, usage.output_tokens
-    return usage.tenant, *(f"{count:,}" for count in counts)
+    return usage.tenant, *(f"{count:,}" for count in counts), _hours(usage.used_hours)
 
 
 def _flex(usage: FlexUsage) -> tuple[str, ...]:
@@ -66,65 +68,37 @@ def _flex(usage: FlexUsage) -> tuple[str, ...]:
 
 
 def _facts(impact: Impact) -> list[tuple[str, str]]:
-    chat, gained = impact.chat, impact.input_tokens + impact.output_tokens
-    within = f"{_share(chat)} of the {duration(chat.seconds)} with chat"
+    gained = impact.input_tokens + impact.output_tokens
     return [
         (
             "tokens gained",
             f"{gained:,} ({impact.input_tokens:,} in, {impact.output_tokens:,} out), "
             f"in {impact.answers:,} answers",
         ),
-        ("tokens wasted", f"{impact.wasted_tokens:,}"),
-        ("requests paused", f"{impact.pauses:,}"),
+        ("closed for chat", f"{impact.pauses:,}"),
         (
             "batch load",
             f"{duration(impact.batch_seconds)} of the {duration(impact.watched_seconds)} watched",
         ),
-        ("within bound", "no chat was timed" if chat.within_bound is None else within),
+        (
+            "engine-hours",
+            f"{impact.spare_hours:,.2f} with no chat, {_hours(impact.used_hours)} used",
+        ),
     ]
 
 
 def _latencies(impact: Impact) -> list[tuple[str, ...]]:
     def row(label: str, chat: ChatImpact) -> tuple[str, ...]:
-        mark = "~" if chat.estimated else ""
-        means = (chat.ttft_seconds, chat.tpot_seconds)
-        return (
-            label,
-            *(_milliseconds(mean, mark) for mean in means),
-            _share(chat),
-            duration(chat.seconds),
-        )
+        ttft = chat.ttft_seconds, chat.ttft_p50_seconds, chat.ttft_p95_seconds
+        tpot = chat.tpot_seconds, chat.tpot_p50_seconds, chat.tpot_p95_seconds
+        return label, *map(milliseconds, (*ttft, *tpot)), duration(chat.seconds)
 
-    ratios = (impact.ttft_slowdown, impact.tpot_slowdown)
     return [
-        ("CHAT", "TTFT", "TPOT", "WITHIN BOUND", "TIME"),
+        ("ALL CHAT", "TTFT MEAN", "p50", "p95", "TPOT MEAN", "p50", "p95", "TIME"),
         row("without batch load", impact.chat_without_batch),
         row("with batch load", impact.chat_with_batch),
-        ("  times alone", *("-" if one is None else f"~{one:.2f}" for one in ratios), "", ""),
     ]
 
 
-def _print_percentiles(impact: Impact) -> None:
-    def row(label: str, chat: ChatImpact) -> tuple[str, ...]:
-        ttft = (chat.ttft_p50_seconds, chat.ttft_p95_seconds)
-        return label, *map(_milliseconds, (*ttft, chat.tpot_p50_seconds, chat.tpot_p95_seconds))
-
-    if impact.chat.ttft_p50_seconds is None and impact.chat.tpot_p50_seconds is None:
-        click.echo("No p50 or p95: only the plugin measures them.")
-        return
-    print_table(
-        [
-            ("TIMED BY THE PLUGIN", "TTFT p50", "TTFT p95", "TPOT p50", "TPOT p95"),
-            row("without batch load", impact.chat_without_batch),
-            row("with batch load", impact.chat_with_batch),
-        ]
-    )
-
-
-def _milliseconds(seconds: float | None, mark: str = "") -> str:
-    return "-" if seconds is None else f"{mark}{seconds * 1000:,.1f} ms"
-
-
-def _share(chat: ChatImpact) -> str:
-    # Rounded down, so that 100% means all of it.
-    return "-" if chat.within_bound is None else f"~{int(chat.within_bound * 1000 + 1e-6) / 10:g}%"
+def _hours(hours: float | None) -> str:
+    return "-" if hours is None else f"~{hours:,.2f}"

@@ -40,7 +40,6 @@ class Backlog:
     def __init__(self, contract: Contract) -> None:
         self.contract = contract
         self.queues: dict[str, BatchQueue] = {}
-        self.must_tokenize = True
         self.started_count = 0
         self.first_unready: Entry | None = None  # The last walk of `ready` stopped here.
         self._tenants: defaultdict[str, FairQueue] = defaultdict(FairQueue)
@@ -90,7 +89,7 @@ class Backlog:
         self.first_unready = None
         for entry, on_share in self._order(now):
             queue, request, _ = entry
-            if request is None or request.call is None or not self._is_prepared(request):
+            if request is None or request.call is None:
                 self.first_unready = entry
                 return
             request.offered_on_share = on_share
@@ -101,9 +100,9 @@ class Backlog:
 
     def to_prepare(self, now: float, count: int) -> list[ClaimedRequest]:
         """Choose the unprepared requests that are next in the order, or failing that any others."""
-        reach = _LOOK_AHEAD_REQUESTS if self.must_tokenize or self.first_unready else 0
+        reach = _LOOK_AHEAD_REQUESTS if self.first_unready else 0
         near = (entry.request for entry, _ in islice(self._order(now), reach))
-        if found := [one for one in takewhile(bool, near) if one and not self._is_prepared(one)]:
+        if found := [one for one in takewhile(bool, near) if one and not one.call]:
             return found[:count]
         queues = self.queues.values()
         rest = (one for q in queues for one in q.waiting if not one.call and one.is_eligible(now))
@@ -123,7 +122,7 @@ class Backlog:
         return counts
 
     def charge(self, now: float, request: ClaimedRequest) -> None:
-        """Count the request as open. It pays once, however often it is sliced or paused."""
+        """Count the request as open. It pays once, however often it is closed for chat."""
         queue, tokens = request.queue, request.expected_tokens
         name = queue.batch.queue_class
         newly_on_share = request.offered_on_share and not request.sent_on_share
@@ -160,10 +159,6 @@ class Backlog:
 
     def _most_urgent(self) -> int:
         return min(one.priority for one in self.contract.classes_for("jobs").values())
-
-    def _is_prepared(self, request: ClaimedRequest) -> bool:
-        needs_tokens = request.size_estimated and self.must_tokenize
-        return bool(request.call) and not request.preparing and not needs_tokens
 
     def _raise_deficits(self, now: float, served_tokens: float) -> None:
         """Only a class that could have taken more work falls behind its share."""
@@ -233,7 +228,7 @@ class Backlog:
                     tag = self._batches[name, batch.tenant].tag(batch.id)
                     tenants[batch.tenant][not batch.flex].append((tag, chain([entry], entries)))
                     break
-                # A sliced or paused request goes first. It has paid, and its KV is still cached.
+                # A request that was closed goes first. It has paid, and its prompt may be cached.
                 yield entry
         fair = self._tenants[name]
         yield from _fairly(

@@ -38,20 +38,19 @@ class Deadlines:
                 self.open_requests.abort(now, sent)
                 self.outbox.give_back(sent.request, incident=self._incident_of_hang(sent))
         for sent in list(by_work.values()):
-            request, timing = sent.request, self.timing
+            request, silence_s = sent.request, self.timing.reply_timeout_s
             limit_s = self.backlog.class_of(request.queue).limits.timeout_seconds
-            silence_s = timing.token_timeout_s if sent.work.streams else timing.reply_timeout_s
             if limit_s and request.open_s + sent.open_s(now) > limit_s:
                 self.open_requests.abort(now, sent)
                 message = f"The request was open for longer than its class's {limit_s:g} s."
-                self.outbox.fail(request, Unanswered("request_timeout", message))
-            elif now - sent.heard_at - sent.withheld_s > silence_s:
+                self.outbox.finish(request, Unanswered("request_timeout", message))
+            elif sent.open_s(now) > silence_s:
                 self.open_requests.abort(now, sent)
-                failure = Failure(Kind.FAULT, f"The backend sent nothing for {silence_s:g} s.")
+                failure = Failure(Kind.FAULT, f"The backend did not answer in {silence_s:g} s.")
                 self.attribution.failed(now, request, failure, alive_at=now)
 
     def _incident_of_hang(self, sent: OpenRequest) -> Incident | None:
-        if self.monitor.outage and self.monitor.crashed_at > sent.heard_at:
+        if self.monitor.outage and self.monitor.crashed_at > sent.opened_at:
             # A machine that dies closes no connections, so its crash looks like a hang.
             return Incident.CRASH
         # Without metrics a hang is only a guess, which makes no suspects.

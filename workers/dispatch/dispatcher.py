@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,16 +13,19 @@ from math import inf
 import uvloop
 from obstore.exceptions import BaseError as StorageError
 
-from app.backends.pacing import Reason, Status
+from app.backends.pacing import Reason
 from app.backends.repository import api_key
 from app.backends.status import BackendStatus
 from app.backends.tls import tls_context
 from app.contract.live import live_contract
-from app.contract.measurements import record_measurement
+from app.contract.measurements import HARVEST, SLOWDOWN, TPOT, TTFT, record_measurement
+from app.experiment.store import blocks_of
+from app.history.reading import Sums
 from app.infra import logs
 from app.infra.services import Services
 from app.ledger import leases
 from app.ledger.leases import Lease, LeaseLost
+from slackwater_vllm.settings import operator_key
 from workers.dispatch.attribution import Attribution
 from workers.dispatch.backlog import Backlog
 from workers.dispatch.clock import Clock
@@ -34,13 +38,15 @@ from workers.dispatch.open_requests import OpenRequests
 from workers.dispatch.outbox import Outbox
 from workers.dispatch.own_requests import OwnRequests
 from workers.dispatch.preparation import Preparer
+from workers.dispatch.proof import ProofLoad
 from workers.dispatch.recorder import Recorder
 from workers.dispatch.retries import Retries
 from workers.dispatch.sender import Sender
 from workers.dispatch.status import batch_reasons, describe
 from workers.dispatch.timing import Timing
 from workers.engines.vllm.client import Client
-from workers.governor import Pacing
+from workers.experiment import Switchback
+from workers.experiment.allowance import KEPT_BLOCKS
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +118,17 @@ class Dispatcher:
         policy = contract.governor_policy(
             backend.name, contract.engine(backend.name, backend.models)
         )
-        self._governor = governor = Pacing(policy, backend.learned, age_s)
+        with services.db.read() as session:
+            since = (backend.learned or {}).get("allowance_since", 0.0)
+            blocks = blocks_of(session, backend.name, since, most=KEPT_BLOCKS)
+        self._governor = governor = Switchback(
+            policy,
+            backend.learned,
+            age_s,
+            blocks=blocks,
+            unix_offset=time.time() - clock.now(),
+            signs_settings=bool(operator_key()),
+        )
         self._backlog = backlog = Backlog(contract)
         monitor = Monitor(backend, client, governor, contract, timing, clock, self._step)
         self._monitor = monitor
@@ -122,15 +138,14 @@ class Dispatcher:
         self._own = own = OwnRequests(governor, backlog, monitor, clock, wake)
         self._attribution = blame = Attribution(outbox, retry, own, monitor, timing, clock, wake)
         self._open = opened = OpenRequests(governor, backlog, outbox, blame, monitor, clock, wake)
-        self._lanes = lanes = Lanes(governor, backlog, blame, monitor)
-        self._sender = Sender(governor, backlog, opened, own)
+        self._lanes = Lanes(governor, backlog, blame, monitor)
+        self._proof = ProofLoad(backlog, monitor, clock, wake)
+        self._sender = Sender(governor, backlog, opened, own, self._proof)
         self._deadlines = Deadlines(backlog, outbox, opened, blame, monitor, timing)
         cache_owner = live_contract(services).cache_owner
-        self._preparer = Preparer(
-            backlog, outbox, retry, own, lanes, monitor, timing, clock, wake, cache_owner
-        )
+        self._preparer = Preparer(backlog, outbox, retry, monitor, timing, clock, wake, cache_owner)
         self._flex = FlexIntake(services.settings, backlog, opened, monitor, clock, self._wake_all)
-        parts = backlog, outbox, opened, self._preparer, self._flex, monitor
+        parts = backlog, outbox, opened, self._preparer, self._flex, self._proof, monitor
         self._sync = LedgerSync(services, lease, *parts, timing, clock, wake)
 
     async def run(self, leased_at: float, stopping: Callable[[], bool]) -> None:
@@ -142,6 +157,7 @@ class Dispatcher:
                 tasks.create_task(self._monitor.run(self._services.settings.redis_url)),
                 tasks.create_task(self._preparer.run()),
                 tasks.create_task(self._keep_history()),
+                tasks.create_task(self._proof.run()),
             ]
             try:
                 await self._serve(stopping)
@@ -150,6 +166,7 @@ class Dispatcher:
                 for helper in helpers:
                     helper.cancel()
                 self._open.withdraw_all()
+                self._proof.follow(None)
                 await self._flex.close()
             self._sync.close()
             await syncing
@@ -194,15 +211,15 @@ class Dispatcher:
         measured_at, measured_tokens = self._clock.now(), 0
         while True:
             await self._clock.sleep(self._timing.renewal_interval_s)
-            now, tokens = self._clock.now(), self._outbox.totals.generated_tokens
+            now, tokens = self._clock.now(), self._outbox.totals.output_tokens
             try:
                 await self._renew_lease()
                 self._renewed_at = now
                 # Flex callers may leave the engine idle, which says nothing about the contract.
                 has_batches = any(not one.batch.flex for one in self._backlog.queues.values())
                 if has_batches and self._monitor.usable:
-                    pacing, made = self._governor.status(), tokens - measured_tokens
-                    await asyncio.to_thread(self._measure, now - measured_at, made, pacing)
+                    seconds, made = now - measured_at, tokens - measured_tokens
+                    await asyncio.to_thread(self._measure, seconds, self._figures(made / seconds))
             except LeaseLost:
                 raise
             except Exception:
@@ -217,14 +234,23 @@ class Dispatcher:
     async def _keep_history(self) -> None:
         while True:
             await self._clock.sleep(self._timing.renewal_interval_s)
-            await self._recorder.record(self._status().reason)
+            status = self._status()
+            await self._recorder.record(status.reason, is_up=status.reachable)
 
-    def _measure(self, seconds: float, tokens: int, pacing: Status) -> None:
+    def _figures(self, tokens_per_second: float) -> dict[str, float | None]:
+        latest, found = Sums(self._recorder.latest), self._governor.allowance.slowdown
+        medians = [one.ratio for one in (found.ttft_p50, found.tpot_p50) if one]
+        return {
+            HARVEST: tokens_per_second,
+            TTFT: latest.ratio("ttft_sum", "ttft_count"),
+            TPOT: latest.ratio("tpot_sum", "tpot_count"),
+            SLOWDOWN: max(medians, default=None),
+        }
+
+    def _measure(self, seconds: float, figures: dict[str, float | None]) -> None:
         with self._services.db.write() as session:
             version, name = live_contract(self._services).version, self._lease.backend.name
-            record_measurement(
-                session, version, name, seconds=seconds, batch_tokens=tokens, status=pacing
-            )
+            record_measurement(session, version, name, seconds, figures)
 
     def _status(self) -> BackendStatus:
         name, now, backlog = self._lease.backend.name, self._clock.now(), self._backlog
@@ -239,6 +265,7 @@ class Dispatcher:
             wait_reason=next(iter(blocked.values())) if alike else None,
             batch_reasons=reasons | dict.fromkeys(self._sync.claimer.unreadable, _UNREADABLE),
         )
+        status.warnings.extend(filter(None, [self._proof.warning]))
         for warning in set(status.warnings) - self._warned:
             log.warning("%s: %s", name, warning)
             self._warned.add(warning)

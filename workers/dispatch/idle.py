@@ -18,7 +18,7 @@ from workers.dispatch.recorder import Recorder, Totals
 from workers.dispatch.status import PRIORITY_REFUSED, describe
 from workers.dispatch.timing import Timing
 from workers.engines.vllm.client import Client
-from workers.governor import Pacing
+from workers.experiment import Switchback
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ async def _monitor_one(services: Services, backend: Backend, clock: Clock) -> No
             contract = live_contract(services).cached
             policy = contract.governor_policy(backend.name)
             age_s = await asyncio.to_thread(_status_age_s, services, backend)
-            governor, news = Pacing(policy, backend.learned, age_s), asyncio.Event()
+            governor, news = Switchback(policy, backend.learned, age_s), asyncio.Event()
             monitor = Monitor(backend, client, governor, contract, Timing(), clock, news.set)
             tasks.create_task(monitor.run(services.settings.redis_url, _SCRAPE_SECONDS))
             await _keep_saving(services, monitor, news)
@@ -100,9 +100,8 @@ async def _keep_saving(services: Services, monitor: Monitor, news: asyncio.Event
         governor.decide(now, ())
         status = describe(monitor, refuses_priority=refused and not monitor.recoveries)
         if monitor.checked:
-            await recorder.record(
-                standing_down[0] if standing_down and status.reachable else status.reason
-            )
+            reason = standing_down[0] if standing_down and status.reachable else status.reason
+            await recorder.record(reason, is_up=status.reachable)
         facts = (monitor.models, monitor.outage, status.warnings)
         if monitor.checked and (facts != saved or now - saved_at > _SAVE_SECONDS):
             state = {"models": monitor.models, "learned": governor.learned()}

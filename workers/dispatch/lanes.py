@@ -1,6 +1,6 @@
 """Block each lane (a batch's requests for one model) that has to wait, so it delays no other."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from workers.dispatch.attribution import Attribution
 from workers.dispatch.backlog import Backlog
@@ -15,15 +15,13 @@ class Lanes:
     backlog: Backlog
     attribution: Attribution
     monitor: Monitor
-    models_in_probe: set[str] = field(default_factory=set)  # Only `Preparer` writes this.
 
     def update(self, now: float) -> None:
         for queue in self.backlog.queues.values():
             queue.blocked_lanes = {
                 lane
                 for lane, model in queue.batch.lanes.items()
-                if model in self.models_in_probe
-                or self.governor.chat_keeps_out(self.monitor.adapter(model))
+                if self.governor.chat_keeps_out(self.monitor.adapter(model))
                 or self.attribution.blocks(now, queue, lane)
             }
 

@@ -7,8 +7,12 @@ import asyncio
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
 
+from app.backends.models import Backend
 from app.contract.live import live_contract
+from app.experiment.models import Proof
+from app.experiment.store import proof_on
 from app.infra.services import Services
 from app.ledger import ledger
 from app.ledger.leases import Lease, LeaseLost
@@ -20,6 +24,7 @@ from workers.dispatch.monitor import Monitor
 from workers.dispatch.open_requests import OpenRequests
 from workers.dispatch.outbox import Outbox
 from workers.dispatch.preparation import Preparer
+from workers.dispatch.proof import ProofLoad
 from workers.dispatch.surplus import SurplusClaims
 from workers.dispatch.timing import Timing
 
@@ -37,6 +42,7 @@ class LedgerSync:
     open_requests: OpenRequests
     preparer: Preparer
     flex: FlexIntake
+    proof: ProofLoad
     monitor: Monitor
     timing: Timing
     clock: Clock
@@ -47,6 +53,7 @@ class LedgerSync:
         self._surplus = SurplusClaims(self.backlog, self.open_requests, self.monitor, self.timing)
         self.idle_s = 0.0  # There has been no work for this backend for this long.
         self._had_work_at, self._refreshed_at = self.clock.now(), 0.0
+        self._proof_read_at = -inf
         self._wake, self._closing = asyncio.Event(), False
 
     async def run(self) -> None:
@@ -107,9 +114,12 @@ class LedgerSync:
         await asyncio.to_thread(live.refresh)
         batches = await asyncio.to_thread(ledger.open_batches, db, name, models)
         self.flex.follow(await asyncio.to_thread(read_demand, db, name, models))
+        if self.clock.now() - self._proof_read_at > self.timing.renewal_interval_s:
+            self._proof_read_at = self.clock.now()
+            self.proof.follow(await asyncio.to_thread(self._read_proof))
         now = self.clock.now()
         self.claimer.measure_rate(now - self._refreshed_at)
-        if batches or self.flex.has_work or not models_are_fresh:
+        if batches or self.flex.has_work or self.proof.proof or not models_are_fresh:
             self._had_work_at = now
         self._refreshed_at, self.idle_s = now, now - self._had_work_at
         if any(batch.id not in self.backlog.queues for batch in batches):
@@ -125,3 +135,8 @@ class LedgerSync:
         self.on_change()
         self.preparer.wake.set()
         await self._surplus.rebalance(now, db, self.lease)
+
+    def _read_proof(self) -> Proof | None:
+        with self.services.db.read() as session:
+            backend = session.get(Backend, self.lease.backend.id)
+            return proof_on(session, backend.name) if backend and backend.takes_work else None

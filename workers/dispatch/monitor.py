@@ -19,7 +19,7 @@ from workers.engines.load import LoadReader
 from workers.engines.vllm.client import Client
 from workers.engines.vllm.failures import Failure
 from workers.engines.vllm.plugin import send_settings
-from workers.governor import Pacing
+from workers.experiment import Switchback
 from workers.governor.signals import EngineSample
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ _RECONFIGURE_SECONDS = 30.0
 class Monitor:
     backend: Backend
     client: Client
-    governor: Pacing
+    governor: Switchback
     contract: Contract
     timing: Timing
     clock: Clock
@@ -48,7 +48,6 @@ class Monitor:
         self.checked = self.hung = False
         self.checked_at = -inf  # The last completed check began at this time.
         self.crashed_at = -inf  # It was last found to be down, or restarted, at this time.
-        self.restarted_at = -inf  # This is only for restarts that no check saw, as behind a proxy.
         self.moved_at = self.clock.now()  # The metrics last showed any activity at this time.
         self._check_now, self._configure_now = asyncio.Event(), asyncio.Event()
         self._listed = asyncio.Event()
@@ -65,7 +64,7 @@ class Monitor:
         self.contract, name = contract, self.backend.name
         self.engine = contract.engine(name, self.models)
         self.client.is_vllm = self.engine.takes_priority
-        self.governor.policy = contract.governor_policy(name, self.engine)
+        self.governor.follow(contract.governor_policy(name, self.engine))
 
     def priority(self, number: int) -> int | None:
         return number if self.engine.may_be_vllm else None
@@ -151,7 +150,8 @@ class Monitor:
             now = self.clock.now()
             if _activity(sample) != _activity(self.sample):
                 self.moved_at = now
-            self.sample, self._ranks = None if load else sample, sample.ranks if sample else 1
+            self.sample = None if load else sample
+            self._ranks = sample.ranks // max(1, len(sample.by_replica)) if sample else 1
             self._notice_restart(now, self.sample.started_at if self.sample else None)
             self.governor.saw_metrics(now, sample, asked_at, load)
             if self.governor.settings_to_send:
@@ -179,7 +179,7 @@ class Monitor:
         """Only the latest start so far counts, since replicas behind a balancer answer in turn."""
         if started_at is not None and started_at > (self._started_at or -inf):
             if self._started_at is not None and not self.outage:
-                self.crashed_at = self.restarted_at = now
+                self.crashed_at = now
                 self.recoveries += 1
             self._started_at = started_at
 

@@ -4,7 +4,6 @@ A flex request is never in the ledger, and goes to its caller at once.
 """
 
 import asyncio
-from collections import Counter
 from dataclasses import dataclass, field
 
 from app.infra.services import Services
@@ -27,7 +26,6 @@ _CLOCK_SKEW_SECONDS = 0.01
 class Changes:
     finished: list[ledger.Finished] = field(default_factory=list)
     returned: list[ledger.Returned] = field(default_factory=list)
-    wasted_tokens: Counter[str] = field(default_factory=Counter)
     size_bytes: int = 0
 
     def __bool__(self) -> bool:
@@ -52,7 +50,7 @@ class Outbox:
         return self.full or (bool(self.pending) and not any(q.open or q.waiting for q in queues))
 
     def finish(self, request: ClaimedRequest, outcome: Outcome) -> None:
-        self._remove(request)
+        request.queue.remove(request)
         if request.caller:
             request.caller.finish(outcome, request.call, request.open_s)
             return
@@ -63,11 +61,6 @@ class Outbox:
             # A suspect has ended, so the next one can be claimed at once.
             request.queue.next_claim_at = 0.0
 
-    def fail(self, request: ClaimedRequest, outcome: Outcome) -> None:
-        if request.call:
-            request.call.discard()
-        self.finish(request, outcome)
-
     def give_back(
         self,
         request: ClaimedRequest,
@@ -75,9 +68,7 @@ class Outbox:
         delay_s: float = 0.0,
         incident: Incident | None = None,
     ) -> None:
-        if request.call:
-            request.call.discard()
-        self._remove(request)
+        request.queue.remove(request)
         if request.caller:
             request.caller.give_back(attempts or request.claim.attempts, delay_s, bool(incident))
             return
@@ -88,16 +79,8 @@ class Outbox:
             self.committing, self.pending = self.pending, Changes()
         if not (changes := self.committing):
             return
-        arguments = changes.finished, changes.returned, changes.wasted_tokens
-        await asyncio.to_thread(ledger.commit, services, lease, *arguments)
+        await asyncio.to_thread(ledger.commit, services, lease, changes.finished, changes.returned)
         self.committing, self.committed_at = Changes(), self._clock.now()
         for back in changes.returned:
             if back.delay and (queue := self._backlog.queues.get(back.claim.batch_id)):
                 queue.retries_due_at.append(self.committed_at + back.delay + _CLOCK_SKEW_SECONDS)
-
-    def _remove(self, request: ClaimedRequest) -> None:
-        request.queue.remove(request)
-        if request.call and request.call.wasted_tokens:
-            self.totals.wasted_tokens += request.call.wasted_tokens
-            if not request.caller:
-                self.pending.wasted_tokens[request.claim.batch_id] += request.call.wasted_tokens

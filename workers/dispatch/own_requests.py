@@ -1,8 +1,7 @@
-"""Send probes and control requests through the governor, or it would take them for chat."""
+"""Send control requests through the governor, or it would take them for chat."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from workers.dispatch.backlog import Backlog
@@ -12,7 +11,7 @@ from workers.dispatch.queues import ClaimedRequest
 from workers.engines.vllm import control
 from workers.engines.vllm.failures import Failure, Kind
 from workers.governor import Pacing
-from workers.governor.work import Action, Ending, Pause, Work
+from workers.governor.work import Action, Close, Ending, Work
 
 
 @dataclass(slots=True)
@@ -30,16 +29,18 @@ class OwnRequests:
     on_change: Callable[[], None]
     by_work: dict[Work, OwnRequest] = field(default_factory=dict)
 
-    @asynccontextmanager
-    async def admission(self, work: Work) -> AsyncIterator[None]:
-        """Wait until the governor admits the work, and tell it afterwards how the work ended."""
+    async def send_control(self, like: ClaimedRequest) -> None:
+        """Send a known-good request with the same model, route and priority. Raise its failure."""
+        assert like.call
+        work = Work(control.PROMPT_TOKENS, max_tokens=1, adapter=like.call.work.adapter)
+        work.priority, work.precedence = like.call.work.priority, like.call.work.precedence
         own = self.by_work[work] = OwnRequest()
         ending = Ending.DROPPED
         try:
             self.on_change()
             await own.admitted.wait()
             async with self.clock.timeout(self.monitor.hang_timeout_s) as own.timeout:
-                yield
+                await like.call.send_control(self.monitor.priority(self.backlog.priority_of(like)))
             ending = Ending.DONE
             self.monitor.clear_hang(reset_timeout=False)
         except Failure as failure:
@@ -47,27 +48,20 @@ class OwnRequests:
             raise
         except TimeoutError:
             self.monitor.note_hang()
-            raise Failure(Kind.INTERRUPTED, "The backend did not answer a probe.") from None
+            raise Failure(
+                Kind.INTERRUPTED, "The backend did not answer a control request."
+            ) from None
         finally:
             if self.by_work.pop(work, None) and own.admitted.is_set():
-                self.governor.ended(self.clock.now(), work, ending, work.max_tokens or 0)
-
-    async def send_control(self, like: ClaimedRequest) -> None:
-        """Send a known-good request with the same model, route and priority. Raise its failure."""
-        assert like.call
-        work = Work(control.PROMPT_TOKENS, max_tokens=1, adapter=like.call.work.adapter)
-        work.priority, work.precedence = like.call.work.priority, like.call.work.precedence
-        async with self.admission(work):
-            priority = self.monitor.priority(self.backlog.priority_of(like))
-            await like.call.send_control(priority)
+                self.governor.ended(self.clock.now(), work, ending)
 
     def waiting(self) -> list[Work]:
         unsent = (work for work, own in self.by_work.items() if not own.admitted.is_set())
         return [work for work in unsent if not self.governor.chat_keeps_out(work.adapter)]
 
     def obey(self, action: Action) -> None:
-        if isinstance(action, Pause):
-            # It is only a few tokens long, so it runs on, and the governor hears no more of it.
+        if isinstance(action, Close):
+            # It is only one token long, so it runs on, and the governor hears no more of it.
             del self.by_work[action.work]
         else:
             self.by_work[action.work].admitted.set()

@@ -25,10 +25,8 @@ class ClaimedRequest:
     # Only its `BatchQueue` writes these.
     not_before: float = 0.0
     removed: bool = False
-    # Only `Preparer` writes these.
+    # Only `Preparer` writes this.
     call: Call | None = None  # This is None until the request has been prepared.
-    preparing: bool = False
-    size_estimated: bool = False  # It was not tokenized, so it may go only while there is no chat.
     # Only `Backlog` writes these. "On share" means for its class's `min_share`, not its priority.
     charged_tokens: float | None = None  # This is None until the request is first sent.
     offered_on_share: bool = False
@@ -67,7 +65,7 @@ class BatchQueue:
     answers: int = 0
     last_charged_tokens: float = _FIRST_GUESS_TOKENS  # Only `Backlog` writes this.
     blocked_lanes: set[int] = field(default_factory=set)  # Only `Lanes` writes this.
-    last_call: Call | None = None  # Only `Preparer` writes this.
+    last_prompt: bytes = b""  # Only `Preparer` writes this.
 
     def add(self, asked_at: float, claims: list[Claim]) -> None:
         self.drained = not claims or len(claims) == self.count_elsewhere

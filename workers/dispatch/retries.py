@@ -37,11 +37,11 @@ class Retries:
             self._outbox.give_back(request, attempts, max(delay_s - waited_s, _MIN_DELAY_SECONDS))
         elif failure.status is None or failure.status < HTTPStatus.BAD_REQUEST:
             message = f"No answer in {attempts} attempts. The last one: {failure.message}"
-            self._outbox.fail(request, Unanswered("request_timeout", message))
+            self._outbox.finish(request, Unanswered("request_timeout", message))
         else:
             request_id = request.call.request_id if request.call else ""
             body = failure.engines_body if request.caller else failure.body
-            self._outbox.fail(request, Answer(failure.status, body, request_id))
+            self._outbox.finish(request, Answer(failure.status, body, request_id))
 
     def retry_free(self, request: ClaimedRequest, failure: Failure) -> None:
         """Retry at no cost: at once the first time, and then later so that others can pass."""

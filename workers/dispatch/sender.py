@@ -1,4 +1,4 @@
-"""Offer the requests that are ready to the governor, and start or pause what it says."""
+"""Offer the requests that are ready to the governor, and start or close what it says."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from workers.dispatch.backlog import Backlog
 from workers.dispatch.open_requests import OpenRequests
 from workers.dispatch.own_requests import OwnRequests
+from workers.dispatch.proof import ProofLoad
 from workers.dispatch.queues import ClaimedRequest
 from workers.governor import Pacing
-from workers.governor.work import Pause, Work
+from workers.governor.work import Close, Work
 
 # All open requests may be answered at once, and one answer with many embeddings takes megabytes.
 _MAX_AWAITED_BYTES = 8 * 1024**2
@@ -20,6 +21,7 @@ class Sender:
     backlog: Backlog
     open_requests: OpenRequests
     own_requests: OwnRequests
+    proof: ProofLoad
     _by_plugin: bool = False
 
     def step(self, now: float, may_start: bool) -> None:
@@ -31,8 +33,6 @@ class Sender:
         offered: dict[Work, ClaimedRequest] = {}
 
         def waiting() -> Iterator[Work]:
-            # This runs lazily, once the governor has decided whether there is chat.
-            self.backlog.must_tokenize = not self.governor.chat_gone
             if may_start:
                 yield from self.own_requests.waiting()
                 for request in self.backlog.ready(now):
@@ -42,11 +42,14 @@ class Sender:
                     assert request.call
                     offered[request.call.work] = request
                     yield request.call.work
+                yield from self.proof.waiting(now)
 
         for action in self.governor.decide(now, waiting()):
             if action.work in self.own_requests.by_work:
                 self.own_requests.obey(action)
-            elif isinstance(action, Pause):
-                offered[action.work] = self.open_requests.pause(now, action.work)
+            elif action.work in self.proof.by_work:
+                self.proof.obey(action)
+            elif isinstance(action, Close):
+                offered[action.work] = self.open_requests.close(now, action.work)
             else:
-                self.open_requests.start(now, offered[action.work], action)
+                self.open_requests.start(now, offered[action.work], action.work)

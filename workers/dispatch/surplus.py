@@ -24,12 +24,8 @@ class SurplusClaims:
     def release_stalled(self, now: float) -> None:
         for queue in self.backlog.queues.values():
             stalled_s = 0.0 if queue.open else now - queue.progressed_at
-            for request in list(queue.waiting):
-                begun = request.charged_tokens is not None
-                limit_s = self.timing.paused_stall_s if begun else self.timing.stall_s
-                # A restart may bring another model, to which the old token ids mean nothing.
-                outdated = begun and request.claimed_at < self.monitor.restarted_at
-                if self.monitor.outage or outdated or stalled_s > limit_s:
+            if self.monitor.outage or stalled_s > self.timing.stall_s:
+                for request in list(queue.waiting):
                     self._release(now, request)
             if self.monitor.outage:
                 queue.drained = False
@@ -48,13 +44,11 @@ class SurplusClaims:
                 self._release(now, request)
 
     def _spare(self, now: float, queue: BatchQueue) -> list[ClaimedRequest]:
-        """List the requests that wait for room here, and would lose little by going elsewhere."""
-        stalled = not queue.open and now - queue.progressed_at > self.timing.stall_s
+        """List the requests that have waited for room here, and could go elsewhere."""
         return [
             request
             for request in queue.waiting
             if now - request.claimed_at > self.timing.rebalance_after_s
-            and (request.charged_tokens is None or stalled)
             and request.not_before <= now
             and request.claim.crashes is None
         ]

@@ -89,8 +89,10 @@ async def check_router(target: Target, report: Report, plugin_declared: bool) ->
     if report.has_plugin:
         report.add(Level.OK, f"{text} Each has the plugin, or is declared to.")
     else:
-        text += " Batch work can go only by its count of requests, and runs in the gaps of chat."
-        report.add(Level.WARNING, text, _ROUTER_FIX)
+        text += (
+            " Slackwater reads their own /metrics if it can reach them, or else only this count."
+        )
+        report.add(Level.NOTE, text, _ROUTER_FIX)
     return True
 
 
@@ -119,9 +121,9 @@ async def check_metrics(target: Target, report: Report) -> EngineSample | None:
     )
     if went_back or len({sample.started_at for sample in samples}) > 1:
         report.add(
-            Level.WARNING,
+            Level.NOTE,
             "This URL hides several replicas: successive /metrics pages come from different "
-            "servers. Without the plugin Slackwater cannot use them, and will send less.",
+            "servers. Slackwater sums them, and cannot choose which one gets a request.",
             _ROUTER_FIX,
         )
         return None
@@ -132,16 +134,13 @@ async def check_metrics(target: Target, report: Report) -> EngineSample | None:
 
 async def check_tokenizer(target: Target, model: str, report: Report) -> None:
     tokens = (await target.call("/tokenize", {"model": model, "prompt": "tide"})).field("tokens")
-    if tokens and (await target.call("/detokenize", {"model": model, "tokens": tokens})).field(
-        "prompt"
-    ):
-        report.add(Level.OK, "/tokenize and /detokenize work, which slices and resumes need.")
+    if tokens:
+        report.add(Level.OK, "/tokenize works, so a class's limit on prompts is exact.")
     else:
         report.add(
-            Level.WARNING,
-            "/tokenize or /detokenize is missing. Prompt lengths will be estimated, long prompts "
-            "will go in whole, and a paused request will start again.",
-            "Let both routes through any proxy. They lie outside /v1.",
+            Level.NOTE,
+            "/tokenize is missing, so a class's limit on prompts goes by an estimate.",
+            "Let it through any proxy. It lies outside /v1.",
         )
 
 
@@ -183,14 +182,13 @@ def _check_signals(sample: EngineSample, report: Report) -> None:
     signals = {
         "KV cache use": sample.kv_tokens is not None,
         "step counts": sample.steps is not None,
-        "prefill net of cache hits": sample.computed_prompt_tokens is not None,
     }
     present = ", ".join(["queue lengths", *(name for name, has in signals.items() if has)])
     report.add(
         Level.OK,
         f"/metrics shows {present}. Now {sample.running} requests run and {sample.waiting} wait.",
     )
-    if sample.steps is None or sample.computed_prompt_tokens is None:
+    if sample.steps is None:
         missing = ", ".join(name for name, has in signals.items() if not has)
         report.add(Level.NOTE, f"/metrics lacks {missing}.", "A newer vLLM reports more.")
 
@@ -207,18 +205,11 @@ def _check_cache(sample: EngineSample, report: Report) -> None:
             Level.OK,
             f"Prefix caching is on: {sample.kv_tokens:,} tokens, in blocks of {sample.block_size}.",
         )
-        if sample.block_size > 32 and not report.has_plugin:
-            report.add(
-                Level.NOTE,
-                "Large blocks make slices coarse, and each resume recomputes half a block.",
-                "Start vLLM with --block-size 32, if the model and the hardware allow it.",
-            )
     elif report.has_plugin:
         report.add(Level.OK, "Prefix caching is off, and the plugin does not need it.")
     else:
         report.add(
-            Level.WARNING,
-            "Prefix caching is off. Long prompts cannot be fed in slices, so each stalls chat, "
-            "and a resumed request computes its whole prompt again.",
+            Level.NOTE,
+            "Prefix caching is off, so a request that was closed computes its prompt again.",
             "Start vLLM with --enable-prefix-caching.",
         )

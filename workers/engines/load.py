@@ -2,19 +2,23 @@
 
 import json
 import re
+import time
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from app.backends.engines import Engine
 from app.backends.engines.engine import Gauges
+from workers.engines.vllm.balancer import Balancer
 from workers.engines.vllm.client import Client
 from workers.engines.vllm.metrics import SHORT_PAGE, WHOLE_PAGE, parse_metrics
 from workers.engines.vllm.replicas import Replicas
+from workers.governor.reserves import KV_ADMIT
 from workers.governor.signals import EngineSample, Load
-from workers.governor.tuning import TUNING
 
 # The router of vLLM's production-stack gives its own count for each replica under vLLM's name.
 _STACK_ROUTER = "vllm:num_requests_running{server="
+# A replica may run so many times what its page shows, which is a step behind the router.
+_UNSHOWN = 1.25
 WORKERS_ROUTE = "/workers"
 """`vllm-router` lists its replicas here, and passes `/metrics` on to one of them."""
 
@@ -31,6 +35,7 @@ class LoadReader:
     _has_short_page: bool = True
     _questions_ended: int = 0  # This is as of the reading before.
     _replicas: Replicas = field(default_factory=Replicas)
+    _balancer: Balancer = field(default_factory=Balancer)
 
     async def read(self, engine: Engine, plugin_declared: bool = False) -> Reading:
         """Raise a `Failure` if the backend cannot say now, and may later."""
@@ -44,13 +49,18 @@ class LoadReader:
         questions, reading = client.questions_asked - ended, await self._read_vllm(engine)
         load = parse_workers(workers, reading.sample)
         self.is_vllm_router = self.is_vllm_router or load is not None
+        if load is None and reading.sample:
+            return Reading(self._balancer.add(time.monotonic(), reading.sample))
         if load is None or load.replicas < 2:
             return reading
-        if (sample := reading.sample) and sample.plugin:
-            plugin = await self._replicas.plugin(
-                worker_urls(workers), sample.plugin, plugin_declared
-            )
+        urls, sample = worker_urls(workers), reading.sample
+        if sample and sample.plugin:
+            plugin = await self._replicas.plugin(urls, sample.plugin, plugin_declared)
             sample = replace(sample, plugin=plugin)
+        # Some of the router's policies count nothing, and none says what a step costs.
+        has_plugin = sample and sample.plugin and sample.plugin.active is not False
+        if sample and not has_plugin and (whole := await self._replicas.sample(client, urls)):
+            return Reading(replace(whole, plugin=sample.plugin))
         return Reading(sample, replace(load, own_questions=questions))
 
     def passes_priority(self, path: str) -> bool:
@@ -87,8 +97,8 @@ def parse_workers(text: str, one_replica: EngineSample | None) -> Load | None:
     if one_replica is None or load.lacking(one_replica.running):
         return load
     # vLLM shows a queue only after its next step, and a full KV cache is as good as a queue.
-    unstarted = min(counts, default=0) - int(one_replica.running * (1 + TUNING.load_growth)) - 2
-    is_full = one_replica.kv_usage > TUNING.kv_admit
+    unstarted = min(counts, default=0) - int(one_replica.running * _UNSHOWN) - 2
+    is_full = one_replica.kv_usage > KV_ADMIT
     return replace(load, waiting=max(one_replica.waiting, unstarted, int(is_full)))
 
 

@@ -1,332 +1,244 @@
-"""Pacing from outside: observations and the time go in, and actions come out."""
+"""Pace an engine from outside: start and close requests so that the limiter's limit is met."""
 
 from collections.abc import Iterable
-from itertools import chain, islice
-from math import inf
-from typing import Any
+from math import ceil, floor, inf
+from typing import NamedTuple
 
-from app.backends.pacing import Reason, Sight, Status
-from app.contract.policy import Policy
-from app.gateway.signals import ChatEvent
-from workers.governor import preemption
-from workers.governor.admission import Admission, Prefill
+from app.backends.pacing import Reason, Status
 from workers.governor.backoff import Backoff
-from workers.governor.budget import Budget, beside_chat, between_chats
+from workers.governor.limiter import Limiter
 from workers.governor.observer import Observer
-from workers.governor.request_limit import RequestLimit
-from workers.governor.running import Request
-from workers.governor.signals import EngineSample, Latency, Load
-from workers.governor.tuning import TUNING
-from workers.governor.turns import Turn, Turns
-from workers.governor.work import Action, Ending, Pause, Slice, Start, Work
+from workers.governor.reserves import Reserves
+from workers.governor.signals import EngineSample, Load
+from workers.governor.work import MOST_RESTARTS, Action, Close, Ending, Start, Work
 
-_LEARNED_FORMAT = 1
+# The limit wavers with the fit, and so small an excess is not worth the tokens that closing loses.
+_EXCESS = 1.25
+# Below this limit one request alone slows a chat too much, so work runs in the gaps between chats.
+_GAPS_ONLY = 0.5
+# One decision passes over at most so many requests, which bounds its time.
+_LOOK_AHEAD = 64
+# These say that one request has to wait, while a smaller or another one might go.
+_MAY_PASS = (Reason.LONG_PROMPT, Reason.KV_RESERVE, Reason.ADAPTER_RESERVE, Reason.RESTARTED)
+
+
+class Sent(NamedTuple):
+    """When a request was sent, and the governor's two running sums then."""
+
+    at: float
+    prompt_tokens: float
+    request_seconds: float
 
 
 class Governor:
-    def __init__(
-        self, policy: Policy, learned: dict[str, Any] | None = None, age: float = inf
+    # A chat must be noticed within a few steps, and each reading takes time from its API server.
+    poll_interval = 0.05
+
+    def __init__(self, limiter: Limiter, reserves: Reserves) -> None:
+        self.limiter, self.reserves, self.observer = limiter, reserves, Observer(limiter)
+        self.open: dict[Work, Sent] = {}
+        self._sequences = self._pinned = self._closings = self._passed = 0
+        self._prompt_tokens = self._request_seconds = self._overdrawn_s = 0.0
+        self._backoff, self._window, self._most_timed = Backoff(), 2, 1
+        self._now, self._reason = inf, Reason.CHAT_POSSIBLE
+
+    def read(
+        self, now: float, asked_at: float, sample: EngineSample | None, load: Load | None
     ) -> None:
-        """`learned` is from the governor before, which last looked `age` seconds ago."""
-        known = learned if learned and learned.get("format") == _LEARNED_FORMAT else {}
-        self.policy = policy
-        self._quiet_s: float = known.get("quiet_seconds", 0.0) if age < TUNING.handover_s else 0.0
-        self._observer = Observer(known)
-        self._running = self._observer.running
-        self._admission = Admission(self._observer)
-        self._turns = Turns(self._observer, self._admission)
-        self._backoff = Backoff()
-        self._limit = RequestLimit(self._observer.chat)
-        self._budget = Budget(Reason.GROWING)
-        self._sight = Sight.METRICS
-        self._reason = Reason.GROWING
-        self._pauses_show_at = -inf
-        """When a reading will show what our latest pause has freed."""
-        self._pauses = self._wasted_tokens = self._turn_requests = 0
+        self.observer.read(now, asked_at, sample, load, self._sequences)
+        seen = self.observer.load
+        self.reserves.read(now, sample, seen, self.limiter.chat_gone)
+        # As in TCP's slow start, more is sent only once the engine has taken what it was sent.
+        if seen.waiting:
+            self._window = max(1, self._sequences - seen.waiting + 1)
+        else:
+            self._window = max(self._window, 2 * min(seen.requests, self._sequences))
 
-    def saw_metrics(self, now: float, sample: EngineSample | None, asked_at: float) -> None:
-        """`sample` is None if the server has no vLLM metrics. Say nothing of a failed scrape."""
-        self._observer.source.read(now, sample is not None, asked_at)
-        if sample is None:
+    def ended(self, now: float, work: Work, ending: Ending, prompt: int, output: int) -> None:
+        if work not in self.open:
             return
-        for request in self._observer.due_to_answer(now):
-            self._answered(now, request)
-        if window := self._observer.read(now, sample, asked_at, self.chat_gone):
-            self._admission.stepped(window, self._budget)
-
-    def saw_load(self, now: float, load: Load, asked_at: float) -> None:
-        """Call it in place of `saw_metrics`, for a backend that only counts its requests."""
-        self._observer.source.read(now, False, asked_at)
-        self._limit.read(now, load, asked_at, self._running.sequences)
-
-    def saw_tokens(self, now: float, work: Work, count: int) -> None:
-        if (request := self._running.by_work.get(work)) is None:
-            return
-        self._running.add_tokens(request, count)
-        if request.answered_at is None:
-            self._answered(now, request)
-            self._observer.detector.first_token(request)
-        elif count and self._by_limit:
-            tpot = (now - request.last_token_at) * work.sequences / count
-            self._limit.timings.add(tpot, request.last_token_at, len(self._running))
-        request.last_token_at = now
-
-    def saw_chat(self, now: float, event: ChatEvent) -> None:
-        self._observer.told(now, event)
-
-    def ended(self, now: float, work: Work, ending: Ending, generated: int = 0) -> None:
-        """`generated` is the length of the answer, for work that does not stream."""
-        if (request := self._running.by_work.get(work)) is None:
-            return
+        self._advance(now)
         if ending is Ending.OVERLOADED:
-            self._backoff.refused(now, request.sent_at, self._running.sequences)
+            self._backoff.refused(now, self.open[work].at, self._sequences)
         elif ending is Ending.DONE:
-            self._done(now, request, generated)
-        self._close(now, request, finished=ending is Ending.DONE)
-        if ending is not Ending.DONE and request.upto is None:
-            work.cached = 0
-            if not work.resumable:
-                work.generated = 0
+            self._backoff.accepted(work.sequences, self._sequences)
+            self._window += work.sequences * (self._window < 2 * self._sequences)
+            self._most_timed = max(self._most_timed, self._sequences)
+            self._learn(now, work, prompt or work.prompt_tokens, output)
+        self._forget(now, work, answered=ending is Ending.DONE)
 
     def decide(self, now: float, waiting: Iterable[Work]) -> list[Action]:
-        """`waiting` is the work that is ready and not open, in the order in which it is owed."""
-        observer = self._observer
-        self._sight = observer.source.sight(now)
-        if self._by_limit:
-            if self._limit.counter.sees(now):
-                self._sight = Sight.LOAD
-            return self._keep_to_limit(now, waiting)
-        was_full, self._budget = self.chat_gone, self._current_budget(now)
-        self._admission.waited(now, self._budget)
-        self._turns.waited(now, self._budget)
-        pauses = self._preempt(now, clear=was_full and observer.chat_sequences > 0)
-        if observer.source.is_stale(now):
-            self._reason = Reason.STALE_METRICS
-            return pauses
-        if pauses:
-            return pauses
-        if turn := self._budget.turn:
-            return self._take_turns(now, waiting, turn.slice_s)
-        return self._admit(now, waiting)
+        self._advance(now)
+        self.limiter.update(now, self.observer.sees_chat(now), self._most_timed)
+        if closed := [self._close(now, work) for work in self._excess()]:
+            self._reason = self._limit_reason
+            return [*closed]
+        actions: list[Action] = []
+        self._reason, self._passed = Reason.NO_WORK, 0
+        for work in waiting:
+            reason = self._refusal(now, work)
+            if reason is None:
+                actions.append(self._start(now, work))
+                continue
+            self._reason = reason
+            if self._lacks_room(work) and (others := self._to_close(work.precedence + 1)):
+                return [*actions, self._close(now, others[0])]
+            if not self._may_pass(now, work, reason):
+                break
+            self._passed += 1
+        return actions
 
-    @property
-    def poll_interval(self) -> float:
-        """Seconds until `/metrics` is worth reading again."""
-        if self._by_limit:
-            return TUNING.load_poll_s if self._sight is Sight.LOAD else 1.0
-        observer, unsure = self._observer, self._observer.detector.unsure
-        if observer.chat_sequences or observer.chat.all_announced:
-            wait = 2 * observer.costs.fixed
-        elif self.chat_gone and not unsure:
-            wait = max(observer.step_s / 2, 2 * TUNING.shortest_poll_s)
-        else:
-            # Only a reading can tell that a chat has come.
-            wait = observer.costs.fixed / 2
-        wait = min(max(wait, TUNING.shortest_poll_s), TUNING.longest_poll_s)
-        if self.chat_gone or unsure:
-            return wait
-        sparing = TUNING.page_delay_weight * observer.source.page_delay_s
-        return max(wait, min(sparing, 2 * TUNING.longest_poll_s))
-
-    def chat_keeps_out(self, adapter: str) -> bool:
-        return self._observer.reserves.chat_keeps_out(adapter, self._running)
-
-    @property
-    def chat_gone(self) -> bool:
-        return self._limit.chat_gone if self._by_limit else self._budget.chat_gone
+    def close_all(self, now: float) -> list[Action]:
+        return [self._close(now, work) for work in list(self.open) if not work.outlasts_control]
 
     @property
     def claim_size(self) -> int:
-        """About how many requests to have ready."""
-        return max(2 * TUNING.look_ahead, len(self._running) // 2, self._turn_requests)
-
-    def learned(self) -> dict[str, Any]:
-        """JSON for the next governor of this backend."""
-        own = {"format": _LEARNED_FORMAT, "quiet_seconds": self._quiet_s}
-        return own | self._observer.learned()
-
-    def latencies(self) -> tuple[Latency, Latency]:
-        """Chat's TTFT and TPOT: measured by the gateway, or else estimated from the metrics."""
-        return self._observer.chat.ttft_total, self._observer.chat.tpot_total
+        return 16 + self._passed + ceil(min(self.limiter.limit, self._window) / 2)
 
     def status(self) -> Status:
-        chat, by_limit = self._observer.chat, self._by_limit
-        tpot, alone = None if by_limit else chat.tpot.value, chat.tpot_alone.value
-        status = Status(
-            reason=self._reason,
-            sight=Sight.GATEWAY if chat.all_announced and not by_limit else self._sight,
-            open_sequences=self._running.decode_sequences or self._running.sequences,
-            limit=self._limit.limit if by_limit else self._sequence_limit(),
-            chat_sequences=self._limit.chats if by_limit else self._observer.chat_sequences,
-            chat_ttft=sum(chat.ttfts) / len(chat.ttfts) if chat.ttfts else None,
-            chat_tpot=tpot,
-            slowdown=tpot / alone if tpot and alone else None,
-            pauses=self._pauses,
-            wasted_tokens=self._wasted_tokens,
-        )
-        return status if chat.proved else status.without_chat()
+        limit = min(self._limit, self._window, self._backoff.limit)
+        sight, chats = self.observer.sight(self._now), self.observer.presence.chats
+        return Status(self._reason, sight, self._sequences, ceil(limit), chats, self._closings)
 
     @property
-    def _by_limit(self) -> bool:
-        return self._sight is not Sight.METRICS
+    def _limit(self) -> float:
+        policy, observer = self.limiter.policy, self.observer
+        slots = self.reserves.batch_slots(policy, observer.presence.chats)
+        return min(self._stated_limit or self.limiter.limit, slots)
 
-    def _sequence_limit(self) -> int:
-        """The budget, as a number of sequences like those that are open."""
-        observer, sequences = self._observer, max(1, self._running.decode_sequences)
-        each_s = observer.costs.decoding(sequences, self._running.context_tokens) / sequences
-        slots = observer.reserves.batch_slots(self.policy, observer.chat_sequences)
-        fitting = self._budget.step_s * observer.sample.ranks / each_s
-        return int(min(fitting, slots, self._backoff.limit))
+    @property
+    def _stated_limit(self) -> int | None:
+        return None if self.observer.counts_steps(self._now) else self.limiter.policy.open_requests
 
-    def _note_quiet(self, now: float) -> None:
-        chat = self._observer.chat
-        if chat.last_seen == -inf:
-            chat.last_seen = now - max(self._quiet_s, 3 * self._observer.costs.fixed + 0.05)
-        self._quiet_s = now - chat.last_seen
+    @property
+    def _limit_reason(self) -> Reason:
+        if self._limit < (self._stated_limit or self.limiter.limit):
+            return Reason.ENGINE_FULL
+        if self._stated_limit:
+            return Reason.STATED_LIMIT
+        gives_way = self.limiter.reason is Reason.PACING and self.observer.presence.chats
+        return Reason.CHAT_ACTIVE if gives_way else self.limiter.reason
 
-    def _current_budget(self, now: float) -> Budget:
-        observer, chat, costs = self._observer, self._observer.chat, self._observer.costs
-        # Chat can drop out of one reading, so it counts as present for a step and a poll more.
-        present_s = costs.fixed + 0.03
-        self._note_quiet(now)
-        # What we cannot see may be chat.
-        if observer.chat_sequences or self._quiet_s < present_s or observer.source.is_stale(now):
-            return beside_chat(self.policy, costs, chat, now)
-        page_delay_s, ahead = observer.source.page_delay_s, observer.queue_delay.steps_ahead
-        in_turns = self._turns.turn is not Turn.NONE
-        return between_chats(self.policy, costs, chat, now, page_delay_s, ahead, in_turns)
+    def _lacks_room(self, work: Work) -> bool:
+        return bool(self.open) and self._sequences + work.sequences > ceil(min(self._limit, 1e9))
 
-    def _preempt(self, now: float, clear: bool) -> list[Action]:
-        """`clear` says that chat has come to a full engine."""
-        pauses: list[Action] = []
-        if clear:
-            # Full steps alone cannot tell a step's fixed part from what our sequences add. Keeping
-            # those that seem to fit could keep nearly all, and no smaller step would correct that.
-            self._reason = self._budget.reason
-            pauses += [self._pause(now, one) for one in self._pausable(now) if one.work.resumable]
-        current = now >= self._pauses_show_at
-        excess = preemption.excess(self._observer, self.policy, self._budget, now, current)
-        for request, reason in excess:
-            self._reason = reason
-            pauses.append(self._pause(now, request))
-        return pauses
+    def _refusal(self, now: float, work: Work) -> Reason | None:
+        limiter, observer, limit = self.limiter, self.observer, self._limit
+        if observer.is_stale(now):
+            return Reason.STALE_METRICS
+        if self._backoff.blocks(now, self._sequences):
+            return Reason.OVERLOADED
+        if not limit or self._lacks_room(work):
+            return self._limit_reason
+        if self._stated_limit:
+            return None
+        if self._sequences >= limiter.starts_up_to(observer.presence.chats):
+            return self._limit_reason
+        if observer.may_hide_chat(now) or (self.open and self._sequences >= self._window):
+            return Reason.ENGINE_FULL if observer.load.waiting else Reason.GROWING
+        if reason := self.reserves.blocks(work, self.open):
+            return reason
+        tokens = limiter.fit.corrected(work.prompt_tokens - work.shared_tokens)
+        is_long = limiter.is_long(tokens) and not limiter.chat_gone
+        awaits_gap = observer.presence.chats and not self._has_waited(now, work)
+        if limiter.delays(now, tokens) or (is_long and awaits_gap):
+            return Reason.LONG_PROMPT if is_long else self._limit_reason
+        if work.is_pinned and limiter.limit < inf and self._pinned >= max(1, limiter.gentle):
+            return Reason.RESTARTED
+        # The fraction of a limit is a place that rests between requests.
+        in_gap = limit < _GAPS_ONLY and not (observer.presence.chats or work.is_pinned)
+        rests = self._overdrawn_s and not (in_gap and observer.sees_chat(now))
+        if rests and self._sequences + 1 > limit and work.decodes:
+            return Reason.RESTARTED if work.is_pinned else self._limit_reason
+        return None
 
-    def _pausable(self, now: float) -> list[Request]:
-        step_s = (self._limit.timings.tpot or 1.0) if self._by_limit else self._observer.step_s
-        return preemption.candidates(self._observer, now, step_s)
+    def _may_pass(self, now: float, work: Work, reason: Reason) -> bool:
+        if work.first_passed_over is None:
+            work.first_passed_over = now
+        # Only the KV cache frees up sooner if the others wait too.
+        needs_others_to_wait = reason is Reason.KV_RESERVE and self._has_waited(now, work)
+        allowed = self.limiter.policy.passing_seconds > 0 and self._passed < _LOOK_AHEAD
+        return allowed and reason in _MAY_PASS and not needs_others_to_wait
 
-    def _take_turns(self, now: float, waiting: Iterable[Work], slice_s: float) -> list[Action]:
-        turns, running = self._turns, self._running
-        self._reason = Reason.PACING
-        if turns.must_wait:
-            return []
-        if running.decode_sequences and turns.turn is not Turn.PREFILL:
-            at_once = max(self._sequence_limit(), running.decode_sequences)
-            self._turn_requests = TUNING.turn_prompts_ahead * at_once
-        rest = iter(waiting)
-        ready = list(islice(rest, self.claim_size))
-        work = turns.advance(now, ready, len(ready) < self.claim_size, self.policy)
-        if turns.turn is not Turn.PREFILL:
-            return self._admit(now, chain(ready, rest))
-        if work is None or running:
-            return [self._pause(now, request) for request in self._pausable(now)]
-        verdict = self._backoff.blocks(now, running.sequences)
-        prefill = verdict or self._admission.admit_slice(work, self.policy, slice_s)
-        if isinstance(prefill, Reason):
-            self._reason = prefill
-            return []
-        return [self._send(now, work, prefill)]
+    def _has_waited(self, now: float, work: Work) -> bool:
+        since = now if work.first_passed_over is None else work.first_passed_over
+        return now - since >= self.limiter.policy.passing_seconds
 
-    def _admit(self, now: float, waiting: Iterable[Work]) -> list[Action]:
-        actions: list[Action] = []
-        passed_over = 0
-        self._reason = Reason.NO_WORK
-        for work in waiting:
-            blocked = self._backoff.blocks(now, self._running.sequences)
-            verdict = blocked or self._admission.admit(work, self.policy, self._budget)
-            if isinstance(verdict, Prefill):
-                actions.append(self._send(now, work, verdict))
-                continue
-            if not passed_over:
-                actions += self._make_room(now, work, verdict)
-            if self._admission.is_closed(self._budget) or verdict is Reason.OVERLOADED:
-                break
-            if work.first_passed_over is None:
-                work.first_passed_over = now
-            passed_over += 1
-            waited_enough = now - work.first_passed_over >= self.policy.passing_seconds
-            if passed_over > TUNING.look_ahead or waited_enough:
-                break
-        return actions
+    def _excess(self) -> list[Work]:
+        """The youngest requests beyond the limit, and those that hold what chat needs."""
+        limit, chats = self._limit, self.observer.presence.chats
+        keep = 0 if not limit or (limit < _GAPS_ONLY and chats) else ceil(min(limit, 1e9))
+        slots = self.reserves.batch_slots(self.limiter.policy, chats)
+        too_many = self._sequences > min(_EXCESS * keep, slots if chats else inf)
+        if not self._stated_limit:
+            keep = min(keep, ceil(min(self.limiter.starts_up_to(chats), 1e9)))
+        sequences = self._sequences - keep if too_many else 0
+        sequences = max(sequences, ceil(self.reserves.take_kv_excess() * self._sequences))
+        adapter, chosen = self.reserves.adapter_wanted(self.open), []
+        for work in self._to_close(-inf) if sequences or adapter else ():
+            if sequences > 0 or (adapter and work.adapter == adapter):
+                chosen.append(work)
+                sequences -= work.sequences
+        return chosen
 
-    def _make_room(self, now: float, work: Work, reason: Reason) -> list[Action]:
-        """Note why `work` waits. Pause one less urgent request, and see later what that freed."""
-        self._reason = reason
-        if now < self._pauses_show_at or reason is Reason.GROWING:
-            return []
-        if max(+self._running.precedences, default=-inf) <= work.precedence:
-            return []
-        less_urgent = [one for one in self._pausable(now) if one.work.precedence > work.precedence]
-        return [self._pause(now, request) for request in less_urgent[:1]]
+    def _to_close(self, least_precedence: float) -> list[Work]:
+        """The least urgent come first, and among them the youngest, which lose least."""
+        found = (w for w in reversed(self.open) if w.precedence >= least_precedence)
+        return sorted((w for w in found if not w.is_pinned), key=lambda w: -w.precedence)
 
-    def _keep_to_limit(self, now: float, waiting: Iterable[Work]) -> list[Action]:
-        limit, running, chat = self._limit, self._running, self._observer.chat
-        self._note_quiet(now)
-        if self._sight is not Sight.LOAD:
-            self._quiet_s = 0.0
-        limit.update(now, self.policy, len(running))
-        actions: list[Action] = []
-        if (excess := len(running) - limit.limit) > 0 and not limit.chat_gone:
-            chosen = self._pausable(now)[:excess]
-            actions += [self._pause(now, x) for x in chosen if x.work.resumable or limit.urgent]
-        self._reason = limit.reason if actions else Reason.NO_WORK
-        for work in islice(waiting, limit.limit + 1):
-            blocked = limit.reason if len(running) >= limit.limit else None
-            blocked = blocked or self._backoff.blocks(now, running.sequences)
-            if blocked or chat.unanswered:
-                return actions + self._make_room(now, work, blocked or Reason.CHAT_ACTIVE)
-            actions.append(self._send(now, work, Prefill(work.prompt_tokens)))
-        return actions
+    def _start(self, now: float, work: Work) -> Start:
+        limiter, observer = self.limiter, self.observer
+        if self._limit < _GAPS_ONLY and (observer.presence.chats or not observer.sees_chat(now)):
+            # It has paid for its time beside chat by the rest before it.
+            work.restarts = MOST_RESTARTS
+        self.open[work] = Sent(now, self._prompt_tokens, self._request_seconds)
+        work.first_passed_over, tokens = None, work.prompt_tokens - work.shared_tokens
+        self._prompt_tokens += tokens
+        self._sequences += work.sequences
+        self._pinned += work.sequences * work.is_pinned
+        # A request of one step makes an idle engine step, and a chat that arrives waits for that.
+        own_step = not (work.decodes or observer.presence.chats)
+        limiter.started(now, limiter.fit.corrected(tokens), own_step, self.reserves.cache_tokens)
+        observer.presence.sent(work.sequences)
+        self.reserves.started(work)
+        return Start(work)
 
-    def _send(self, now: float, work: Work, prefill: Prefill) -> Action:
-        work.first_passed_over = None
-        self._observer.sent(Request(work, now, prefill.tokens, prefill.upto))
-        return Start(work) if prefill.upto is None else Slice(work, prefill.upto)
+    def _close(self, now: float, work: Work) -> Close:
+        self._forget(now, work, answered=False)
+        work.restarts += 1
+        self._closings += 1
+        return Close(work)
 
-    def _answered(self, now: float, request: Request) -> None:
-        self._observer.answered(now, request)
-        self._backoff.accepted(request.sequences, self._running.sequences)
+    def _forget(self, now: float, work: Work, answered: bool) -> None:
+        self.observer.ended(now, work.sequences, self._sequences, answered)
+        del self.open[work]
+        self._sequences -= work.sequences
+        self._pinned -= work.sequences * work.is_pinned
+        self.reserves.ended(work)
 
-    def _done(self, now: float, request: Request, generated: int) -> None:
-        observer, work = self._observer, request.work
-        if request.answered_at is None:
-            self._answered(now, request)
-            if not request.unstreamed:
-                observer.detector.first_token(request)
-        if request.upto is not None:
-            observer.cache.computed(work, request.upto)
+    def _advance(self, now: float) -> None:
+        elapsed_s, self._now = max(0.0, now - self._now), now
+        self._request_seconds += elapsed_s * (self._sequences + self.observer.presence.chats)
+        limit = self.limiter.limit
+        if self.limiter.chat_gone:
+            self._overdrawn_s = 0.0
+        elif limit < _GAPS_ONLY:
+            # Each chat that meets such a request is far over the bound, so fewer still may do so.
+            self._overdrawn_s += elapsed_s * (min(self._pinned, 1) - limit**2 / _GAPS_ONLY)
+        else:
+            self._overdrawn_s += elapsed_s * ((self._sequences > limit) - limit + floor(limit))
+        self._overdrawn_s = max(0.0, self._overdrawn_s)
+
+    def _learn(self, now: float, work: Work, prompt: int, output: int) -> None:
+        fit, sent, each = self.limiter.fit, self.open[work], work.sequences
+        estimated = (work.prompt_tokens - work.shared_tokens) / each
+        fit.answered(estimated, estimated * prompt / work.prompt_tokens, output / each)
+        if work.decodes and self.observer.counts_steps(now):
             return
-        tokens = max(generated, work.generated) / work.sequences
-        if request.decodes:
-            observer.answer_lengths.add(tokens)
-        if self._by_limit and not (work.streams and request.decodes):
-            tpot = (now - request.sent_at) / max(1.0, tokens)
-            self._limit.timings.add(tpot, request.sent_at, len(self._running))
-
-    def _close(self, now: float, request: Request, finished: bool) -> None:
-        self._limit.counter.closed(now, request.sequences, self._running.sequences, finished)
-        self._observer.closed(now, request, finished)
-
-    def _pause(self, now: float, request: Request) -> Pause:
-        observer, work, begun = self._observer, request.work, request.answered_at is not None
-        self._pauses += 1
-        self._pauses_show_at = now + TUNING.abort_steps * observer.step_s + 0.05
-        self._close(now, request, finished=False)
-        if not work.resumable:
-            self._wasted_tokens += request.generated(now, observer.step_s)
-            # One that had not begun has lost nothing.
-            work.restarts += begun
-            work.generated = 0
-        if begun:
-            observer.cache.computed(work, work.length - 1)
-        return Pause(work)
+        # Each token of the answer was a step, shared with all that was open meanwhile.
+        steps, seconds = max(1.0, output / each), max(now - sent.at, 1e-6)
+        sequences = (self._request_seconds - sent.request_seconds) / seconds
+        prompts = fit.corrected(self._prompt_tokens - sent.prompt_tokens)
+        fit.add(seconds, steps, prompts, sequences * output / each)
+        if steps > 1:
+            self.limiter.saw_tokens(now, seconds, steps)

@@ -1,258 +1,133 @@
-"""Keeps what is known of the engine and of chat, from `/metrics`, the gateway and our requests."""
+"""Turn what an engine shows, and how it answers us, into what the limiter goes by."""
 
-from math import exp, inf
-from typing import Any
+from math import inf
 
-from app.backends.costs import StepLoad
-from app.gateway.signals import ChatArrived, ChatEvent
-from workers.governor.chat_detector import ChatDetector
-from workers.governor.chat_proof import ChatProof
-from workers.governor.chat_statistics import ChatStatistics, Mean
-from workers.governor.cost_estimator import CostEstimator
-from workers.governor.prefix_cache import PrefixCache
-from workers.governor.queue_delay import QueueDelay
-from workers.governor.reserves import Reserves
-from workers.governor.running import AnswerLengths, Request, Running
-from workers.governor.signal_source import SignalSource
-from workers.governor.signals import EngineSample
-from workers.governor.tuning import TUNING
-from workers.governor.window import Window
+from app.backends.pacing import Sight
+from app.gateway.signals import ChatAnswered, ChatArrived, ChatEvent
+from workers.governor.chat import Presence
+from workers.governor.limiter import Limiter
+from workers.governor.signals import EngineSample, Load
 
-# Our own prefill, and what we add to a step, are averaged over these times.
-_PREFILL_MEMORY_S, _STEP_MEMORY_S = 0.15, 0.3
-# A request reaches the engine's scheduler within about this time.
-_TRANSIT_S = 0.02
+# Without a reading, sending stops after the first time, and goes on blindly after the second.
+_STALE_S, _LOST_S = 1.0, 10.0
+# Requests in transit can hide a chat. So after this long we send no more until all are counted.
+_UNCOUNTED_S = 1.0
+# A page that lacks them for this long is of one replica among several, and is ignored for a while.
+_MISSING_S, _DISTRUST_S = 4.0, 300.0
+# A stretch for the fit has enough steps that one more or less does not matter.
+_STRETCH_S, _STRETCH_STEPS = 1.0, 10
 
 
 class Observer:
-    def __init__(self, learned: dict[str, Any]) -> None:
-        self.running = Running()
-        self.sample = EngineSample(running=0, waiting=0)
-        """The latest reading."""
-        self._estimator = CostEstimator(learned.get("costs"))
-        self.costs = self._estimator.costs
-        """As they are beside the usual amount of chat."""
-        self.reserves = Reserves(learned.get("slots"))
-        self.cache = PrefixCache()
-        self.answer_lengths = AnswerLengths(learned.get("output_tokens"))
-        self.chat = ChatStatistics(learned.get("had_chat", False), learned.get("chat_prompts", []))
-        self.detector = ChatDetector(self.running)
-        self._proof = ChatProof()
-        self.source = SignalSource()
-        self.queue_delay = QueueDelay()
-        self._asked_at = -inf
-        self._step_sample_from = self.sample
-        """The reading at which the next sample for the estimator begins."""
-        self._own_prefill_tokens = 0
-        """Those since that reading."""
-        self._own_prefill_at = self._recent_prefill_tokens = 0.0
-        self._decoded_at = -inf
-        self._added_s = Mean(_STEP_MEMORY_S)
-        """What we have lately added to a step, with chat or without."""
-        self._announced = 0
-        """The chats that the gateway has told of, and that the metrics have yet to show."""
-        self._announced_prefill_tokens = 0.0
-        """What the engine has prefilled since it told of the first of them, less our own."""
+    def __init__(self, limiter: Limiter) -> None:
+        self._limiter = limiter
+        self.presence, self.load = Presence(), Load(0)
+        self.sample: EngineSample | None = None
+        self._shows_load = True
+        self._read_at: float | None = None
+        self._counted_at = inf
+        self._distrusted_until = -inf
+        self._missing_s = self._spare_first_tokens = 0.0
+        self._stretch: tuple[float, EngineSample] | None = None
 
-    def learned(self) -> dict[str, Any]:
-        return {
-            "costs": self._estimator.saved(),
-            "slots": self.reserves.learned_slots,
-            "output_tokens": self.answer_lengths.mean,
-            "had_chat": len(self.chat.arrivals) > 0,
-            "chat_prompts": list(self.chat.prompts)[-50:],
-        }
+    def sight(self, now: float) -> Sight:
+        self._read_at = now - _STALE_S if self._read_at is None else self._read_at
+        if not self._shows_load or now - self._read_at > _LOST_S:
+            return Sight.TIMINGS
+        if now < self._distrusted_until:
+            return Sight.REPLICAS
+        return Sight.METRICS if self.sample else Sight.LOAD
 
-    @property
-    def chat_sequences(self) -> int:
-        return max(self.detector.sequences, len(self.chat.open))
+    def sees_chat(self, now: float) -> bool:
+        return self.sight(now) in (Sight.METRICS, Sight.LOAD)
 
-    @property
-    def decode_s(self) -> float:
-        """What our decoding requests add to each step."""
-        seconds = self.costs.decoding(self.running.decode_sequences, self.running.context_tokens)
-        return seconds / self.sample.ranks
+    def counts_steps(self, now: float) -> bool:
+        return self.sees_chat(now) and self.sample is not None and self.sample.steps is not None
 
-    @property
-    def step_s(self) -> float:
-        """A step of those requests alone."""
-        running = self.running
-        return self.costs.step(StepLoad(0, running.decode_sequences, running.context_tokens))
+    def is_stale(self, now: float) -> bool:
+        return self.sees_chat(now) and now - (self._read_at or 0.0) >= _STALE_S
 
-    def recent_prefill_tokens(self, now: float) -> float:
-        """About as many of ours as the engine gets through in a tenth of a second."""
-        age_s = max(0.0, now - self._own_prefill_at)
-        return self._recent_prefill_tokens * exp(-age_s / _PREFILL_MEMORY_S)
-
-    def sent(self, request: Request) -> None:
-        request.sent_idle = not self.running and not self.chat_sequences
-        request.sent_busy = self.sample.running > 0
-        if request.unstreamed:
-            length = self.answer_lengths.remaining(0, request.work.max_tokens)
-            request.unseen_tokens = int(request.sequences * length / 2)
-        self.running.add(request)
-        self._proof.sent(request)
-
-    def answered(self, now: float, request: Request) -> None:
-        costs, running, tokens = self.costs, self.running, request.prefill_tokens
-        running.answered(request, now)
-        self._proof.answered(now, request)
-        self.reserves.prefilled(request)
-        self._recent_prefill_tokens = self.recent_prefill_tokens(now) + tokens / 2
-        self._own_prefill_tokens += tokens
-        self._announced_prefill_tokens -= tokens
-        self._own_prefill_at = now
-        if request.unstreamed or running.prefilling:
-            return
-        step_s = costs.fixed + costs.decoding(running.decode_sequences, running.context_tokens)
-        wait_s = now - request.sent_at - step_s - costs.prefill * tokens
-        if request.sent_idle:
-            self.queue_delay.met_idle(wait_s)
-        elif request.sent_busy:
-            self.queue_delay.met_busy(wait_s, step_s)
-
-    def closed(self, now: float, request: Request, finished: bool) -> None:
-        self.running.remove(request)
-        self.detector.closed(request, now)
-        self._proof.closed(now, request, finished)
-
-    def due_to_answer(self, now: float) -> list[Request]:
-        """Unstreamed requests show no first token. These should have had theirs by now."""
-        if self.sample.waiting:
-            return []
-        step_s = self.costs.step(StepLoad(0, self.sample.running, self.running.context_tokens))
-        due, wait_s = [], 2 * step_s + _TRANSIT_S
-        for request in self.running.prefilling:
-            if request.unstreamed:
-                wait_s += self.costs.prefill * request.prefill_tokens
-                if now - request.sent_at > wait_s:
-                    due.append(request)
-        return due
-
-    def told(self, now: float, event: ChatEvent) -> None:
-        self._proof.announced(now)
-        self.chat.proved = True
-        if isinstance(event, ChatArrived):
-            if not self._announced:
-                self._announced_prefill_tokens = 0.0
-            self._announced += 1
-            self.chat.announced.add(1.0, 1, 1.0)
-        self.chat.told(now, event, self._added_ttft(now, self.chat_sequences > 0, announced=True))
+    def may_hide_chat(self, now: float) -> bool:
+        return self.sees_chat(now) and now - self._counted_at > _UNCOUNTED_S + self.load.lag_s
 
     def read(
-        self, now: float, sample: EngineSample, asked_at: float, chat_gone: bool
-    ) -> Window | None:
-        """Returns the window since the reading before, unless there is a break between them."""
-        last_at, self._asked_at = self._asked_at, asked_at
-        window = Window(sample if last_at == -inf else self.sample, sample)
-        self.sample = sample
-        if restarted := window.restarted:
-            self.source.restarted(now)
-            self.detector.restart()
-            window = Window(sample, sample)
-        self.cache.observe(window)
-        self._proof.read(now, window, self.running, asked_at)
-        self.chat.proved = self._proof.holds(now)
-
-        had_chat = self.detector.sequences > 0
-        arrivals = self.detector.count(window, asked_at)
-        streaming = (now - one.last_token_at < TUNING.stale_s for one in self.running)
-        self.source.lacks_our_streams(now, self.detector.missing > 0 and any(streaming))
-        unannounced = self._note_arrivals(now, arrivals, had_chat)
-        self._measure_arrivals(now, window, arrivals, unannounced, had_chat, last_at)
-        self.reserves.observe(now, window, chat_gone)
-        if restarted or asked_at - last_at >= TUNING.stale_s:
-            self._step_sample_from, self._own_prefill_tokens = sample, 0
-            return None
-        self._sample_steps(now, had_chat)
-        self.costs = self._estimator.costs.among(max(1.0, self.chat.sequences.value or 0.0))
-        return window
-
-    def _note_arrivals(self, now: float, arrivals: int, had_chat: bool) -> int:
-        """Returns how many of them the gateway had not told of."""
-        chat, quiet_s = self.chat, now - self.chat.last_seen
-        unannounced = max(0, arrivals - self._announced)
-        self._announced -= arrivals - unannounced
-        if not self.chat_sequences and quiet_s > TUNING.stale_s:
-            self._announced = 0
-        if unannounced:
-            chat.announced.add(0.0, unannounced, unannounced)
-            chat.seen(now, unannounced, was_idle=not had_chat)
-        elif self.detector.sequences:
-            chat.seen(now)
-        elif chat.open and quiet_s > TUNING.lost_chat_s:
-            chat.open.clear()
-            chat.unanswered.clear()
-        return unannounced
-
-    def _measure_arrivals(
-        self,
-        now: float,
-        window: Window,
-        arrivals: int,
-        unannounced: int,
-        had_chat: bool,
-        last_at: float,
+        self, now: float, asked_at: float, sample: EngineSample | None, load: Load | None, ours: int
     ) -> None:
-        """The engine sums sizes and times over all who got a first token, so ours must come out."""
-        self._announced_prefill_tokens += window.prefilled
-        if not arrivals:
+        before, self.sample = self.sample, sample
+        elapsed_s = min(now - (self._read_at or now), _STALE_S)
+        self._read_at, self._shows_load = now, load is not None
+        self.load = load = load or Load(0)
+        if load.requests >= ours:
+            self._counted_at = now
+        if not (before and sample and sample.follows(before)):
+            before = self._stretch = None
+        ours_began = self.presence.awaits_first_token
+        first_tokens = sample.first_tokens - before.first_tokens if sample and before else None
+        self._check_coverage(now, elapsed_s, first_tokens, ours)
+        arrivals = self.presence.read(asked_at, load, ours, first_tokens)
+        if not self.sees_chat(now):
+            self.presence.counted = 0
             return
-        chat, since_announced = self.chat, self._announced_prefill_tokens
-        if arrivals > unannounced:
-            self._announced_prefill_tokens = 0.0
-        unstreamed = any(request.unstreamed for request in self.running.prefilling)
-        with_ours = self._own_prefill_at >= last_at or unstreamed
-        if not unannounced and (with_ours or since_announced > window.prefilled):
-            # Among first tokens of ours, a chat's may be told apart only some readings later.
-            if since_announced > 0:
-                chat.add_prompt(since_announced / arrivals)
-        elif arrivals == window.first_tokens and not with_ours:
-            chat.add_prompt(window.prefilled / arrivals)
-            chat.cached_tokens.add(window.reused / arrivals, arrivals, elapsed=arrivals)
-            if unannounced:
-                chat.answered(window.mean_ttft, self._added_ttft(now, had_chat), unannounced)
+        self._limiter.gaps.read(now, self.presence.chats > 0, arrivals)
+        if before and sample:
+            self._read_latency(now, before, sample, first_tokens if not ours_began else 0)
+            self._read_costs(now, sample)
+
+    def ended(self, now: float, sequences: int, were_open: int, answered: bool) -> None:
+        self.presence.ended(now, sequences, were_open, answered)
+        # Each answer has had a first token. A tenth is forgiven, so that errors do not add up.
+        self._spare_first_tokens -= 0.9 * answered
+
+    def saw_chat(self, now: float, event: ChatEvent) -> None:
+        if isinstance(event, ChatArrived):
+            self.presence.announced[event.id] = now
+            self._limiter.gaps.read(now, True, 0)
+        elif isinstance(event, ChatAnswered):
+            self._limiter.chat_ttft.add(now, event.ttft, 1)
         else:
-            if window.first_tokens >= arrivals and self._own_prefill_tokens < window.prefilled:
-                chat.add_prompt((window.prefilled - self._own_prefill_tokens) / arrivals)
-            if unannounced and chat.prompts:
-                # Leaving out those who shared a step with our prefill would flatter us.
-                alone = self.costs.first_token(chat.prompt_sizes[0])
-                chat.report_ttft(alone + self._added_ttft(now, had_chat), alone, unannounced)
+            self.presence.announced.pop(event.id, None)
 
-    def _added_ttft(self, now: float, had_chat: bool, announced: bool = False) -> float:
-        """What we add to an arrival's wait: the steps ahead of it, and part of its own."""
-        costs, running = self.costs, self.running
-        if not had_chat and running and not running.decode_sequences:
-            return (costs.fixed + costs.prompt(running.prefill_tokens)) / 2
-        ours = self._added_s.value if now - self._decoded_at < TUNING.stale_s else None
-        if not ours or not (had_chat or running):
-            return 0.0
-        ahead = self.queue_delay.steps_ahead
-        if had_chat:
-            return (ahead + 1) * ours
-        return ahead * (costs.fixed + ours) + (0.0 if announced else ours)
+    def _check_coverage(
+        self, now: float, elapsed_s: float, first_tokens: float | None, ours: int
+    ) -> None:
+        """Some balancers pin our readings to one replica, and some routers count nothing."""
+        if first_tokens is None:
+            self._spare_first_tokens, missing = ours, ours and not self.load.requests
+        else:
+            self._spare_first_tokens = min(self._spare_first_tokens, ours + 1) + first_tokens
+            missing = self._spare_first_tokens < 0
+        if missing:
+            self._missing_s += elapsed_s
+        elif self.load.requests or first_tokens:
+            self._missing_s = 0.0
+        if self._missing_s > _MISSING_S + self.load.lag_s:
+            self._distrusted_until, self._missing_s = now + _DISTRUST_S, 0.0
+            self._spare_first_tokens = ours
 
-    def _sample_steps(self, now: float, had_chat: bool) -> None:
-        """A sample has to hold whole prefills, so it may span several readings."""
-        window, ranks = Window(self._step_sample_from, self.sample), self.sample.ranks
-        steps = window.steps / ranks
-        if not steps or (window.splits_a_prefill and steps < TUNING.longest_sample_steps):
-            return
-        own_tokens, self._own_prefill_tokens = self._own_prefill_tokens, 0
-        self._step_sample_from = self.sample
-        if window.splits_a_prefill:
-            return
-        if (step_s := window.mean_gap) is None:
-            only_prefill = not window.gaps and window.first_tokens and not window.before.waiting
-            if only_prefill and now - self._decoded_at > TUNING.no_decode_s:
-                # The wait for a first token is longer than a step, but all there is to time.
-                self._estimator.observe(window.load, window.mean_ttft, steps, noise=0.5)
-            return
-        self._decoded_at = now
-        self._estimator.observe(window.load, step_s, steps)
-        ours = self.decode_s + self.costs.prefill * own_tokens / steps / ranks
-        self._added_s.add(ours, step_s * steps, step_s * steps)
-        if had_chat and step_s > 0:
-            sequences = max(1, self.detector.sequences) / ranks
-            self.chat.stepped(step_s, ours, self.costs.fixed, steps, sequences)
+    def _read_latency(
+        self, now: float, before: EngineSample, sample: EngineSample, first_tokens: float | None
+    ) -> None:
+        """`first_tokens` are those that can only have been chat's."""
+        limiter = self._limiter
+        if self.presence.chats and (gaps := sample.token_gaps - before.token_gaps):
+            limiter.saw_tokens(now, sample.token_gap_seconds - before.token_gap_seconds, gaps)
+        if first_tokens:
+            seconds = sample.first_token_seconds - before.first_token_seconds
+            limiter.chat_ttft.add(now, seconds, first_tokens)
+            prompt_tokens = sample.prompt_tokens - before.prompt_tokens
+            cached_tokens = prompt_tokens - (sample.computed_tokens - before.computed_tokens)
+            limiter.chat_cached.add(now, cached_tokens, prompt_tokens)
+
+    def _read_costs(self, now: float, sample: EngineSample) -> None:
+        began_at, first = self._stretch or (now, sample)
+        steps = (sample.steps or 0) - (first.steps or 0)
+        done = now - began_at > _STRETCH_S and steps >= _STRETCH_STEPS * sample.ranks
+        if done:
+            prompt_tokens = sample.computed_tokens - first.computed_tokens
+            output_tokens = sample.generated_tokens - first.generated_tokens
+            # Ranks work side by side, so the mean rank is fitted.
+            self._limiter.fit.add(
+                (now - began_at) * sample.ranks, steps, prompt_tokens, output_tokens
+            )
+        if done or not self._stretch or sample.running < sample.ranks:
+            self._stretch = (now, sample) if sample.running >= sample.ranks else None

@@ -10,8 +10,10 @@ from app.contract.policy import Policy
 from app.gateway.signals import ChatEvent
 from slackwater_vllm.settings import KEY_VARIABLE, Settings
 from workers.governor.governor import Governor
+from workers.governor.limiter import Limiter
 from workers.governor.plugin import PluginGovernor
-from workers.governor.signals import EngineSample, Latency, Load
+from workers.governor.reserves import Reserves
+from workers.governor.signals import EngineSample, Load
 from workers.governor.work import Action, Ending, Work
 
 # For so long the plugin may be silent, or go by another contract, before we pace from outside.
@@ -19,6 +21,8 @@ _PATIENCE_SECONDS = 10.0
 # Each change starts the open requests again. So where only some replicas behind a URL have the
 # plugin, it must not be taken up at every other reading.
 _RETURN_SECONDS = 30.0
+# An engine that was quiet so lately need not be watched again by the next dispatcher.
+_HANDOVER_SECONDS = 7.0
 
 _HOW_TO_CONFIGURE = (
     f"set {KEY_VARIABLE} to the same secret for vLLM and for the service, let `priority` and "
@@ -39,7 +43,10 @@ class Pacing:
         self, policy: Policy, learned: dict[str, Any] | None = None, age: float = inf
     ) -> None:
         """`learned` is from the governor before, which last looked `age` seconds ago."""
-        self._outside = Governor(policy, learned, age)
+        learned = dict(learned or {})
+        if age > _HANDOVER_SECONDS:
+            learned.pop("quiet_s", None)
+        self._outside = Governor(Limiter(policy, learned), Reserves(learned.get("slots")))
         self._inside = PluginGovernor(policy)
         self.by_plugin = False
         """When this changes, the caller has to close every request that is open."""
@@ -52,11 +59,10 @@ class Pacing:
 
     @property
     def policy(self) -> Policy:
-        return self._outside.policy
+        return self._inside.policy
 
-    @policy.setter
-    def policy(self, policy: Policy) -> None:
-        self._outside.policy = self._inside.policy = policy
+    def follow(self, policy: Policy) -> None:
+        self._outside.limiter.policy = self._inside.policy = policy
 
     @property
     def settings_to_send(self) -> Settings | None:
@@ -79,6 +85,16 @@ class Pacing:
         return plugin.shortfall if self.by_plugin else None
 
     @property
+    def plugin_holds(self) -> bool:
+        """Whether the plugin has taken the policy's hold."""
+        told = self._inside.plugin.settings
+        return bool(
+            self.by_plugin
+            and told
+            and 0 < told.hold_from <= self.policy.hold[0] < told.hold_from + told.hold_seconds
+        )
+
+    @property
     def plugin_has_stepped(self) -> bool:
         return self._inside.plugin.active is not None
 
@@ -92,7 +108,7 @@ class Pacing:
         plugin = sample.plugin if sample and self.policy.plugin_settings else None
         self._has_plugin = plugin is not None
         if sample and plugin:
-            self._inside.saw_metrics(now, sample, plugin, load, self.by_plugin)
+            self._inside.saw_metrics(sample, plugin, load)
         if plugin is None or plugin.active is False:
             self.by_plugin, self._unusable_at, self._configured_at = False, now, None
             self._agreed_at = None
@@ -106,68 +122,71 @@ class Pacing:
             self.check(now)
         if self.by_plugin:
             return
-        if load:
-            self._outside.saw_load(now, load, asked_at)
+        if load or not sample:
+            self._outside.read(now, asked_at, None, load)
         else:
-            self._outside.saw_metrics(now, sample, asked_at)
+            load = Load(sample.running + sample.waiting, sample.queued, sample.lag_s)
+            self._outside.read(now, asked_at, sample, replace(load, by_replica=sample.by_replica))
 
     def check(self, now: float) -> None:
         """Stop relying on a plugin that has not been seen to go by the contract for too long."""
         if self._configured_at is not None and now - self._configured_at > _PATIENCE_SECONDS:
             self.by_plugin = False
 
-    def saw_tokens(self, now: float, work: Work, count: int) -> None:
-        self._outside.saw_tokens(now, work, count)
-
     def saw_chat(self, now: float, event: ChatEvent) -> None:
         if not self.by_plugin:
-            self._outside.saw_chat(now, event)
+            self._outside.observer.saw_chat(now, event)
 
-    def ended(self, now: float, work: Work, ending: Ending, generated: int = 0) -> None:
-        """`generated` is the length of the answer, for work that does not stream."""
+    def ended(
+        self, now: float, work: Work, ending: Ending, prompt: int = 0, output: int = 0
+    ) -> None:
+        """`prompt` and `output` are the tokens that the answer reports."""
         # Only the one that sent it knows it.
         self._inside.ended(now, work, ending)
-        self._outside.ended(now, work, ending, generated)
+        self._outside.ended(now, work, ending, prompt, output)
 
     def decide(self, now: float, waiting: Iterable[Work]) -> list[Action]:
         """`waiting` is the work that is ready and not open, in the order in which it is owed."""
         return self._current.decide(now, waiting)
 
+    def close_all(self, now: float) -> list[Action]:
+        """Close every request that may be closed."""
+        return self._current.close_all(now)
+
     def chat_keeps_out(self, adapter: str | None) -> bool:
         """Whether chat holds all the LoRA slots that this adapter may take."""
-        return adapter is not None and not self.by_plugin and self._outside.chat_keeps_out(adapter)
+        if adapter is None or self.by_plugin:
+            return False
+        return self._outside.reserves.chat_keeps_out(adapter, self._outside.open)
 
     def withheld(self) -> list[Work]:
         """The open requests that the engine is holding back for now."""
         return self._inside.withheld()
 
     @property
-    def poll_interval(self) -> float:
-        return self._current.poll_interval
+    def chat_gone(self) -> bool:
+        return self._inside.chat_gone if self.by_plugin else self._outside.limiter.chat_gone
 
     @property
-    def chat_gone(self) -> bool:
-        return self._current.chat_gone
+    def poll_interval(self) -> float:
+        return self._current.poll_interval
 
     @property
     def claim_size(self) -> int:
         return self._current.claim_size
 
     def learned(self) -> dict[str, Any]:
+        learned = self._outside.limiter.learned() | {"slots": self._outside.reserves.learned_slots}
         # With the plugin, our own governor has not been looking.
-        return self._outside.learned() | ({"quiet_seconds": 0.0} if self.by_plugin else {})
-
-    def latencies(self) -> tuple[Latency, Latency]:
-        """Chat's TTFT and TPOT so far."""
-        outside, inside = self._outside.latencies(), self._inside.latencies()
-        return outside[0] + inside[0], outside[1] + inside[1]
+        inside = {"quiet_s": 0.0, "step_costs": self._inside.plugin.costs}
+        return learned | (inside if self.by_plugin else {})
 
     def status(self) -> Status:
         outside = self._outside.status()
         if not self.by_plugin:
             return outside
         inside = self._inside.status()
-        return replace(inside, pauses=outside.pauses, wasted_tokens=outside.wasted_tokens)
+        return replace(inside, pauses=outside.pauses)
 
     @property
     def _current(self) -> Governor | PluginGovernor:

@@ -7,14 +7,13 @@ and batches still decides what runs next.
 from collections import Counter
 from collections.abc import Iterable
 from itertools import takewhile
-from math import inf
 
 from app.backends.pacing import Reason, Sight, Status
 from app.contract.policy import Policy
 from slackwater_vllm.report import Mode
 from workers.governor.backoff import Backoff
-from workers.governor.signals import EngineSample, Latency, Load, PluginSample
-from workers.governor.work import Action, Ending, Start, Work
+from workers.governor.signals import EngineSample, Load, PluginSample
+from workers.governor.work import Action, Close, Ending, Start, Work
 
 # So many more sequences than the engine serves wait inside it: a share of those, and at least 8.
 _QUEUE_SHARE, _LEAST_QUEUE = 0.5, 8
@@ -22,8 +21,6 @@ _QUEUE_SHARE, _LEAST_QUEUE = 0.5, 8
 _MOST_AT_ONCE_NEAR_CHAT = 4
 # A reading is needed only to size the supply, and sooner while the engine takes all that it gets.
 _POLL_SECONDS, _GROWING_POLL_SECONDS = 1.0, 0.3
-# A replica behind a load balancer counts for this long after a page of its own.
-_REPLICA_SECONDS = 30.0
 # A request is reported within so long, and those that are not yet get this share of a queue limit.
 _REPORT_SECONDS, _QUEUE_LIMIT_SHARE = 0.25, 0.25
 _REASONS = {
@@ -31,6 +28,7 @@ _REASONS = {
     Mode.BETWEEN_CHATS: Reason.PACING,
     Mode.BESIDE_CHAT: Reason.CHAT_ACTIVE,
     Mode.CHAT_OVER_BOUND: Reason.CHAT_OVER_BOUND,
+    Mode.CONTROL_WINDOW: Reason.PACING,
 }
 
 
@@ -39,18 +37,13 @@ class PluginGovernor:
         self.policy = policy
         self.plugin = PluginSample()
         self.replicas = 1
-        self._started_at: float | None = None
-        self._seen_at: dict[float | None, float] = {}
-        """When a page of each replica was last read, by its start time."""
         self._open: dict[Work, tuple[float, int]] = {}
         """When each was sent, and its precedence then."""
         self._sequences: Counter[int] = Counter()
         """Those that are open, by precedence."""
         self._limit = _LEAST_QUEUE
-        self._backoff = Backoff(limit=inf)
+        self._backoff = Backoff()
         self._reason = Reason.GROWING
-        self._totals = self._recent = Latency(), Latency()
-        self._has_read = False
 
     @property
     def is_configured(self) -> bool:
@@ -63,22 +56,9 @@ class PluginGovernor:
         has, wanted = self.plugin.settings, self.policy.plugin_settings
         return bool(self.plugin.active and has and wanted and has.protects_like(wanted))
 
-    def saw_metrics(
-        self,
-        now: float,
-        sample: EngineSample,
-        plugin: PluginSample,
-        load: Load | None,
-        in_use: bool,
-    ) -> None:
-        """Unless this governor is `in_use`, the other one counts chat's latencies."""
-        recent = {one: at for one, at in self._seen_at.items() if now - at < _REPLICA_SECONDS}
-        self._seen_at = recent | {sample.started_at: now}
-        self.replicas = max(len(self._seen_at), load.replicas if load else 1)
-        before, self.plugin = self.plugin, plugin
-        if in_use and self._has_read and sample.started_at == self._started_at:
-            self._add_latencies(plugin.ttft.since(before.ttft), plugin.tpot.since(before.tpot))
-        self._has_read, self._started_at = True, sample.started_at
+    def saw_metrics(self, sample: EngineSample, plugin: PluginSample, load: Load | None) -> None:
+        self.plugin = plugin
+        self.replicas = max(len(sample.by_replica), load.replicas if load else 1)
         # A page is that of one replica, and the others are taken to be like it.
         served, inside = self.replicas * plugin.batch_served, self.replicas * plugin.batch_requests
         # Where a request takes a single step, most of the open ones are on their way there or back.
@@ -113,6 +93,13 @@ class PluginGovernor:
             self._reason = Reason.CHAT_OVER_BOUND
         return actions
 
+    def close_all(self, now: float) -> list[Action]:
+        closed = [work for work in self._open if not work.outlasts_control]
+        for work in closed:
+            work.restarts += 1
+            self.ended(now, work, Ending.DROPPED)
+        return [Close(work) for work in closed]
+
     def withheld(self) -> list[Work]:
         """The open requests that the last step left out, as far as its count can tell."""
         others = max(0, self.plugin.batch_requests - self._sequences.total())
@@ -136,22 +123,14 @@ class PluginGovernor:
     def claim_size(self) -> int:
         return max(2 * _LEAST_QUEUE, self._limit // 2)
 
-    def latencies(self) -> tuple[Latency, Latency]:
-        return self._totals
-
     def status(self) -> Status:
-        ttft, tpot = self._recent
         return Status(
             reason=self._reason,
             sight=Sight.PLUGIN,
             open_sequences=self._sequences.total(),
             limit=int(min(self._limit, self._backoff.limit)),
             chat_sequences=self.plugin.chat_requests,
-            chat_ttft=ttft.seconds / ttft.count if ttft.count else None,
-            chat_tpot=tpot.seconds / tpot.count if tpot.count else None,
-            slowdown=tpot.seconds / tpot.seconds_alone if tpot.seconds_alone else None,
             pauses=0,
-            wasted_tokens=0,
         )
 
     def _refusal(self, now: float, work: Work, sent: int) -> Reason | None:
@@ -190,13 +169,3 @@ class PluginGovernor:
     @property
     def _takes_all(self) -> bool:
         return self.chat_gone and self.plugin.batch_requests <= self.plugin.batch_served
-
-    def _add_latencies(self, ttft: Latency, tpot: Latency) -> None:
-        if ttft.count < 0 or tpot.count < 0:
-            # The engine has been restarted, and its page does not say when it started.
-            return
-        self._totals = self._totals[0] + ttft, self._totals[1] + tpot
-        self._recent = (
-            ttft if ttft.count else self._recent[0],
-            tpot if tpot.count else self._recent[1],
-        )

@@ -3,39 +3,31 @@
 from dataclasses import dataclass
 from itertools import zip_longest
 
+from app.backends.costs import Costs
 from slackwater_vllm.report import Mode
 from slackwater_vllm.settings import Settings
-from workers.governor.tuning import TUNING
+
+# This is twice the lead at which `vllm-router` by default turns to another replica.
+_ROUTER_IMBALANCE = 128
 
 
 @dataclass(frozen=True, slots=True)
-class Latency:
-    """Running sums of chat's TTFT or TPOT. Two readings give the mean of the time between them."""
+class Histogram:
+    """The chats that the plugin has timed so far, by `BUCKET_SECONDS` and beyond, and their sum."""
 
-    count: float = 0.0
-    seconds: float = 0.0
-    seconds_alone: float = 0.0
-    """What `seconds` would have been without our work; always an estimate."""
     buckets: tuple[float, ...] = ()
-    """How many of the chats that the plugin timed are in each of `BUCKET_SECONDS`, and beyond."""
+    seconds: float = 0.0
 
-    def plus(self, seconds: float, alone: float, count: float = 1.0) -> "Latency":
-        return self + Latency(count, seconds * count, alone * count)
+    @property
+    def count(self) -> float:
+        return sum(self.buckets)
 
-    def __add__(self, other: "Latency") -> "Latency":
-        return self._combined(other, 1)
-
-    def since(self, earlier: "Latency") -> "Latency":
-        return self._combined(earlier, -1)
-
-    def _combined(self, other: "Latency", sign: int) -> "Latency":
+    def __add__(self, other: "Histogram") -> "Histogram":
         pairs = zip_longest(self.buckets, other.buckets, fillvalue=0.0)
-        return Latency(
-            self.count + sign * other.count,
-            self.seconds + sign * other.seconds,
-            self.seconds_alone + sign * other.seconds_alone,
-            tuple(ours + sign * theirs for ours, theirs in pairs),
-        )
+        return Histogram(tuple(map(sum, pairs)), self.seconds + other.seconds)
+
+    def since(self, earlier: "Histogram") -> "Histogram":
+        return self + Histogram(tuple(-chats for chats in earlier.buckets), -earlier.seconds)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +44,9 @@ class PluginSample:
     batch_running: int = 0
     batch_served: int = 0
     schedules: float = 0.0
-    ttft: Latency = Latency()
-    tpot: Latency = Latency()
+    ttft: Histogram = Histogram()
+    tpot: Histogram = Histogram()
+    costs: Costs | None = None
     admission_only: bool = False
     max_queued_requests: int = 0
     max_queued_tokens: int = 0
@@ -71,36 +64,6 @@ class PluginSample:
         where = f" in vLLM {self.release}" if self.release else ""
         return f"Slackwater's plugin {state}{where}" + (self.reason and f", because {self.reason}")
 
-    @classmethod
-    def of(cls, ranks: list[dict[str, float]], ttft: Latency, tpot: Latency) -> "PluginSample":
-        """From the gauges of each rank."""
-        states = {gauges.get("active") for gauges in ranks}
-        if states != {1}:
-            return cls(False if 0 in states else None, ttft=ttft, tpot=tpot)
-
-        def total(name: str) -> int:
-            return int(sum(gauges.get(name, 0) for gauges in ranks))
-
-        settings = set(map(Settings.from_numbers, ranks))
-        modes = [mode for mode in Mode if any(gauges.get("mode") == mode for gauges in ranks)]
-        # Work goes on while any rank takes it.
-        working = [mode for mode in modes if mode is not Mode.CHAT_OVER_BOUND]
-        return cls(
-            active=True,
-            settings=settings.pop() if len(settings) == 1 else None,
-            mode=max(working or modes, default=Mode.NO_CHAT),
-            chat_requests=total("chat_requests"),
-            batch_requests=total("batch_requests"),
-            batch_running=total("batch_running"),
-            batch_served=total("batch_served"),
-            schedules=total("schedules"),
-            admission_only=total("admission_only") > 0,
-            max_queued_requests=total("max_queued_requests") // len(ranks),
-            max_queued_tokens=total("max_queued_tokens") // len(ranks),
-            ttft=ttft,
-            tpot=tpot,
-        )
-
 
 @dataclass(frozen=True, slots=True)
 class EngineSample:
@@ -111,21 +74,26 @@ class EngineSample:
     kv_usage: float = 0.0
     """From 0 to 1; of the fullest rank."""
     ranks: int = 1
+    lag_s: float = 0.0
+    by_replica: tuple[int, ...] = ()
+    """Where several replicas' pages are summed: the age of the oldest, and the requests of each."""
     deferred: int = 0
     """Those of `waiting` that wait for a grammar or an adapter, not for room."""
 
     # Counters since the engine started.
     generated_tokens: float = 0.0
     prompt_tokens: float = 0.0
-    computed_prompt_tokens: float | None = None
+    computed_tokens: float = 0.0
     """Prompt tokens that missed the cache, counted at each request's first token."""
-    cache_queries: float = 0.0
-    cache_hits: float = 0.0
-    preemptions: float = 0.0
+    admitted_tokens: float = 0.0
+    """The same, counted when a request is let in. It stays zero without a prefix cache."""
     first_tokens: float = 0.0
     first_token_seconds: float = 0.0
     token_gaps: float = 0.0
     token_gap_seconds: float = 0.0
+    finished: float = 0.0
+    finished_tpot_seconds: float = 0.0
+    """The sum of the TPOTs of those requests."""
     steps: float | None = None
     """The count of `iteration_tokens_total`."""
 
@@ -139,6 +107,18 @@ class EngineSample:
     """Those that have any request. vLLM does not say which of them run and which wait."""
     plugin: PluginSample | None = None
 
+    def follows(self, before: "EngineSample") -> bool:
+        """Whether the two are of one run of the same engines, so that counters can be compared."""
+        same = (self.started_at, self.ranks) == (before.started_at, before.ranks)
+        return same and self.first_tokens >= before.first_tokens
+
+    def has_stepped_since(self, before: "EngineSample") -> bool:
+        return (self.token_gaps, self.first_tokens) != (before.token_gaps, before.first_tokens)
+
+    @property
+    def queued(self) -> int:
+        return self.waiting - self.deferred
+
     @property
     def cache_tokens(self) -> int:
         """What the KV caches of all ranks can hold. It is zero on a server for embeddings."""
@@ -148,7 +128,7 @@ class EngineSample:
 
 @dataclass(frozen=True, slots=True)
 class Load:
-    """All that a router or another engine than vLLM shows. Our own requests are in it."""
+    """A count of requests, which is all that some routers and engines show. Ours are in it."""
 
     requests: int
     """Running or waiting."""
@@ -172,6 +152,6 @@ class Load:
         others. So a queue on one is no reason to stop, as long as the router may still give in.
         """
         counts = self.by_replica
-        if not counts or max(counts) - min(counts) > TUNING.router_imbalance:
+        if not counts or max(counts) - min(counts) > _ROUTER_IMBALANCE:
             return 0
         return sum(max(0, each - count) for count in counts)

@@ -3,47 +3,41 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+# A request that has been closed so often is left to finish, so that each one ends. Control
+# windows may close it twice more: those that met chat would otherwise be the ones that are spoilt.
+MOST_RESTARTS, _MOST_FOR_CONTROL = 2, 4
+
 
 @dataclass(eq=False, slots=True)
 class Work:
-    """One line of a batch. It keeps its identity across slices, pauses and resumes."""
+    """One line of a batch. It keeps its identity when it is closed and started again."""
 
     prompt_tokens: int
-    """Summed over the sequences, images included. An estimate where nothing can tokenize."""
+    """An estimate, summed over the sequences, with images included."""
     max_tokens: int | None = None
     """The ceiling for each sequence: None if there is none, 0 if nothing is generated."""
     sequences: int = 1
-    streams: bool = False
-    """Tokens are reported as they are made."""
-    resumable: bool = False
-    """A pause keeps the generated tokens. Otherwise it throws them away."""
-    sliceable: bool = False
-    """The prompt's token ids are known, and its prefix can be put in the cache beforehand."""
-    pausable: bool = True
+    closable: bool = True
     """Closing its connection frees the engine."""
     keeps_priority: bool = True
     """No router on its way drops its priority, which would make it chat to the plugin."""
     adapter: str | None = None
     precedence: int = 0
-    """Lower takes over from higher, and is paused later."""
+    """Lower takes over from higher, and is closed later."""
     priority: int = 0
     """The number that the engine is sent. A class that is owed its share has a lower precedence."""
     shared_tokens: int = 0
     """How much of the prompt repeats the start of the line before, and so is likely cached."""
-
-    # The governor keeps the rest.
-    generated: int = 0
-    cached: int = 0
-    """The length of the prefix that slices or an earlier run left in the engine's cache."""
-    cached_until: float = 0.0
-    """How far the engine's count of stored tokens may go before that prefix is evicted."""
     restarts: int = 0
     first_passed_over: float | None = None
 
     @property
-    def length(self) -> int:
-        """The tokens of the prompt and of the output so far."""
-        return self.prompt_tokens + self.generated
+    def is_pinned(self) -> bool:
+        return not self.closable or self.restarts >= MOST_RESTARTS
+
+    @property
+    def outlasts_control(self) -> bool:
+        return not self.closable or self.restarts >= _MOST_FOR_CONTROL
 
     @property
     def decodes(self) -> bool:
@@ -53,31 +47,21 @@ class Work:
 
 @dataclass(frozen=True, slots=True)
 class Start:
-    """Send the request, or continue it from the tokens that it has."""
-
     work: Work
 
 
 @dataclass(frozen=True, slots=True)
-class Slice:
-    """Ask for one token after the first `upto` ids of prompt plus output, to cache them."""
-
-    work: Work
-    upto: int
-
-
-@dataclass(frozen=True, slots=True)
-class Pause:
-    """Close the request's connection. It waits again, in its original position."""
+class Close:
+    """Close the request's connection. It waits in its original position, and starts anew."""
 
     work: Work
 
 
-Action = Start | Slice | Pause
+Action = Start | Close
 
 
 class Ending(Enum):
-    """How a `Start` or a `Slice` ended, unless by a `Pause`."""
+    """How a request ended, unless by a `Close`."""
 
     DONE = auto()
     OVERLOADED = auto()

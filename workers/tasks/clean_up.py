@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from app.access import audit
 from app.batches import deletion, tidying
+from app.experiment import store as experiment
 from app.files import removal
 from app.files.uploads.service import expire_uploads
 from app.flex import queues
@@ -18,6 +19,7 @@ _AT_ONCE = 200
 def clean_up(services: Services, stopping: Callable[[], bool]) -> None:
     expire_uploads(services)
     history.thin(services.db)
+    experiment.delete_old(services.db)
     with services.db.write() as session:
         queues.remove_expired(session)
         deletion.forget_deleted(session)

@@ -16,6 +16,7 @@ from app.batches import repository, tidying, validations
 from app.batches.admission import admit_waiting
 from app.batches.service import expire
 from app.contract.live import live_contract
+from app.experiment.store import proof_on, running_proofs
 from app.files import removal
 from app.flex import queues
 from app.infra.broker import Task
@@ -65,6 +66,7 @@ class Reconciler:
         services = self._services
         with services.db.read() as session:
             busy = repository.anything_under_way(session) or queues.any_queue(session)
+            busy = busy or bool(running_proofs(session))
             due = _due_chores(session)
         self._resting = not busy and not due
         if busy:
@@ -110,7 +112,7 @@ def _is_due(services: Services, backend: Backend) -> bool:
     if ledger.open_batches(services.db, backend.name, backend.models or ()):
         return True
     with services.db.read() as session:
-        return bool(queues.owners(session, backend.models or ()))
+        return bool(queues.owners(session, backend.models or ()) or proof_on(session, backend.name))
 
 
 def _due_dispatchers(services: Services) -> list[WakeUp]:

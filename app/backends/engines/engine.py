@@ -28,7 +28,7 @@ class Engine:
     """What to do if its metrics are missing."""
     advice: tuple[str, ...] = ()
     gauges: Gauges | None = None
-    """None for an engine that is asked for vLLM's metrics, and probed for its extensions."""
+    """None for an engine that is asked for vLLM's metrics."""
     takes_priority: bool = False
     """It is known to read `priority` in a body, and to run lower numbers first."""
     may_be_vllm: bool = False

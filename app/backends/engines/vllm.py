@@ -1,4 +1,4 @@
-"""vLLM. `workers.engines.vllm` has the rest: its metrics, slices, resuming and the plugin."""
+"""vLLM. `workers.engines.vllm` has the rest: its requests, its metrics and the plugin."""
 
 import re
 from collections.abc import Mapping

@@ -41,9 +41,7 @@ def from_costs(backend: Backend, load: Load) -> float | None:
         return None
     output = load.expected_output(_ASSUMED_ANSWER_TOKENS)
     sequences: int = min(load.requests, (backend.learned or {}).get("slots") or _ASSUMED_SLOTS)
-    context = (load.input_tokens + output / 2) / load.requests
-    per_token = costs.fixed / sequences + costs.decoding(1, context)
-    return costs.prefill * load.input_tokens + per_token * output
+    return costs.prompt * load.input_tokens + (costs.step / sequences + costs.output) * output
 
 
 def _busy_seconds(batches: list[Batch], moment: float) -> float:

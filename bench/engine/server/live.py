@@ -65,7 +65,7 @@ class LiveEngine:
         if isinstance(self.core, PluginEngine) and (
             settings := self._verifier.read(salt, time.time())
         ):
-            self.core.pacer.configure(settings)
+            self.core.pacer.configure(settings, self._verifier.signed_at - time.monotonic())
         try:
             for prompt, output in prompts_and_outputs:
                 content = self._content(prompt + output, salt)

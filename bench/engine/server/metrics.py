@@ -56,6 +56,11 @@ def render(engine: LiveEngine) -> str:
 
 def _plugin_lines(plugin: PluginSample) -> Iterator[str]:
     gauges = {**asdict(plugin), **(asdict(plugin.settings) if plugin.settings else {})}
+    gauges |= zip(
+        ("step_seconds", "prompt_token_seconds", "output_token_seconds"),
+        plugin.costs or (),
+        strict=False,
+    )
     gauges["active"] = -1 if plugin.active is None else plugin.active
     for name in GAUGES if plugin.active else ["active"]:
         yield f'{METRIC_PREFIX}{name}{{engine="0"}} {float(gauges.get(name) or 0)}'
@@ -68,4 +73,3 @@ def _plugin_lines(plugin: PluginSample) -> Iterator[str]:
         ):
             yield f'{stem}_seconds_bucket{{engine="0",le="{edge}"}} {count}'
         yield f'{stem}_seconds_sum{{engine="0"}} {latency.seconds}'
-        yield f'{stem}_alone_seconds_total{{engine="0"}} {latency.seconds_alone}'

@@ -5,7 +5,7 @@ import logging
 from functools import cache
 from typing import Any
 
-from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client import Gauge, Histogram
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 from slackwater_vllm.engine import needs
@@ -84,10 +84,8 @@ class StatLogger(StatLoggerBase):  # type: ignore[misc]
             _info().labels(self._rank, needs.release(), report.reason).set(1)
             self._reason = report.reason
         for name, samples in report.latencies.items():
-            measured, alone = (metric.labels(self._rank) for metric in _latency(name))
-            for seconds, seconds_alone in samples:
-                measured.observe(seconds)
-                alone.inc(seconds_alone)
+            for seconds in samples:
+                _latency(name).labels(self._rank).observe(seconds)
 
 
 # vLLM loads this class even without the flag, so a newly required method must not stop it.
@@ -107,9 +105,8 @@ def _info() -> Gauge:
 
 
 @cache
-def _latency(name: str) -> tuple[Any, Any]:
-    stem, text = f"{METRIC_PREFIX}chat_{name}", _LATENCIES[name]
-    return (
-        Histogram(f"{stem}_seconds", f"{text}.", ["engine"], buckets=BUCKET_SECONDS),
-        Counter(f"{stem}_alone_seconds", f"{text} with no batch work, estimated.", ["engine"]),
+def _latency(name: str) -> Histogram:
+    text = f"{_LATENCIES[name]}."
+    return Histogram(
+        f"{METRIC_PREFIX}chat_{name}_seconds", text, ["engine"], buckets=BUCKET_SECONDS
     )

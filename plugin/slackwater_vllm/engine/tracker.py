@@ -4,6 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import compress
 from operator import sub
 from typing import Any
@@ -161,8 +162,13 @@ class Tracker:
                 self._forget(request)
 
     def _configure(self, settings: Settings) -> None:
-        log.info("Slackwater's plugin now goes by %s", settings)
-        self.pacer.configure(settings)
+        # Each control window is a change too, and is not worth a line.
+        if (
+            len({replace(s, hold_from=0, hold_seconds=0) for s in (settings, self.pacer.settings)})
+            > 1
+        ):
+            log.info("Slackwater's plugin now goes by %s", settings)
+        self.pacer.configure(settings, self._verifier.signed_at - self.clock())
         for request in [*self.chats.values(), *self.batch.values()]:
             if self._is_batch(request) != (request.request_id in self.batch):
                 self._forget(request)

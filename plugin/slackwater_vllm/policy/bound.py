@@ -2,7 +2,7 @@
 
 Two things are limited. Beside chat it is the share by which batch work stretches each step, which
 sets TPOT. Between chats it is the length of a step, since the next chat has to wait out the rest of
-it, which sets TTFT. Each limit is predicted from recent chats, and trimmed if measured ones miss.
+it, which sets TTFT. Each limit is predicted from recent chats, and scaled by the allowance.
 """
 
 from collections import deque
@@ -23,9 +23,6 @@ _TTFT_MARGIN, _TPOT_MARGIN = 0.82, 0.96
 _OVERLAP_MARGIN = 0.4
 # Of the chats that may be pushed beyond a limit, prompts that cannot be cut may push this share.
 _LONG_STEP_SHARE = 0.5
-# What one chat too many beyond a limit takes off its trim, and one too few gives back. It is
-# scaled up towards the tail, where few chats have a say.
-_TRIM_STEP, _LEAST_TRIM = 0.01, 0.1
 
 
 @dataclass(slots=True)
@@ -36,7 +33,7 @@ class _Limit:
     ratio: float = inf
     most_seconds: float = inf
     seconds_alone: float = inf
-    trim: float = 1.0
+    allowance: float = 1.0
 
     @property
     def seconds(self) -> float:
@@ -44,7 +41,7 @@ class _Limit:
 
     @property
     def slack_seconds(self) -> float:
-        return (self.seconds - self.seconds_alone) * self.trim
+        return (self.seconds - self.seconds_alone) * self.allowance
 
 
 class _Latency:
@@ -54,19 +51,10 @@ class _Latency:
         self.samples: deque[Sample] = deque(maxlen=_RECENT_CHATS)
         self.limits: list[_Limit] = []
 
-    def bound(self, slowdown: float | None, most_seconds: float | None) -> None:
-        self.limits = [_Limit(share, ratio=slowdown) for share in _PERCENTILES if slowdown]
+    def bound(self, slowdown: float | None, most_seconds: float | None, allowance: float) -> None:
+        self.limits = [_Limit(s, slowdown, allowance=allowance) for s in _PERCENTILES if slowdown]
         if most_seconds:
-            self.limits.append(_Limit(_ABSOLUTE_PERCENTILE, most_seconds=most_seconds))
-
-    def add(self, sample: Sample) -> None:
-        for limit in self.limits if self.samples else ():
-            # A percentile is at its limit when as many chats are beyond that limit as would have
-            # been beyond the percentile alone. Comparing each chat with itself cancels most noise.
-            excess = (sample.seconds > limit.seconds) - (sample.seconds_alone > limit.seconds_alone)
-            step = _TRIM_STEP / (limit.share * (1 - limit.share)) ** 0.5
-            limit.trim = min(max(limit.trim - step * excess, _LEAST_TRIM), 1.0)
-        self.samples.append(sample)
+            self.limits.append(_Limit(_ABSOLUTE_PERCENTILE, inf, most_seconds, allowance=allowance))
 
     def refreshed(self) -> list[_Limit]:
         """The limits by the recent chats. There are none before the first."""
@@ -91,9 +79,9 @@ class Bound:
         self.change(settings)
 
     def change(self, settings: Settings) -> None:
-        self._slowdown = settings.slowdown
-        self.ttft.bound(settings.slowdown, settings.ttft_seconds)
-        self.tpot.bound(settings.slowdown, settings.tpot_seconds)
+        self._slowdown, allowance = settings.slowdown, settings.allowance_permille / 1000
+        self.ttft.bound(settings.slowdown, settings.ttft_seconds, allowance)
+        self.tpot.bound(settings.slowdown, settings.tpot_seconds, allowance)
         self.refresh()
 
     def refresh(self) -> None:

@@ -70,11 +70,13 @@ class Pacer:
         self._timer = ChatTimer()
         self._in_flight: deque[_Begun] = deque()
         self._plans = self._running = 0
+        self._context = 0.0
+        """The mean length of the batch requests that last decoded."""
         self._credit_seconds = self._paid_seconds = 0.0
         self._chat_bias = 1.0
         """What steps of chat alone have lately taken, over what the costs predicted."""
         self._last_had_batch = False
-        self._rest_until = self._long_prompt_at = -inf
+        self._rest_until = self._long_prompt_at = self._hold_from = -inf
         self._chat_seen_at = now
         self._absences: deque[float] = deque(maxlen=500)
         self._gone_after_seconds = 0.0
@@ -86,8 +88,9 @@ class Pacer:
             name: deque(maxlen=1000) for name in ("ttft", "tpot")
         }
 
-    def configure(self, settings: Settings) -> None:
-        self.settings = settings
+    def configure(self, settings: Settings, unix_offset: float = 0.0) -> None:
+        """`unix_offset` turns our time into that of the settings."""
+        self.settings, self._hold_from = settings, settings.hold_from - unix_offset
         self._bound.change(settings)
 
     def chat_arrived(self, key: Hashable, now: float, sent_at: float, prompt_tokens: int) -> None:
@@ -108,14 +111,14 @@ class Pacer:
 
     def chat_answered(self, key: Hashable, now: float) -> None:
         """It has its first token. Call this after `step_ended`."""
-        self._bound.ttft.add(sample := self._timer.answered(key, now))
+        self._bound.ttft.samples.append(sample := self._timer.answered(key, now))
         self._unreported["ttft"].append(sample)
         self._refresh_soon(now, len(self._bound.ttft.samples))
 
     def chat_ended(self, key: Hashable, now: float, output_tokens: int) -> None:
         self._chat_seen_at = now
         if sample := self._timer.ended(key, now, output_tokens):
-            self._bound.tpot.add(sample)
+            self._bound.tpot.samples.append(sample)
             self._unreported["tpot"].append(sample)
             self._refresh_soon(now, len(self._bound.tpot.samples))
 
@@ -129,7 +132,7 @@ class Pacer:
         if chat.tokens:
             self._chat_seen_at = now
         self.mode = self._mode(now, chat)
-        if self.mode is Mode.CHAT_OVER_BOUND or chat.prefill_tokens or most_tokens <= 0:
+        if self.mode >= Mode.CHAT_OVER_BOUND or chat.prefill_tokens or most_tokens <= 0:
             return NO_WORK
         candidates = sliced(candidates, self.settings)
         if self.mode is Mode.NO_CHAT:
@@ -156,7 +159,7 @@ class Pacer:
         mode, costs = self._mode(now, chat), self.costs
         if mode is Mode.NO_CHAT:
             return inf, inf
-        if mode is Mode.CHAT_OVER_BOUND:
+        if mode >= Mode.CHAT_OVER_BOUND:
             return 0, 0
         seconds = self._share_seconds(self._least_step(chat) * self._chat_bias)
         each = costs.decode * request.decode_tokens + costs.context * request.context_tokens
@@ -176,6 +179,8 @@ class Pacer:
         """Tell of each step that is not empty, with what the engine really put in it."""
         self._in_flight.append(_Begun(now, chat, batch, overlapped, self._paid_seconds))
         self._paid_seconds, self._running = 0.0, batch_requests
+        if batch.decode_tokens:
+            self._context = batch.context_tokens / batch.decode_tokens
         served = self._served
         while served and served[-1][1] <= batch_requests:
             served.pop()
@@ -226,14 +231,19 @@ class Pacer:
             "batch_running": min(self._running, batch_requests),
             "batch_served": served[0][1] if served else 0,
             "schedules": schedules,
+            "step_seconds": self.costs.fixed,
+            "prompt_token_seconds": self.costs.prefill,
+            "output_token_seconds": self.costs.decode + self.costs.context * self._context,
         }
         latencies = {
-            name: [samples.popleft()[:2] for _ in range(len(samples))]
+            name: [samples.popleft().seconds for _ in range(len(samples))]
             for name, samples in self._unreported.items()
         }
         return Report(gauges, latencies)
 
     def _mode(self, now: float, chat: Load) -> Mode:
+        if 0 <= now - self._hold_from < self.settings.hold_seconds:
+            return Mode.CONTROL_WINDOW
         if not chat.tokens and now - self._chat_seen_at >= self._gone_after_seconds:
             return Mode.NO_CHAT
         if self._bound.broken:

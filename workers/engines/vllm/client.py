@@ -51,12 +51,21 @@ class Client:
         # These count the calls that run no inference, such as those to /tokenize.
         self.questions_asked = self.questions_ended = 0
         self._pool = Pool(url, tls)
+        self._replicas: dict[str, Client] = {}
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._pool.close()
+        for client in (self, *self._replicas.values()):
+            client._pool.close()
+
+    def replicas(self, urls: list[str]) -> list["Client"]:
+        """Clients for what is behind this router. They have no API key, which is the router's."""
+        for url in self._replicas.keys() - set(urls):
+            self._replicas.pop(url)._pool.close()
+        self._replicas = {url: self._replicas.get(url) or Client(url) for url in urls}
+        return list(self._replicas.values())
 
     async def post(self, path: str, body: Body, priority: int | None, request_id: str) -> Body:
         return (await self.answer(path, body, priority, request_id)).body
@@ -76,9 +85,9 @@ class Client:
         body: Body,
         priority: int | None,
         request_id: str,
-        on_event: Callable[[Body], bool | None],
+        on_event: Callable[[Body], None],
     ) -> None:
-        """Hand over each event up to `[DONE]`, or hang up when `on_event` returns True."""
+        """Hand over each event up to `[DONE]`."""
 
         async def read_events(reply: Connection) -> None:
             done, rest = False, b""
@@ -90,28 +99,19 @@ class Client:
                         continue
                     if line[5:].strip() == b"[DONE]":
                         done = True
-                    elif on_event(event := check_answer(_parse(line[5:]))):
-                        return
                     else:
+                        on_event(event := check_answer(_parse(line[5:])))
                         done |= ends_response(event)
             if not done:
                 raise Failure(Kind.FAULT, "The backend's stream ended before the answer did.")
 
         await self._infer(path, {**body, "stream": True}, priority, request_id, read_events)
 
-    async def tokenize(self, body: Body) -> tuple[list[int], int | None]:
-        """The prompt's ids, and the model's context length."""
-        reply = await self._ask("/tokenize", body)
-        ids, context = reply.get("tokens"), reply.get("max_model_len")
-        if not is_ids(ids):
+    async def count_tokens(self, body: Body) -> int:
+        count = (await self._ask("/tokenize", body)).get("count")
+        if type(count) is not int:
             raise Failure(Kind.REJECTED, "The backend's /tokenize is not vLLM's.")
-        return reply["tokens"], context if isinstance(context, int) else None
-
-    async def detokenize(self, model: str, ids: list[int]) -> str:
-        text = (await self._ask("/detokenize", {"model": model, "tokens": ids})).get("prompt")
-        if not isinstance(text, str):
-            raise Failure(Kind.REJECTED, "The backend's /detokenize is not vLLM's.")
-        return text
+        return count
 
     async def models(self) -> dict[str, Body]:
         listed = (await self._ask("/v1/models")).get("data")
@@ -224,10 +224,6 @@ class Client:
             message = "Its API key has a line break or a control character."
             raise Failure(Kind.REJECTED, message, status=HTTPStatus.UNAUTHORIZED.value)
         return f"{headers}Authorization: Bearer {self.api_key}\r\n"
-
-
-def is_ids(value: Any) -> bool:
-    return isinstance(value, list) and all(type(one) is int and 0 <= one < 2**32 for one in value)
 
 
 def _is_name(value: Any) -> bool:

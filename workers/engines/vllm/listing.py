@@ -39,7 +39,7 @@ def look_for_models(db: Database, backends: Sequence[Backend], names: Collection
 
 async def _loads(client: Client, name: str) -> bool:
     try:
-        await client.tokenize({"model": name, "prompt": "a"})
+        await client.count_tokens({"model": name, "prompt": "a"})
     except Failure as failure:
         if failure.status is None:
             raise

@@ -1,6 +1,6 @@
 """Read vLLM's `/metrics` page.
 
-This runs up to 40 times a second, and a whole page is 50 kB, nearly all of it histogram buckets.
+This runs 20 times a second, and a whole page is 50 kB, nearly all of it histogram buckets.
 So one regular expression picks out the few lines that matter. It takes 0.16 ms of CPU time for a
 real page. `prometheus_client` takes 16 ms, or 1.1 ms if it is given those lines alone.
 """
@@ -14,13 +14,14 @@ from workers.governor.signals import EngineSample
 
 _NAMES = """
     num_requests_running num_requests_waiting num_requests_waiting_by_reason
-    kv_cache_usage_perc gpu_cache_usage_perc num_preemptions_total
+    kv_cache_usage_perc gpu_cache_usage_perc
     generation_tokens_total prompt_tokens_total prompt_tokens_by_source_total
     prefix_cache_queries_total prefix_cache_hits_total
     gpu_prefix_cache_queries_total gpu_prefix_cache_hits_total iteration_tokens_total_count
     time_to_first_token_seconds_sum time_to_first_token_seconds_count
     inter_token_latency_seconds_sum inter_token_latency_seconds_count
     time_per_output_token_seconds_sum time_per_output_token_seconds_count
+    request_time_per_output_token_seconds_sum request_time_per_output_token_seconds_count
     cache_config_info lora_requests_info
 """
 WHOLE_PAGE = "/metrics"
@@ -61,6 +62,8 @@ def parse_metrics(text: str) -> EngineSample | None:
         return [value for labels, value in found[name] if label in labels]
 
     computed = labelled("prompt_tokens_by_source_total", 'source="local_compute"')
+    queries = total("prefix_cache_queries_total", "gpu_prefix_cache_queries_total")
+    hits = total("prefix_cache_hits_total", "gpu_prefix_cache_hits_total")
     cache = _labels_of_largest(found["cache_config_info"])
     # Every set of adapters ever seen stays on the page, valued at the time it was last true.
     adapters = _labels_of_largest(found["lora_requests_info"])
@@ -76,10 +79,8 @@ def parse_metrics(text: str) -> EngineSample | None:
         ranks=ranks,
         generated_tokens=total("generation_tokens_total"),
         prompt_tokens=total("prompt_tokens_total"),
-        computed_prompt_tokens=sum(computed) if computed else None,
-        cache_queries=total("prefix_cache_queries_total", "gpu_prefix_cache_queries_total"),
-        cache_hits=total("prefix_cache_hits_total", "gpu_prefix_cache_hits_total"),
-        preemptions=total("num_preemptions_total"),
+        computed_tokens=sum(computed) if computed else total("prompt_tokens_total") - hits,
+        admitted_tokens=queries - hits,
         first_tokens=total("time_to_first_token_seconds_count"),
         first_token_seconds=total("time_to_first_token_seconds_sum"),
         token_gaps=total(
@@ -88,6 +89,8 @@ def parse_metrics(text: str) -> EngineSample | None:
         token_gap_seconds=total(
             "inter_token_latency_seconds_sum", "time_per_output_token_seconds_sum"
         ),
+        finished=total("request_time_per_output_token_seconds_count"),
+        finished_tpot_seconds=total("request_time_per_output_token_seconds_sum"),
         steps=sum(steps) if steps else None,
         started_at=started_at,
         block_size=_count(cache, "block_size"),

@@ -9,11 +9,14 @@ from itertools import pairwise
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from slackwater_vllm.report import BUCKET_SECONDS, GAUGES, INFO, METRIC_PREFIX
-from workers.governor.signals import Latency, PluginSample
+from app.backends.costs import Costs
+from slackwater_vllm.report import BUCKET_SECONDS, GAUGES, INFO, METRIC_PREFIX, Mode
+from slackwater_vllm.settings import Settings
+from workers.governor.signals import Histogram, PluginSample
 
 _LONGEST_LABEL = 500
-_PARTS = ("seconds_bucket", "seconds_sum", "alone_seconds_total")
+_PARTS = ("seconds_bucket", "seconds_sum")
+_COSTS = ("step_seconds", "prompt_token_seconds", "output_token_seconds")
 PLUGIN_SERIES = [
     METRIC_PREFIX + name
     for name in (
@@ -56,12 +59,41 @@ def parse_plugin(page: str) -> PluginSample | None:
         "".join(filter(str.isprintable, info.get(name, "")[:_LONGEST_LABEL]))
         for name in ("release", "reason")
     )
-    return replace(
-        PluginSample.of(list(ranks.values()), ttft, tpot), release=release, reason=reason
+    return replace(plugin_sample(list(ranks.values()), ttft, tpot), release=release, reason=reason)
+
+
+def plugin_sample(ranks: list[dict[str, float]], ttft: Histogram, tpot: Histogram) -> PluginSample:
+    """From the gauges of each rank."""
+    states = {gauges.get("active") for gauges in ranks}
+    if states != {1}:
+        return PluginSample(False if 0 in states else None, ttft=ttft, tpot=tpot)
+
+    def total(name: str) -> int:
+        return int(sum(gauges.get(name, 0) for gauges in ranks))
+
+    settings = set(map(Settings.from_numbers, ranks))
+    modes = [mode for mode in Mode if any(gauges.get("mode") == mode for gauges in ranks)]
+    # Work goes on while any rank takes it.
+    working = [mode for mode in modes if mode < Mode.CHAT_OVER_BOUND]
+    return PluginSample(
+        active=True,
+        settings=settings.pop() if len(settings) == 1 else None,
+        mode=max(working or modes, default=Mode.NO_CHAT),
+        chat_requests=total("chat_requests"),
+        batch_requests=total("batch_requests"),
+        batch_running=total("batch_running"),
+        batch_served=total("batch_served"),
+        schedules=total("schedules"),
+        admission_only=total("admission_only") > 0,
+        max_queued_requests=total("max_queued_requests") // len(ranks),
+        max_queued_tokens=total("max_queued_tokens") // len(ranks),
+        costs=Costs(*(ranks[0].get(name, 0.0) for name in _COSTS)),
+        ttft=ttft,
+        tpot=tpot,
     )
 
 
-def _latency(buckets: list[Sample], sums: list[Sample], alone: list[Sample]) -> Latency:
+def _latency(buckets: list[Sample], sums: list[Sample]) -> Histogram:
     up_to: Counter[float] = Counter()
     for sample in buckets:
         up_to[float(sample.labels["le"])] += int(sample.value)
@@ -69,5 +101,4 @@ def _latency(buckets: list[Sample], sums: list[Sample], alone: list[Sample]) -> 
     counts = [0.0] * (len(BUCKET_SECONDS) + 1)
     for (_, below), (edge, count) in pairwise([(0.0, 0), *sorted(up_to.items())]):
         counts[bisect_left(BUCKET_SECONDS, edge)] += count - below
-    seconds, seconds_alone = (sum(one.value for one in part) for part in (sums, alone))
-    return Latency(sum(counts), seconds, seconds_alone, tuple(counts))
+    return Histogram(tuple(counts), sum(one.value for one in sums))

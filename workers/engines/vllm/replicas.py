@@ -1,15 +1,16 @@
-"""Ask each replica behind a router whether it has the plugin, since the router shows only one."""
+"""Ask the replicas behind a router themselves, since the router shows the page of only one."""
 
 import asyncio
 import time
 from dataclasses import replace
 
 from slackwater_vllm.settings import Settings
+from workers.engines.vllm.balancer import summed
 from workers.engines.vllm.client import Client
 from workers.engines.vllm.failures import Failure
-from workers.engines.vllm.metrics import WHOLE_PAGE
+from workers.engines.vllm.metrics import SHORT_PAGE, WHOLE_PAGE, parse_metrics
 from workers.engines.vllm.plugin_metrics import parse_plugin
-from workers.governor.signals import PluginSample
+from workers.governor.signals import EngineSample, PluginSample
 
 # The router's own count is not read meanwhile, so one that has never answered is seldom tried.
 _ANSWER_SECONDS, _RECHECK_SECONDS, _RETRY_SECONDS = 1.0, 2.0, 60.0
@@ -20,6 +21,20 @@ class Replicas:
         self._plugins: dict[str, PluginSample] = {}
         """The last that each replica has said. It has no entry until it has answered."""
         self._due_at: dict[str, float] = {}
+        self._sum_due_at = 0.0
+
+    async def sample(self, router: Client, urls: list[str]) -> EngineSample | None:
+        """The sum of their pages, if each of them answers."""
+        if time.monotonic() < self._sum_due_at:
+            return None
+        try:
+            found = await asyncio.gather(*map(_sample_of, router.replicas(urls)))
+        except (Failure, TimeoutError, ValueError):
+            found = []
+        if len(pages := tuple(filter(None, found))) == len(urls):
+            return summed(pages[0], pages)
+        self._sum_due_at = time.monotonic() + _RETRY_SECONDS
+        return None
 
     async def plugin(self, urls: list[str], shown: PluginSample, declared: bool) -> PluginSample:
         """`shown`, as far as it holds for all. If `declared`, a silent replica has the plugin."""
@@ -54,3 +69,9 @@ class Replicas:
             self._plugins[url] = parse_plugin(page) or absent
         wait = _RECHECK_SECONDS if url in self._plugins else _RETRY_SECONDS
         self._due_at[url] = time.monotonic() + wait
+
+
+async def _sample_of(replica: Client) -> EngineSample | None:
+    async with asyncio.timeout(_ANSWER_SECONDS):
+        short = parse_metrics(await replica.page(SHORT_PAGE, absent_on_error=True))
+        return short or parse_metrics(await replica.page(WHOLE_PAGE))

@@ -1,11 +1,13 @@
 """What a request's body says about its size, and about the ways in which it may be sent.
 
-Bodies have not been validated. One that makes no sense here is sent whole, for vLLM to judge.
+Bodies have not been validated. One that makes no sense here is sent as it is, for vLLM to judge.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+
+from app.infra.jsonlines import dump_line
 
 Body = dict[str, Any]
 
@@ -19,30 +21,24 @@ _MEDIA_TOKENS = 1024
 _COMPLETIONS_DEFAULT_MAX_TOKENS = 16
 _LARGEST_PRIORITY = 2**63 - 1
 
-# Each acts on one token at a time, in the same way on both routes, wherever the prompt ends.
-CARRIED_FIELDS = frozenset(
-    {"model", "cache_salt", "user", "temperature", "top_p", "top_k", "min_p"}
-    | {"repetition_penalty", "logit_bias", "allowed_token_ids", "ignore_eos"}
-    | {"stop", "stop_token_ids", "include_stop_str_in_output"}
-    | {"presence_penalty", "frequency_penalty"}
-)
 _PROMPT_FIELDS = frozenset(
     {"messages", "prompt", "add_generation_prompt", "continue_final_message", "add_special_tokens"}
 )
-_RESUMABLE_FIELDS = (
-    CARRIED_FIELDS | _PROMPT_FIELDS | {"max_tokens", "max_completion_tokens", "metadata", "store"}
-)
-# These depend on the output so far, but leave the reply one plain text.
-_STREAMABLE_FIELDS = _RESUMABLE_FIELDS | {
-    *("seed", "min_tokens", "bad_words", "response_format", "structured_outputs"),
-    *("cache_prompt", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+# With only these, the reply is one plain text.
+_STREAMABLE_FIELDS = _PROMPT_FIELDS | {
+    *("model", "cache_salt", "cache_prompt", "user", "metadata", "store", "seed"),
+    *("temperature", "top_p", "top_k", "min_p", "logit_bias", "allowed_token_ids", "bad_words"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("max_tokens", "max_completion_tokens", "min_tokens", "ignore_eos"),
+    *("stop", "stop_token_ids", "include_stop_str_in_output"),
+    *("response_format", "structured_outputs"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
 }
 _TOKENIZER_FIELDS = _PROMPT_FIELDS | {"model", "tools", "chat_template", "chat_template_kwargs"}
-# With these, the ids from /tokenize are not the prompt, or the prefix cache is not consulted.
-_UNSLICEABLE_FIELDS = frozenset(
-    {"prompt_logprobs", "echo", "truncate_prompt_tokens", "prompt_embeds", "documents"}
-    | {"reasoning_effort"}
-)
+# With these, what /tokenize counts is not the prompt.
+_UNCOUNTABLE_FIELDS = frozenset({"truncate_prompt_tokens", "prompt_embeds", "documents"})
+# These decide what vLLM finds in its prefix cache, in the order in which they come to matter.
+_PREFIX_FIELDS = ("model", "cache_salt", "tools", "instructions", "messages", "prompt", "input")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _MEDIA_KEYS = frozenset(
     {"image_url", "video_url", "audio_url", "input_audio", "file_data", "file_url"}
@@ -93,15 +89,27 @@ def measure(path: str, body: Body) -> Size:
     else:
         prompts = _pooled(body)
         return Size(prompts, len(prompts), 0)
-    limit = token_limit(body) or _positive(body.get("max_output_tokens"))
+    limit = _positive(body.get("max_completion_tokens", body.get("max_tokens")))
+    limit = limit or _positive(body.get("max_output_tokens"))
     if path == COMPLETIONS:
         limit = limit or _COMPLETIONS_DEFAULT_MAX_TOKENS
     choices = max(_positive(body.get("n")) or 1, _positive(body.get("best_of")) or 1)
     return Size(prompts, len(prompts) * choices, limit)
 
 
-def token_limit(body: Body) -> int | None:
-    return _positive(body.get("max_completion_tokens", body.get("max_tokens")))
+def prompt_bytes(body: Body) -> bytes:
+    return dump_line([body.get(name) for name in _PREFIX_FIELDS])
+
+
+def shared_tokens(prompt: bytes, before: bytes, prompt_tokens: int) -> int:
+    """Estimate how much of one `prompt_bytes` is cached once the other has run."""
+    low, high = 0, min(len(prompt), len(before))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if prompt.startswith(before[:middle]) else (low, middle - 1)
+    # A picture has far fewer tokens than bytes, so both the shared part and the rest are checked.
+    rest = (len(prompt) - low) // _BYTES_PER_TOKEN
+    return max(0, min(low // _BYTES_PER_TOKEN, prompt_tokens - rest, prompt_tokens - 1))
 
 
 def ends_response(event: Body) -> bool:
@@ -109,14 +117,9 @@ def ends_response(event: Body) -> bool:
     return event.get("type") in ("response.completed", "response.incomplete")
 
 
-def stop_strings(body: Body) -> list[str]:
-    stop = body.get("stop") or []
-    return [stop] if isinstance(stop, str) else stop
-
-
 def tokenizer_request(path: str, body: Body) -> Body | None:
     """None unless there is one prompt, and it is all text: /tokenize would process media too."""
-    if not _is_one_text(path, body) or _UNSLICEABLE_FIELDS & _telling_fields(body):
+    if not _is_one_text(path, body) or _UNCOUNTABLE_FIELDS & _telling_fields(body):
         return None
     return {name: body[name] for name in _TOKENIZER_FIELDS.intersection(body)}
 
@@ -126,22 +129,6 @@ def may_stream(path: str, body: Body) -> bool:
     if path == COMPLETIONS and not _is_one_prompt(body.get("prompt")):
         return False
     return path in (CHAT, COMPLETIONS) and _telling_fields(body) <= _STREAMABLE_FIELDS
-
-
-def may_resume(path: str, body: Body) -> bool:
-    """Whether, as far as the body shows, it means the same when continued from token ids."""
-    limits = [body[name] for name in ("max_tokens", "max_completion_tokens") if name in body]
-    stop = body.get("stop", [])
-    return (
-        _is_one_text(path, body)
-        and _telling_fields(body) <= _RESUMABLE_FIELDS
-        and not body.get("presence_penalty")
-        and not body.get("frequency_penalty")
-        and all(map(_positive, limits))
-        and (path == CHAT or ("max_tokens" in body and "max_completion_tokens" not in body))
-        and isinstance(stop, str | list)
-        and all(isinstance(one, str) for one in stop)
-    )
 
 
 def _telling_fields(body: Body) -> set[str]:

@@ -4,7 +4,6 @@ import { count, latency, moment, times } from "../lib/format.js";
 import {
   ask,
   card,
-  estimate,
   field,
   heading,
   notice,
@@ -208,9 +207,9 @@ function evidence({ evidence: standing, report }) {
 function measurements(shown) {
   const earlier = shown.previous?.measured ?? {};
   const figures = [
-    ["First token", "chat_ttft", (value) => estimate(latency(value))],
-    ["Per token", "chat_tpot", (value) => estimate(latency(value))],
-    ["Slowdown", "slowdown", (value) => estimate(times(value))],
+    ["First token", "chat_ttft", latency],
+    ["Per token", "chat_tpot", latency],
+    ["Slowdown", "slowdown", times],
     ["Batch tokens/s", "batch_tokens_per_second", count],
   ];
   const comparison = ([backend, means]) => {

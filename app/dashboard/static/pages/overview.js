@@ -3,7 +3,7 @@ import { h, patch } from "../lib/dom.js";
 import { compact, count, duration, moment, plural, sentence } from "../lib/format.js";
 import { bar, card, choices, empty, heading, notice, prose } from "../lib/widgets.js";
 import { backendSummary, backendTable, holdSwitch } from "../parts/backends.js";
-import { impactStats, percentileStats } from "../parts/impact.js";
+import { impactStats, slowdownStats } from "../parts/impact.js";
 import { KINDS, Timeline } from "../parts/timeline.js";
 
 const SPANS = {
@@ -68,7 +68,7 @@ export function overview(view) {
     );
     body.hidden = !backend;
     if (backend) {
-      const figures = [impactStats(past.impact), percentileStats(past.impact)];
+      const figures = [impactStats(past.impact), slowdownStats(past.impact)];
       patch(summary, backendSummary(backend, queued), figures);
       patch(side, queueCard(queues), eventCard(past));
       if (past !== drawn) timeline.show((drawn = past));

@@ -1,8 +1,8 @@
 import { get } from "../lib/api.js";
 import { h, patch } from "../lib/dom.js";
-import { count, duration, fullMoment, latency, percent, plural, sentence } from "../lib/format.js";
+import { count, duration, fullMoment, latency, plural, sentence } from "../lib/format.js";
 import { bar, card, choices, empty, estimate, heading, prose, table } from "../lib/widgets.js";
-import { NO_PERCENTILES, hasPercentiles, impactStats, percentileStats } from "../parts/impact.js";
+import { hours, impactStats, slowdownStats } from "../parts/impact.js";
 import { KINDS } from "../parts/timeline.js";
 
 const SPANS = {
@@ -27,7 +27,7 @@ export function report(view) {
         `${subject}, from ${fullMoment(start)} to ${fullMoment(end)}.`,
         choices(view, "Time span", "since", SPANS, since()),
       ),
-      backends.length > 1 && card("All backends", impactStats(total), percentileStats(total)),
+      backends.length > 1 && card("All backends", impactStats(total)),
       backends.map(backendCard),
       tenants.length > 0 && tenantCard(tenants),
       flex.length > 0 && flexCard(flex),
@@ -51,6 +51,7 @@ function backendCard(impact) {
       ),
     ),
     impactStats(impact),
+    slowdownStats(impact),
     h(
       "div.halves",
       h("div", h("h3", "Chat's latency"), latencies(impact)),
@@ -60,11 +61,11 @@ function backendCard(impact) {
 }
 
 function tenantCard(tenants) {
-  const row = ({ tenant, answers, failed, input_tokens: input, output_tokens: output }) => ({
+  const row = ({ tenant, answers, failed, input_tokens: input, output_tokens: output, used_hours: used }) => ({
     key: tenant,
-    cells: [tenant, ...[answers, failed, input, output].map((n) => count(n))],
+    cells: [tenant, ...[answers, failed, input, output].map((n) => count(n)), estimate(hours(used))],
   });
-  const figures = ["Answered", "Failed", "Tokens in", "Tokens out"];
+  const figures = ["Answered", "Failed", "Tokens in", "Tokens out", "Engine-hours"];
   const columns = ["Tenant", ...figures.map((name) => [name, "number"])];
   return card("By tenant", table(columns, tenants.map(row)));
 }
@@ -88,22 +89,20 @@ function flexCard(classes) {
 function latencies({ chat, chat_with_batch: beside, chat_without_batch: alone }) {
   if (!chat.seconds) return h("p.muted", "No chat was timed in this time.");
   const row = (label, show) => ({ cells: [label, show(alone), show(beside)] });
-  const mean = (name) => (one) => estimate(latency(one[name]), one.estimated);
-  const percentiles = hasPercentiles(chat) ? ["p50", "p95"] : [];
+  const mean = (name) => (one) => latency(one[name]);
+  const percentiles = ["p50", "p95"];
   const rows = (label, name) => [
     row(`${label}, mean`, mean(`${name}_seconds`)),
     ...percentiles.map((p) => row(`${label}, ${p}`, (one) => latency(one[`${name}_${p}_seconds`]))),
   ];
-  const figures = table(
+  return table(
     ["Batch load", ["Without", "number"], ["With", "number"]],
     [
       ...rows("Time to first token", "ttft"),
       ...rows("Time per output token", "tpot"),
-      row("Within the bound", (one) => estimate(percent(one.within_bound))),
       row("Time with chat", (one) => duration(one.seconds)),
     ],
   );
-  return [figures, !hasPercentiles(chat) && h("p.muted.percentiles", NO_PERCENTILES)];
 }
 
 function reasons({ reasons: all, watched_seconds: watched }) {
@@ -120,9 +119,8 @@ function method(since) {
   return h(
     "p.muted.method",
     prose(
-      "~ marks an estimate: only the plugin and the gateway can time chat itself, and what the same chat " +
-        "would have taken alone is always modelled. Percentiles cover the chats that the plugin timed. " +
-        "Batch work leaves when chat is busiest, so the two columns are not the same " +
+      "~ marks an estimate. The slowdown compares random windows with and without batch work. The latency " +
+        "table does not: batch work leaves when chat is busiest, so its two columns are not the same " +
         `chats. The same report in a terminal: \`slackwater report --since ${since}\`.`,
     ),
   );

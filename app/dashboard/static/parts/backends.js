@@ -6,7 +6,7 @@ import { button, notice, pill, prose, table } from "../lib/widgets.js";
 
 const SIGHTS = {
   plugin: "Paced inside vLLM, by the plugin",
-  gateway: "Paced from outside, by the gateway's timings",
+  gateway: "Paced from outside, with the gateway's word of each chat",
   metrics: "Paced from outside, by vLLM's metrics",
   load: "Paced from outside, by the number of requests at the engine",
   replicas: "Paced from outside, by its own timings",

@@ -1,49 +1,50 @@
 import { h } from "../lib/dom.js";
-import { NONE, count, duration, latency, percent, plural, times } from "../lib/format.js";
+import { NONE, count, duration, latency, plural, times } from "../lib/format.js";
 import { estimate, stats } from "../lib/widgets.js";
 
-export const NO_PERCENTILES = "Chat's p50 and p95 are not measured: only the plugin does that.";
+const FIGURES = {
+  ttft_p50: "First token, p50",
+  ttft_p95: "First token, p95",
+  tpot_p50: "Per token, p50",
+  tpot_p95: "Per token, p95",
+};
+const CLOCKS = {
+  client: "by a client",
+  gateway: "at the gateway",
+  plugin: "by the plugin",
+  metrics: "from /metrics, which give no time to first token",
+};
+const VERDICTS = { within: "Within its bound", beyond: "Beyond its bound", unclear: "No verdict yet" };
 
-export const hasPercentiles = (chat) => (chat.ttft_p50_seconds ?? chat.tpot_p50_seconds) !== null;
+export const hours = (value) => (value == null ? NONE : value.toFixed(value < 10 ? 2 : 0));
 
-/** Chat's measured latency beside batch work, each figure above the same without. */
-export function percentileStats({ chat, chat_with_batch: beside, chat_without_batch: alone }) {
-  if (!hasPercentiles(chat)) return chat.seconds > 0 && h("p.muted.percentiles", NO_PERCENTILES);
-  const one = (label, name) => {
-    const [loaded, unloaded] = [beside[name], alone[name]];
-    if (loaded === null) return [label, latency(unloaded), unloaded && "without batch work"];
-    const other = unloaded === null ? "with batch work" : `${latency(unloaded)} without batch work`;
-    return [label, latency(loaded), other];
+/** Chat's slowdown as control windows measured it. */
+export function slowdownStats({ slowdown }) {
+  if (!slowdown?.control_chats) return false;
+  const stat = ([name, label]) => {
+    const found = slowdown[name];
+    if (!found) return [label, NONE, "not measured"];
+    const interval = `${found.low.toFixed(2)} to ${found.high.toFixed(2)}`;
+    return [label, times(found.ratio), `${interval}, of ${latency(found.control_seconds)} alone`];
   };
+  const clocks = slowdown.clocks.map((clock) => CLOCKS[clock]).join(" and ");
   return h(
     "div.percentiles",
-    stats(
-      one("First token, p50", "ttft_p50_seconds"),
-      one("First token, p95", "ttft_p95_seconds"),
-      one("Per token, p50", "tpot_p50_seconds"),
-      one("Per token, p95", "tpot_p95_seconds"),
-    ),
+    stats(...Object.entries(FIGURES).map(stat)),
+    h("p.muted", `Chat's slowdown with its 95% interval, timed ${clocks}.`),
   );
 }
 
 /** The four figures that say whether batch work is worth it. */
 export function impactStats(impact) {
-  const { chat, input_tokens: input, output_tokens: output, wasted_tokens: wasted } = impact;
-  const { ttft_slowdown: ttft, tpot_slowdown: tpot } = impact;
+  const { slowdown, input_tokens: input, output_tokens: output } = impact;
+  const chat = slowdown?.blocks
+    ? [VERDICTS[slowdown.verdict], `by ${plural(slowdown.blocks, "control window")}`]
+    : [NONE, slowdown ? "no control window yet" : "measured for each backend"];
   return stats(
-    [
-      "Chat within its bound",
-      estimate(percent(chat.within_bound)),
-      chat.seconds ? `of ${duration(chat.seconds)} with chat` : "no chat was timed",
-    ],
-    [
-      "Chat beside batch work",
-      estimate(times(tpot)),
-      times(tpot ?? ttft) === NONE
-        ? "no chat met batch work"
-        : `per token; first token ${times(ttft)}`,
-    ],
+    ["Chat", ...chat],
+    ["Engine-hours spare", hours(impact.spare_hours), `no chat, in ${duration(impact.watched_seconds)} watched`],
+    ["Engine-hours used", estimate(hours(impact.used_hours)), `${plural(impact.pauses, "request")} closed for chat`],
     ["Tokens gained", count(input + output), `${count(input)} in, ${count(output)} out`],
-    ["Tokens wasted", count(wasted), `${plural(impact.pauses, "request")} paused`],
   );
 }

@@ -33,8 +33,6 @@ export function progress(batch) {
     eta_seconds: eta,
     requests_per_second: rate,
     truncated,
-    resumed,
-    wasted_tokens: wasted,
   } = batch.slackwater;
   const { input_tokens: input, output_tokens: output } = batch.usage;
   const endedAt = hasEnded(batch) && batch[`${batch.status}_at`];
@@ -65,11 +63,11 @@ export function progress(batch) {
       [
         "Answered",
         count(finished - failed),
-        truncated ? `${count(truncated)} hit the token limit` : `${count(resumed)} paused and continued`,
+        truncated > 0 && `${count(truncated)} hit the token limit`,
       ],
       ["Failed", count(failed), notRun > 0 && `and ${count(notRun)} not run`],
       time,
-      ["Tokens", compact(input + output), `${compact(output)} out, ${compact(wasted)} wasted`],
+      ["Tokens", compact(input + output), `${compact(input)} in, ${compact(output)} out`],
     ),
   );
 }

@@ -1,7 +1,7 @@
 // Four charts and a ribbon on one time axis. The legends double as the cursor's readout.
 import { h, patch } from "../lib/dom.js";
 import { decimal, duration, latency, moment, percent, sentence } from "../lib/format.js";
-import { estimate, notice } from "../lib/widgets.js";
+import { notice } from "../lib/widgets.js";
 import { MARGIN, clockTime, color, loadPlotly, plot } from "./plot.js";
 
 const latencyPanel = (name, title) => ({
@@ -10,11 +10,7 @@ const latencyPanel = (name, title) => ({
   scale: 1000,
   format: latency,
   sparse: true,
-  lines: [
-    { name, label: "Chat", tone: "chat", shape: "points", estimated: "sometimes" },
-    { name: `${name}_alone`, label: "Alone", tone: "muted", shape: "dotted", estimated: true },
-    { name: `${name}_bound`, label: "Bound", tone: "bad", shape: "dashed", estimated: true },
-  ],
+  lines: [{ name, label: "Chat", tone: "chat", shape: "points" }],
 });
 const PANELS = [
   latencyPanel("ttft", "Time to first token"),
@@ -170,7 +166,6 @@ function trace({ name, tone, shape }, { series, times, width }, scale) {
   const line = {
     color: color(tone),
     width: 1.25,
-    dash: { dotted: "2px,3px", dashed: "6px,4px" }[shape],
   };
   if (shape === "area") {
     return {
@@ -193,13 +188,10 @@ function shade({ kind, start, end }) {
   return { type: "rect", ...place, ...look };
 }
 
-function legend({ title, unit, lines, format = decimal }, { series, impact }, index) {
-  const entry = ({ name, label, tone, shape, estimated }) => {
-    const unsure = index === null ? impact.chat.estimated : series.estimated[index] > 0;
-    const marked = estimated === true || (estimated === "sometimes" && unsure);
-    const value = index !== null && h("b", estimate(format(series[name][index]), marked));
-    const remark = index === null && marked && shape !== "dashed" && ", estimated";
-    return h("span", h("i.swatch", { class: `${tone} ${shape}` }), label, remark, value);
+function legend({ title, unit, lines, format = decimal }, { series }, index) {
+  const entry = ({ name, label, tone, shape }) => {
+    const value = index !== null && h("b", format(series[name][index]));
+    return h("span", h("i.swatch", { class: `${tone} ${shape}` }), label, value);
   };
   return [h("h3", title, h("small", unit)), h("div.legend", lines.map(entry))];
 }

@@ -1,0 +1,92 @@
+"""`slackwater prove`"""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+from tqdm import tqdm
+
+from slackwater._cli.options import client_options, writable_folder
+from slackwater._cli.output import print_json
+from slackwater._cli.proof_page import harvest, page
+from slackwater._cli.slowdown import print_slowdown
+from slackwater._connection import Connection
+from slackwater._text import printable
+
+_ROUTE = "/slackwater/v1/proofs"
+_POLL_SECONDS = 5.0
+_EXIT_CODES = {"beyond": 1, "unclear": 3}
+
+
+@click.command()
+@click.argument("backend", required=False)
+@click.option("--for", "duration", default="10m", show_default=True, metavar="TIME")
+@click.option(
+    "--rate",
+    type=click.FloatRange(0, 100, min_open=True),
+    help="Send so many chats a second to each backend, and time those, not the real ones.",
+)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    default="slackwater-proof.html",
+    show_default=True,
+    callback=writable_folder,
+    help="The page with the plot.",
+)
+@client_options
+def prove(
+    backend: str | None,
+    duration: str,
+    rate: float | None,
+    output: Path,
+    url: str | None,
+    as_json: bool,
+) -> None:
+    """Measure how much batch work slows chat, on BACKEND or on all.
+
+    Batch work stops for half of the time, at random. If there is none, throwaway work is sent.
+    It exits with 0 within the bound, 1 beyond it, and 3 with too few chats to tell.
+    """
+    api = Connection(url)
+    proof = api.post(_ROUTE, duration=duration, backend=backend, chats_per_second=rate)
+    try:
+        _wait(api, proof)
+    except KeyboardInterrupt:
+        click.echo("Stopped early.", err=True)
+    proof = api.post(f"{_ROUTE}/{proof['id']}/stop")
+    output.write_text(page(proof), encoding="utf-8")
+    if as_json:
+        print_json(proof)
+    else:
+        _print(proof, rate)
+        click.echo(f"\nWrote {printable(output)}")
+    verdicts = {found["verdict"] for found in proof["backends"]}
+    raise SystemExit(next((code for name, code in _EXIT_CODES.items() if name in verdicts), 0))
+
+
+def _wait(api: Connection, proof: dict[str, Any]) -> None:
+    total = round(proof["ends_at"] - proof["began_at"])
+    with tqdm(total=total, bar_format="{bar} {n}/{total} s{postfix}", leave=False) as bar:
+        while proof["running"]:
+            time.sleep(min(_POLL_SECONDS, max(0.1, total - proof["seconds"])))
+            proof = api.post(f"{_ROUTE}/{proof['id']}/renew")
+            chats = sum(found["chats"] + found["control_chats"] for found in proof["backends"])
+            bar.set_postfix_str(f"{chats:,} chats counted", refresh=False)
+            bar.update(round(proof["seconds"]) - bar.n)
+
+
+def _print(proof: dict[str, Any], rate: float | None) -> None:
+    for found in proof["backends"]:
+        click.secho(f"\n{printable(found['name'])}", bold=True)
+        print_slowdown(found)
+        if not found["blocks"]:
+            click.echo("No pair of windows was completed. Give it a few minutes with --for.")
+        elif not (found["control_chats"] or rate):
+            click.echo("If it has no chat now, send some with --rate.")
+        if found["blocks"]:
+            click.echo(harvest(found))
+        for warning in found["warnings"]:
+            click.echo(printable(f"Warning: {warning}"))

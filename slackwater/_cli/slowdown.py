@@ -1,0 +1,76 @@
+"""What control windows measured, in words."""
+
+from typing import Any
+
+import click
+
+from slackwater._cli.output import print_table
+from slackwater._text import duration
+
+Slowdown = dict[str, Any]
+
+FIGURES = {
+    "ttft_p50": "TTFT p50",
+    "ttft_p95": "TTFT p95",
+    "tpot_p50": "TPOT p50",
+    "tpot_p95": "TPOT p95",
+}
+_CLOCKS = {
+    "client": "by a client",
+    "gateway": "at the gateway",
+    "plugin": "inside the engine, by the plugin",
+    "metrics": "from vLLM's /metrics, which give no TTFT",
+}
+_LONGEST_WAIT_SECONDS = 86400
+
+
+def verdict(found: Slowdown) -> str:
+    if found["verdict"] == "within":
+        return "Within the bound." if found["ttft_p50"] else "TPOT is within the bound."
+    if found["verdict"] == "beyond":
+        return "Beyond the bound."
+    if not found["control_chats"]:
+        return "No verdict: no chat was timed in a control window."
+    more_s = found.get("more_seconds")
+    if more_s and more_s > _LONGEST_WAIT_SECONDS:
+        return "No verdict: too few chats to tell a slowdown so near the bound from it."
+    return "No verdict: too few chats." + (
+        f" It needs about {duration(more_s)} more." if more_s else ""
+    )
+
+
+def basis(found: Slowdown) -> str:
+    clocks = " and ".join(_CLOCKS.get(clock, clock) for clock in found["clocks"])
+    return (
+        f"Chats beside batch work: {found['chats']:,}. Without: {found['control_chats']:,}. "
+        f"Control windows: {found['blocks']:,}. Timed {clocks}."
+    )
+
+
+def rows(found: Slowdown) -> list[tuple[str, ...]]:
+    def row(label: str, ratio: dict[str, Any] | None) -> tuple[str, ...]:
+        if ratio is None:
+            return label, "not measured", "", "", ""
+        interval = f"{ratio['low']:.2f} to {ratio['high']:.2f}"
+        bound = f"{ratio['bound']:.2f}" if ratio["bound"] else "none"
+        return (
+            label,
+            f"{ratio['ratio']:.2f}",
+            interval,
+            bound,
+            milliseconds(ratio["control_seconds"]),
+        )
+
+    head = "CHAT", "SLOWDOWN", "95% INTERVAL", "BOUND", "WITHOUT BATCH WORK"
+    return [head, *(row(label, found[name]) for name, label in FIGURES.items())]
+
+
+def print_slowdown(found: Slowdown) -> None:
+    click.secho(verdict(found), bold=True)
+    if found["control_chats"]:
+        print_table(rows(found))
+        click.echo(basis(found))
+
+
+def milliseconds(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds * 1000:,.1f} ms"

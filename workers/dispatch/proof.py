@@ -1,0 +1,130 @@
+"""The load of `slackwater prove`: throwaway batch work if there is none, and chats of its own."""
+
+import asyncio
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+
+from app.experiment.blocks import Clock as ClockKind
+from app.experiment.models import Proof
+from app.gateway.signals import ChatAnswered, ChatArrived, ChatEnded
+from app.ledger.outcomes import token_counts
+from workers.dispatch.backlog import Backlog
+from workers.dispatch.clock import Clock
+from workers.dispatch.monitor import Monitor
+from workers.engines.joining import call_for
+from workers.engines.vllm.client import Body, new_request_id
+from workers.engines.vllm.failures import Failure
+from workers.engines.vllm.shaping import CHAT
+from workers.engines.words import random_words
+from workers.governor.work import Action, Close, Ending, Work
+
+# An engine that cannot keep up with the rate gets no more chats than this.
+_MOST_OPEN_CHATS = 256
+_RETRY_SECONDS = 1.0
+
+
+@dataclass(eq=False)
+class ProofLoad:
+    backlog: Backlog
+    monitor: Monitor
+    clock: Clock
+    on_change: Callable[[], None]
+    proof: Proof | None = None
+    warning: str | None = None
+    by_work: dict[Work, asyncio.Task[None] | None] = field(default_factory=dict)
+    _chats: set[asyncio.Task[None]] = field(default_factory=set)
+    _retry_at: float = 0.0
+
+    def follow(self, proof: Proof | None) -> None:
+        self.proof, self.monitor.governor.proving = proof, proof is not None
+        self.monitor.governor.has_own_chats = bool(proof and proof.chats_per_second)
+        if proof is None:
+            for work, task in self.by_work.items():
+                if task:
+                    task.cancel()
+                    self.monitor.governor.ended(self.clock.now(), work, Ending.DROPPED)
+            self.by_work.clear()
+            for chat in self._chats:
+                chat.cancel()
+
+    def waiting(self, now: float) -> Iterator[Work]:
+        if not self.proof or self.backlog.queues or now < self._retry_at:
+            return
+        yield from [work for work, task in self.by_work.items() if task is None]
+        workload, contract = self.backlog.contract.evidence.workload, self.backlog.contract
+        while True:
+            tokens = round(workload.batch_output_tokens * random.uniform(0.5, 1.5))
+            work = Work(workload.batch_prompt_tokens, max(1, tokens))
+            work.priority = work.precedence = contract.job_class(contract.default_class).priority
+            self.by_work[work] = None
+            yield work
+
+    def obey(self, action: Action) -> None:
+        if not isinstance(action, Close):
+            self.by_work[action.work] = asyncio.create_task(self._fill(action.work))
+        elif task := self.by_work[action.work]:
+            task.cancel()
+            self.by_work[action.work] = None
+
+    async def run(self) -> None:
+        """Send chats at random moments, whatever becomes of them."""
+        for number in count():
+            rate = self.proof.chats_per_second if self.proof else None
+            await self.clock.sleep(random.expovariate(rate) if rate else _RETRY_SECONDS)
+            if rate and self.proof and self.monitor.usable and len(self._chats) < _MOST_OPEN_CHATS:
+                self._chats.add(chat := asyncio.create_task(self._chat(f"own {number}")))
+                chat.add_done_callback(self._chats.discard)
+
+    async def _fill(self, work: Work) -> None:
+        monitor, body = self.monitor, self._body(work.prompt_tokens, work.max_tokens)
+        try:
+            call = call_for(monitor.client, monitor.engine, CHAT, body, None)
+            answer = await call.run(monitor.priority(work.priority))
+            prompt, output, _, _ = token_counts(answer.body)
+            monitor.governor.ended(self.clock.now(), work, Ending.DONE, prompt, output)
+        except Failure as failure:
+            self._failed(failure)
+            ending = Ending.OVERLOADED if failure.overloaded else Ending.DROPPED
+            monitor.governor.ended(self.clock.now(), work, ending)
+        del self.by_work[work]
+        self.on_change()
+
+    async def _chat(self, name: str) -> None:
+        workload, governor = self.backlog.contract.evidence.workload, self.monitor.governor
+        body = self._body(workload.chat_prompt_tokens, workload.chat_output_tokens)
+        body["stream_options"] = {"include_usage": True}
+        sent_at, times, tokens, tpot = self.clock.now(), list[float](), 0, None
+
+        def on_event(event: Body) -> None:
+            nonlocal tokens
+            tokens = token_counts(event)[1] or tokens
+            deltas = (choice.get("delta") or {} for choice in event.get("choices") or ())
+            if any(text for delta in deltas for part, text in delta.items() if part != "role"):
+                times.append(now := self.clock.now())
+                if len(times) == 1:
+                    governor.saw_chat(now, ChatAnswered(name, now - sent_at), ClockKind.CLIENT)
+
+        governor.saw_chat(sent_at, ChatArrived(name, 0), ClockKind.CLIENT)
+        try:
+            await self.monitor.client.stream(CHAT, body, None, new_request_id("chat"), on_event)
+            if len(times) > 1:
+                tpot = (times[-1] - times[0]) / (max(tokens, len(times)) - 1)
+        except Failure as failure:
+            self._failed(failure)
+        governor.saw_chat(self.clock.now(), ChatEnded(name, tokens, tpot), ClockKind.CLIENT)
+
+    def _body(self, prompt_tokens: int, output_tokens: int | None) -> Body:
+        models = (self.monitor.models or {}).items()
+        return {
+            "model": next((name for name, card in models if not card.get("parent")), ""),
+            "messages": [{"role": "user", "content": random_words(prompt_tokens)}],
+            "max_tokens": output_tokens,
+            "ignore_eos": True,
+        }
+
+    def _failed(self, failure: Failure) -> None:
+        self._retry_at = self.clock.now() + _RETRY_SECONDS
+        said = f"with HTTP {failure.status}" if failure.status else "with no answer"
+        self.warning = f"a chat completion that `prove` sent has failed {said}"
