@@ -13,6 +13,10 @@ class Costs(NamedTuple):
     prompt: float
     output: float
 
+    def seconds(self, prompt_tokens: float, output_tokens: float, sequences: float) -> float:
+        """How long so many tokens take, with so many sequences sharing each step."""
+        return prompt_tokens * self.prompt + output_tokens * (self.output + self.step / sequences)
+
 
 def learned_costs(learned: dict[str, Any] | None) -> Costs | None:
     """From what `Pacing.learned()` returned, if it has seen the engine at work."""
@@ -25,4 +29,4 @@ def engine_seconds(learned: dict[str, Any] | None, prompt: float, output: float)
     if not (costs := learned_costs(learned)):
         return None
     sequences = (learned or {}).get("slots") or _USUAL_SEQUENCES
-    return prompt * costs.prompt + output * (costs.output + costs.step / sequences)
+    return costs.seconds(prompt, output, sequences)

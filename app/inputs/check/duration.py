@@ -41,7 +41,7 @@ def from_costs(backend: Backend, load: Load) -> float | None:
         return None
     output = load.expected_output(_ASSUMED_ANSWER_TOKENS)
     sequences: int = min(load.requests, (backend.learned or {}).get("slots") or _ASSUMED_SLOTS)
-    return costs.prompt * load.input_tokens + (costs.step / sequences + costs.output) * output
+    return costs.seconds(load.input_tokens, output, sequences)
 
 
 def _busy_seconds(batches: list[Batch], moment: float) -> float:

@@ -7,6 +7,7 @@ from itertools import accumulate
 
 from bench.engine.server.live import LiveEngine
 from slackwater_vllm.report import BUCKET_SECONDS, GAUGES, INFO, METRIC_PREFIX
+from workers.engines.vllm.plugin_metrics import COST_GAUGES
 from workers.governor.signals import PluginSample
 
 
@@ -56,11 +57,7 @@ def render(engine: LiveEngine) -> str:
 
 def _plugin_lines(plugin: PluginSample) -> Iterator[str]:
     gauges = {**asdict(plugin), **(asdict(plugin.settings) if plugin.settings else {})}
-    gauges |= zip(
-        ("step_seconds", "prompt_token_seconds", "output_token_seconds"),
-        plugin.costs or (),
-        strict=False,
-    )
+    gauges |= zip(COST_GAUGES, plugin.costs or (), strict=False)
     gauges["active"] = -1 if plugin.active is None else plugin.active
     for name in GAUGES if plugin.active else ["active"]:
         yield f'{METRIC_PREFIX}{name}{{engine="0"}} {float(gauges.get(name) or 0)}'

@@ -16,7 +16,7 @@ from workers.governor.signals import Histogram, PluginSample
 
 _LONGEST_LABEL = 500
 _PARTS = ("seconds_bucket", "seconds_sum")
-_COSTS = ("step_seconds", "prompt_token_seconds", "output_token_seconds")
+COST_GAUGES = ("step_seconds", "prompt_token_seconds", "output_token_seconds")
 PLUGIN_SERIES = [
     METRIC_PREFIX + name
     for name in (
@@ -87,7 +87,7 @@ def plugin_sample(ranks: list[dict[str, float]], ttft: Histogram, tpot: Histogra
         admission_only=total("admission_only") > 0,
         max_queued_requests=total("max_queued_requests") // len(ranks),
         max_queued_tokens=total("max_queued_tokens") // len(ranks),
-        costs=Costs(*(ranks[0].get(name, 0.0) for name in _COSTS)),
+        costs=Costs(*(ranks[0].get(name, 0.0) for name in COST_GAUGES)),
         ttft=ttft,
         tpot=tpot,
     )
