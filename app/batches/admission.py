@@ -61,6 +61,17 @@ def admit(
     return Admission(name, notice=None if name == asked else told)
 
 
+def move_to_class(
+    session: Session, contract: Contract, caller: Caller, batch: Batch, name: str
+) -> None:
+    """A full class refuses, since to wait for room or be downgraded is not what was asked for."""
+    own = contract.classes[permitted_class(contract, caller, name, "queue_class")]
+    tokens = queued_tokens(session, Batch.number == batch.number)
+    if _is_full(session, name, own, tokens):
+        raise _rejection(name, own, tokens)
+    batch.queue_class, batch.admitted, batch.admission = name, True, None
+
+
 def admit_waiting(session: Session, contract: Contract) -> None:
     """Let waiting batches into their classes, oldest first, as far as there is room."""
     take_turn(session)

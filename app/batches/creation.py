@@ -19,7 +19,7 @@ from app.batches.quotas import unpacking_room
 from app.batches.repository import find_by_name, get_batch
 from app.batches.schemas import CreateBatch, CreateOptions, RetryBatch
 from app.batches.search import keywords
-from app.batches.window import window_seconds
+from app.batches.window import deadline_within, window_seconds
 from app.contract.document import Contract
 from app.contract.live import live_contract
 from app.files.repository import get_file
@@ -74,6 +74,9 @@ def create(services: Services, caller: Caller, wanted: CreateBatch, key: str | N
             output_seconds=expiry.seconds if expiry else None,
         )
         _add(session, contract, caller, batch)
+        if (deadline := (wanted.metadata or {}).get("deadline")) is not None:
+            param = "metadata.deadline"
+            batch.deadline_at = deadline_within(batch, deadline, batch.created_at, param=param)
         record(session, caller, "batch.create", batch.id)
     services.broker.wake(Task.INGEST, batch.id)
     return batch
@@ -109,6 +112,8 @@ def retry(
             group_prefixes=source.group_prefixes,
         )
         _add(session, contract, caller, batch)
+        if source.deadline_at and batch.created_at < source.deadline_at <= batch.expires_at:
+            batch.deadline_at = source.deadline_at
         record(session, caller, "batch.retry", batch.id)
     services.broker.wake(Task.INGEST, batch.id)
     return batch

@@ -12,6 +12,7 @@ from app.batches.changes import changes_since
 from app.batches.schemas import (
     BatchDeleted,
     BatchObject,
+    ChangeBatch,
     Changes,
     CreateBatch,
     ExtendBatch,
@@ -88,6 +89,14 @@ def batch_changes(
     with services.db.read() as session:
         batch = repository.get_batch(session, caller.tenant, batch_id)
     return Changes(data=list(changes_since(services, batch, endpoint)))
+
+
+@router.patch("/slackwater/v1/batches/{batch_id}")
+def change_batch(
+    batch_id: Name, body: ChangeBatch, services: ServicesDep, caller: Authenticated
+) -> BatchObject:
+    """Change the deadline, the window or the class of a batch that has not ended."""
+    return _shown(services, service.change(services, caller, batch_id, body))
 
 
 @router.delete("/slackwater/v1/batches/{batch_id}")

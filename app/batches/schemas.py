@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
 
 from app.files.schemas import ExpiresAfter
+from app.forecast.schemas import Forecast
 from app.http.shapes import Name
 from app.ledger.lifecycle import Status
 
@@ -50,7 +51,7 @@ class CreateBatch(BaseModel):
     endpoint: Name | None = Field(default=None, description="If absent, that of the first request.")
     completion_window: _Window = "24h"
     metadata: Annotated[dict[_Key, _Value], Field(max_length=16)] | None = Field(
-        default=None, description="`queue_class` chooses the class."
+        default=None, description="`queue_class` chooses the class. `deadline` is in RFC 3339."
     )
     output_expires_after: ExpiresAfter | None = None
     slackwater: CreateOptions | None = None
@@ -58,6 +59,14 @@ class CreateBatch(BaseModel):
 
 class ExtendBatch(_Ours):
     completion_window: _Window
+
+
+class ChangeBatch(_Ours):
+    """What is left out stays as it is."""
+
+    deadline: Name | None = Field(None, description="RFC 3339, or null for the end of the window.")
+    completion_window: _Window | None = None
+    queue_class: Name | None = None
 
 
 class RetryBatch(_Named):
@@ -91,7 +100,9 @@ class Progress(BaseModel):
     paused_by: list[Literal["owner", "operator"]]
     models: list[str]
     requests_per_second: float | None = Field(description="Over about the last minute.")
-    eta_seconds: float | None
+    deadline: int = Field(description="When the results are needed. By default, `expires_at`.")
+    forecast: Forecast | None = Field(description="Null unless it runs and its pace can be told.")
+    eta_seconds: float | None = Field(description="The time until `forecast.expected_at`.")
     waiting: Waiting | None = Field(description="Why it is not going faster.")
     truncated: int = Field(description="Answers that hit their token limit.")
     empty: int = Field(description="Answers with neither text nor a tool call.")

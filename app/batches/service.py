@@ -8,8 +8,11 @@ from sqlalchemy.orm import Session
 
 from app.access.audit import record
 from app.access.caller import Caller
+from app.batches.admission import move_to_class
 from app.batches.repository import get_batch
-from app.batches.window import window_seconds
+from app.batches.schemas import ChangeBatch
+from app.batches.window import deadline_within, window_seconds
+from app.contract.live import live_contract, take_turn
 from app.http.errors import Conflict, InvalidRequest
 from app.infra.db import now
 from app.infra.services import Services
@@ -58,6 +61,26 @@ def extend(batch: Batch, window: str) -> None:
     _require_active(batch, "extended")
     batch.completion_window = window
     batch.expires_at = batch.created_at + seconds
+
+
+def change(services: Services, caller: Caller, batch_id: str, wanted: ChangeBatch) -> Batch:
+    contract, given = live_contract(services).current(), wanted.model_dump(exclude_unset=True)
+    with services.db.write() as session:
+        # Whoever admits batches takes this lock before theirs.
+        take_turn(session)
+        batch = get_batch(session, caller.tenant, batch_id, lock=True)
+        _require_active(batch, "changed")
+        if wanted.completion_window:
+            extend(batch, wanted.completion_window)
+        if wanted.deadline:
+            moment = now(session)
+            batch.deadline_at = deadline_within(batch, wanted.deadline, moment, param="deadline")
+        elif "deadline" in given:
+            batch.deadline_at = None
+        if wanted.queue_class and wanted.queue_class != batch.queue_class:
+            move_to_class(session, contract, caller, batch, wanted.queue_class)
+        record(session, caller, "batch.change", batch_id, ", ".join(given))
+    return batch
 
 
 def expire(session: Session, batch: Batch) -> None:

@@ -12,6 +12,7 @@ from app.backends.waiting import slot_warnings, why_waiting
 from app.batches import schemas
 from app.batches.repository import retries_of
 from app.contract.live import live_contract
+from app.forecast.schemas import Cause, Ends, Forecast
 from app.infra.db import now
 from app.infra.services import Services
 from app.ledger import pace
@@ -104,6 +105,8 @@ def _additions(
     waiting = None if ended_at else _waiting(session, batch, usable, moment)
     rate = None if not waiting or waiting[0] in _STANDSTILLS else _rate(batch, moment)
     eta = batch.unfinished / rate if rate and rate > _SLOWEST_RATE else None
+    ends = eta and Ends(moment + eta / 1.3, moment + eta, moment + eta * 1.3, Cause.SIZE)
+    forecast = Forecast.of(ends, batch.deadline, moment) if ends else None
     return schemas.Additions(
         name=batch.name,
         queue_class=batch.queue_class,
@@ -113,6 +116,8 @@ def _additions(
         retried_by=retries.get(batch.id),
         models=batch.models,
         requests_per_second=None if rate is None else round(rate, 4),
+        deadline=int(batch.deadline),
+        forecast=forecast,
         eta_seconds=None if eta is None else round(eta, 1),
         waiting=schemas.Waiting(code=waiting[0], message=waiting[1]) if waiting else None,
         warnings=_warnings(batch, usable, eta, moment) + slot_warnings(session, usable, moment),

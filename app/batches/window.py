@@ -1,7 +1,22 @@
-"""Completion windows, such as `24h`, `7d` or `1h30m`."""
+"""Completion windows, such as `24h`, `7d` or `1h30m`, and the deadlines within them."""
 
 from app.http.durations import parse_duration
+from app.http.errors import InvalidRequest
+from app.http.moments import parse_future, rfc3339
+from app.ledger.models import Batch
 
 
 def window_seconds(window: str) -> int:
     return parse_duration(window, param="completion_window", most_days=30)
+
+
+def deadline_within(batch: Batch, text: str, now: float, *, param: str) -> float:
+    deadline = parse_future(text, now, param=param)
+    if deadline > batch.expires_at:
+        raise InvalidRequest(
+            f"The deadline is after {rfc3339(batch.expires_at)}, when the window of "
+            f"{batch.completion_window} ends and the batch expires. "
+            "Give a longer completion_window too, of up to 30 days.",
+            param=param,
+        )
+    return deadline

@@ -36,6 +36,8 @@ class Batch(Base):
     input_file_id: Mapped[str] = mapped_column(index=True)
     estimated_tokens: Mapped[int] = mapped_column(default=0)
     """From the size of the upload until it has been read, then of the normalised copy."""
+    max_output_tokens: Mapped[int | None]
+    """The sum of its requests' limits, if each has one."""
     completion_window: Mapped[str]
     user_metadata: Mapped[dict[str, Any] | None]
     output_seconds: Mapped[int | None]
@@ -70,6 +72,8 @@ class Batch(Base):
     """Its lines are sound, but no backend has yet said what it serves."""
     created_at: Mapped[float]
     expires_at: Mapped[float]
+    deadline_at: Mapped[float | None]
+    """When its results are needed, if its owner has said so."""
     in_progress_at: Mapped[float | None]
     finalizing_at: Mapped[float | None]
     cancelling_at: Mapped[float | None]
@@ -124,6 +128,10 @@ class Batch(Base):
     def unfinished(self) -> int:
         return self.total - self.completed - self.failed
 
+    @property
+    def deadline(self) -> float:
+        return self.deadline_at or self.expires_at
+
     def move(self, target: Status, now: float) -> None:
         check_move(Status(self.status), target)
         self.status = target
@@ -146,6 +154,24 @@ class Lane(Base):
     number: Mapped[int] = mapped_column(Integer, primary_key=True)
     model: Mapped[str]
     unfinished: Mapped[int]
+
+
+class BatchForecast(Base):
+    """It is apart from the batch's row, so that writing it never waits for a dispatcher."""
+
+    __tablename__ = "forecasts"
+
+    batch_number: Mapped[int] = mapped_column(
+        ForeignKey(Batch.number, ondelete="CASCADE"), primary_key=True
+    )
+    earliest_at: Mapped[float | None]
+    expected_at: Mapped[float | None]
+    latest_at: Mapped[float | None]
+    cause: Mapped[str]
+    urgent: Mapped[bool]
+    """It goes ahead of the shares, because it might be late otherwise."""
+    warned_of: Mapped[float | None]
+    """The deadline about which its owner has been warned."""
 
 
 class State(IntEnum):

@@ -67,7 +67,7 @@ def test_every_route_with_no_key_a_plain_key_and_another_tenants_key(http, recei
     before = ok(boss.get("/slackwater/v1/audit"))
 
     def call(who, method, path, **replaced):
-        body = bodies.get(path, {}) if method == "POST" else None
+        body = bodies.get(path, {}) if method in ("POST", "PATCH") else None
         url = path.format(**ids | replaced)
         return who.request(method, url, json=body, params={"name": "mine"})
 

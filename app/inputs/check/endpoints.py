@@ -20,6 +20,8 @@ _checks = threading.BoundedSemaphore(2)
 class CheckRequest(BaseModel):
     input_file_id: Name
     endpoint: Name | None = Field(None, description="By default that of the first request.")
+    deadline: Name | None = Field(None, description="RFC 3339. By default in 24 hours.")
+    queue_class: Name | None = None
 
 
 @router.post("/slackwater/v1/check")

@@ -2,6 +2,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from app.forecast.schemas import Forecast
 from app.inputs.reading import Problem
 
 LISTED = 10_000
@@ -24,5 +25,9 @@ class Report(BaseModel):
     warnings: list[Problem] = Field(description=f"The first {LISTED:,} requests that fail alone.")
     warning_count: int
     tokens: Tokens | None = None
-    estimated_seconds: float | None = None
+    forecast: Forecast | None = Field(default=None, description="If it were submitted now.")
+    estimated_seconds: float | None = Field(
+        default=None, description="Until it is expected to end."
+    )
+    remedies: list[str] = Field(default=[], description="What would meet a deadline in doubt.")
     notes: list[str] = []

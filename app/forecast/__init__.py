@@ -1,0 +1,1 @@
+"""When each batch will end, and which must go first to meet its deadline."""
