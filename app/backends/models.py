@@ -6,6 +6,9 @@ from sqlalchemy.orm import Mapped, mapped_column
 
 from app.infra.db import Base, Serial
 
+TIMETABLE_HOLD = "hold:timetable"
+"""This stop goes on with its end in words, such as ` until Monday 18:00 CET`, if it has one."""
+
 
 class Target:
     """What an operator says of a backend, or of all those behind a DNS name."""
@@ -59,6 +62,12 @@ class Backend(Target, Base):
     """Rises whenever the lease begins or ends, which shuts out whoever had it."""
     lease_expires_at: Mapped[float | None]
     """None while nobody holds it."""
+
+    @property
+    def held_by_operator(self) -> bool:
+        """Unlike the timetable's, such a hold has no end that can be foreseen."""
+        holds = [stop for stop in self.stops if stop.startswith("hold:")]
+        return any(not stop.startswith(TIMETABLE_HOLD) for stop in holds)
 
     @property
     def leaving(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sqlalchemy.orm import Session
 
 from app.backends.labels import without_address
-from app.backends.models import Backend
+from app.backends.models import TIMETABLE_HOLD, Backend
 from app.backends.repository import list_backends
 from app.backends.slots import live_slots, shortage
 from app.backends.status import BackendStatus
@@ -20,12 +20,15 @@ _SHORTAGE = "slackwater.shortage"
 
 def stand_down(backend: Backend) -> Reason | None:
     """Why it takes no work, whatever its governor would allow."""
-    if backend.held:
+    if backend.held_by_operator:
         return "held", "an operator has put batch work on hold"
     if backend.missing_since is not None:
         return "draining", "the backend's address has left its DNS name"
     if backend.draining:
         return "draining", "an operator has taken the backend out of service"
+    for stop in backend.stops:
+        if stop.startswith(TIMETABLE_HOLD):
+            return "held", f"the timetable holds batch work{stop.removeprefix(TIMETABLE_HOLD)}"
     return None
 
 

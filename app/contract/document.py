@@ -1,7 +1,9 @@
 """The contract's format. These models are also its JSON Schema and its built-in default."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from datetime import datetime
+from typing import Annotated, Any, Literal, get_args
+from zoneinfo import ZoneInfo
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -12,7 +14,14 @@ from app.backends.weights import Cards, weights_id
 from app.contract.policy import Policy
 
 EVERY_BACKEND = "*"
+ALL_DAY = "00:00-24:00"
 
+Day = Literal["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
+DAYS: tuple[Day, ...] = get_args(Day)
+_CLOCK = r"([01]?[0-9]|2[0-3]):[0-5][0-9]"
+# One string holds both times, because YAML would read an 18:00 of its own as the number 1080.
+Hours = Annotated[str, Field(pattern=rf"^{_CLOCK} ?- ?({_CLOCK}|24:00)$")]
+BackendName = Annotated[str, Field(min_length=1, max_length=255)]
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 Count = Annotated[int, Field(ge=1, le=10**15)]
 Seconds = Annotated[float, Field(gt=0, le=30 * 86400)]
@@ -37,6 +46,43 @@ class Bound(Part):
     """Time to first token, at p95."""
     tpot_seconds: Seconds | None = None
     """Time per output token, at p95."""
+
+
+class Period(Part):
+    """Hours of the week in which batch work is held, or keeps another bound."""
+
+    days: Annotated[list[Day], Field(min_length=1, max_length=7)] = list(DAYS)
+    """The days on which it begins."""
+    hours: Hours = ALL_DAY
+    """Such as `09:00-18:00`. With `22:00-06:00` it ends on the next day."""
+    backends: Annotated[list[BackendName], Field(min_length=1)] | None = None
+    """The backends or `dns+` groups that it is for. All of them, if left out."""
+    hold: bool = False
+    """No batch work or flex request runs."""
+    bound: Bound | None = None
+    """Takes the place of the contract's `bound`, and of the own bound of a backend named here."""
+
+    @property
+    def minutes(self) -> tuple[int, int]:
+        """Its beginning and its end, each counted from midnight."""
+        clocks = [clock.split(":") for clock in self.hours.split("-")]
+        begin, end = (60 * int(hour) + int(minute) for hour, minute in clocks)
+        return begin, end
+
+    def covers(self, local: datetime) -> bool:
+        (begin, end), minute = self.minutes, 60 * local.hour + local.minute
+        if end < begin and minute < end:
+            return DAYS[local.weekday() - 1] in self.days
+        return DAYS[local.weekday()] in self.days and begin <= minute and not begin < end <= minute
+
+
+class Timetable(Part):
+    """What changes by the hour and the weekday."""
+
+    time_zone: Annotated[str, Field(max_length=100)]
+    """Such as `Europe/Berlin`. The hours follow its clocks when they change."""
+    periods: Annotated[list[Period], Field(max_length=50)]
+    """Where they overlap, a hold wins, and otherwise the first that is listed."""
 
 
 class Limits(Part):
@@ -204,11 +250,12 @@ class Contract(Part):
     format: Literal[1] = 1
     """The version of this format."""
     bound: Bound = Bound()
+    timetable: Annotated[Timetable | None, _ADDED_LATER] = None
     classes: dict[Name, QueueClass] = DEFAULT_CLASSES
     """The queue classes. Those listed here replace all the built-in ones."""
     default_class: Name = "batch"
     """The class of a batch that names none."""
-    backends: dict[Annotated[str, Field(min_length=1, max_length=255)], Declaration] = {}
+    backends: dict[BackendName, Declaration] = {}
     """Declarations by backend name. `*` stands for every backend that has no entry."""
     prefill: Prefill = Prefill()
     requests: RequestRules = RequestRules()
@@ -237,9 +284,35 @@ class Contract(Part):
         declared = self.declaration(backend)
         return weights_id(cards, model, [*filter(None, [declared.revision, declared.quantization])])
 
-    def governor_policy(self, backend: str, engine: Engine = VLLM) -> Policy:
+    def periods(self, backend: str, at: float | None) -> list[Period]:
+        """The periods of the timetable that are in force on a backend at this Unix time."""
+        if self.timetable is None or at is None:
+            return []
+        local = datetime.fromtimestamp(at, ZoneInfo(self.timetable.time_zone))
+        names = set(names_of(backend))
+        return [
+            period
+            for period in self.timetable.periods
+            if period.covers(local) and names.intersection(period.backends or names)
+        ]
+
+    def holds(self, backend: str, at: float) -> bool:
+        return any(period.hold for period in self.periods(backend, at))
+
+    def bound_on(self, backend: str, at: float | None) -> Bound:
+        """Without a time, it is the bound outside the timetable's periods."""
+        own = self.declaration(backend).bound
+        for period in self.periods(backend, at):
+            # A period for all backends must not loosen one that was given a bound of its own.
+            if period.bound and (period.backends or not own):
+                return period.bound
+        return own or self.bound
+
+    def governor_policy(
+        self, backend: str, engine: Engine = VLLM, at: float | None = None
+    ) -> Policy:
         most_urgent = min(one.priority for one in self.classes_for("jobs").values())
-        bound = self.declaration(backend).bound or self.bound
+        bound = self.bound_on(backend, at)
         return Policy(
             slowdown=bound.slowdown,
             ttft_seconds=bound.ttft_seconds,

@@ -4,7 +4,15 @@ from collections.abc import Iterator, Sequence
 
 from app.access.caller import Caller
 from app.contract.declarations import launch_command
-from app.contract.document import EVERY_BACKEND, Bound, Contract, Declaration, QueueClass
+from app.contract.document import (
+    ALL_DAY,
+    DAYS,
+    EVERY_BACKEND,
+    Bound,
+    Contract,
+    Declaration,
+    QueueClass,
+)
 from app.contract.permissions import class_at_gateway, job_classes
 
 
@@ -27,6 +35,13 @@ def _promise(contract: Contract) -> Iterator[str]:
     for label, declared in _declarations(contract):
         if declared.bound:
             yield f"On {label}, it keeps {_terms(declared.bound)} instead."
+    if timetable := contract.timetable:
+        for period in timetable.periods:
+            days = "Every day" if set(period.days) == set(DAYS) else f"On {', '.join(period.days)}"
+            hours = "all day" if period.hours == ALL_DAY else period.hours
+            where = f" on {', '.join(period.backends)}" if period.backends else ""
+            effect = f"keeps {_terms(period.bound)} instead" if period.bound else "is held"
+            yield f"{days}, {hours} ({timetable.time_zone}), batch work{where} {effect}."
 
 
 def _terms(bound: Bound) -> str:

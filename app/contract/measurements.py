@@ -33,6 +33,10 @@ def record_measurement(
     session: Session, version: int, backend: str, seconds: float, values: dict[str, float | None]
 ) -> None:
     """For the holder of the backend's lease, about once a second while it has work."""
+    current = session.get_one(ContractVersion, version)
+    if contract_of(current).periods(backend, now(session)):
+        # What the timetable changes is meant, and is no fault of the version.
+        return
     for figure, value in values.items():
         if value is None or not math.isfinite(value):
             continue
@@ -41,7 +45,6 @@ def record_measurement(
         row.seconds += seconds
         row.mean += (value - row.mean) * seconds / row.seconds
         session.add(row)
-    current = session.get_one(ContractVersion, version)
     if current.warned_at is None and (found := regressions(session, current)):
         current.warned_at = now(session)
         record(session, _WATCH, "contract.regression", str(version), " ".join(found))
@@ -76,9 +79,13 @@ def regressions(session: Session, row: ContractVersion) -> list[str]:
     # Against the version that it undid, a rollback would look like a loss of harvest.
     if row.version == 0 or row.restores is not None:
         return []
-    evidence = contract_of(row).evidence
-    earlier = measured_before(session, row.version)
-    before = {} if earlier is None else measured(session, earlier)
+    contract, earlier = contract_of(row), measured_before(session, row.version)
+    evidence, before = contract.evidence, {}
+    # Under another timetable the means are of other hours, which have other traffic.
+    if earlier is not None and (
+        contract_of(session.get_one(ContractVersion, earlier)).timetable == contract.timetable
+    ):
+        before = measured(session, earlier)
     named = evidence.rollback_to is not None or earlier is None
     target = rollback_target(row) if named else earlier
     return [

@@ -187,6 +187,8 @@ def _cause(detail: ErrorDetails) -> str:
             close = difflib.get_close_matches(str(detail["loc"][-1]), known, n=1)
             hint = f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(known)}"
             return f"unknown key; {hint}"
+        case "string_pattern_mismatch" | "string_type" if detail["loc"][-1:] == ("hours",):
+            return "should be two times on a 24-hour clock, such as 09:00-18:00"
         case "missing":
             return "this key is required"
         case "model_type" | "dict_type":
@@ -199,7 +201,7 @@ def _fields_at(location: Location) -> list[str]:
     steps = iter(location)
     for step in steps:
         annotation = model.model_fields[str(step)].annotation
-        if step in ("classes", "backends"):
+        if step in ("classes", "backends", "periods"):
             next(steps)
         model = next(
             option

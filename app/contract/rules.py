@@ -1,8 +1,10 @@
 """What a contract must satisfy beyond the types of its fields."""
 
 from collections.abc import Collection, Iterator, Mapping
+from difflib import get_close_matches
+from zoneinfo import available_timezones
 
-from app.contract.document import Contract, QueueClass
+from app.contract.document import Bound, Contract, QueueClass, Timetable
 from app.contract.guard import ALLOWABLE_FIELDS
 
 Location = tuple[str | int, ...]
@@ -11,8 +13,13 @@ Breach = tuple[Location, str]
 
 def breaches(contract: Contract) -> Iterator[Breach]:
     """Where the document contradicts itself, or would let jobs hurt chat."""
-    bounds = {("backends", name, "bound"): one.bound for name, one in contract.backends.items()}
-    for place, bound in [(("bound",), contract.bound), *bounds.items()]:
+    bounds: dict[Location, Bound | None] = {("bound",): contract.bound}
+    bounds |= {("backends", name, "bound"): own.bound for name, own in contract.backends.items()}
+    if timetable := contract.timetable:
+        for index, period in enumerate(timetable.periods):
+            bounds["timetable", "periods", index, "bound"] = period.bound
+        yield from _timetable_breaches(timetable)
+    for place, bound in bounds.items():
         if bound and not (bound.slowdown or bound.ttft_seconds or bound.tpot_seconds):
             yield place, "set at least one of slowdown, ttft_seconds and tpot_seconds"
     jobs = contract.classes_for("jobs")
@@ -59,6 +66,20 @@ def conflicts(
                 ("classes", name, "when_full", "to"),
                 f"no backend is named {when_full.to} (there are: {_listed(sorted(backends))})",
             )
+
+
+def _timetable_breaches(timetable: Timetable) -> Iterator[Breach]:
+    # `localtime` is each machine's own zone, on which two processes may disagree.
+    zones = available_timezones() - {"localtime"}
+    if timetable.time_zone not in zones:
+        example = [*get_close_matches(timetable.time_zone, zones, 1, 0.5), "Europe/Berlin"][0]
+        yield ("timetable", "time_zone"), f"this is not the name of a time zone, such as {example}"
+    for index, period in enumerate(timetable.periods):
+        place = "timetable", "periods", index
+        if period.hold == (period.bound is not None):
+            yield place, "a period needs either `hold: true` or a `bound`"
+        if len(set(period.minutes)) == 1:
+            yield (*place, "hours"), "it ends as it begins; for whole days, leave `hours` out"
 
 
 def _share_breaches(jobs: Mapping[str, QueueClass]) -> Iterator[Breach]:

@@ -34,6 +34,12 @@ def show(services: Services, version: int | None) -> VersionDetail:
                 f"The contract has declarations for {name}, but no backend has that name."
                 for name in contract.backends
                 if name not in known
+            ]
+            + [
+                f"The timetable has a period for {name}, but no backend has that name."
+                for period in (contract.timetable.periods if contract.timetable else ())
+                for name in period.backends or ()
+                if name not in known - {EVERY_BACKEND}
             ],
             previous=None if earlier is None else _summary(session, find_version(session, earlier)),
             rollback_to=rollback_target(row),

@@ -25,7 +25,8 @@ class BackendObject(BaseModel):
     group: str | None = Field(description="The `dns+` backend that it is a replica of.")
     state: State
     stops: list[str] = Field(
-        description="Each `hold` and `drain` in force, for `all`, its `group` or on its `own`."
+        description="Each `hold` and `drain` in force: for `all`, for its `group`, on its `own`, "
+        "or by the `timetable`."
     )
     engine: str | None = Field(description="As its list of models shows. Null until it has one.")
     models: list[str]

@@ -4,6 +4,12 @@
 bound:
   slowdown: 1.15 # tighter than the default 1.25, at the price of some harvest
 
+timetable:
+  time_zone: Europe/Berlin
+  periods:
+    - {hours: 22:00-06:00, bound: {slowdown: 1.5}} # few people chat at night
+    # - {days: [mon], hours: 09:00-11:00, hold: true} # no batch work in the week's busiest hours
+
 prefill:
   slice_tokens: 256 # a chat never waits behind more of a batch prompt than this
   long_prompt_tokens: 256

@@ -40,5 +40,8 @@ def _switch(action: str, backend: str | None, url: str | None, as_json: bool) ->
         click.echo("Batch work is on hold everywhere. `slackwater release` lets it go on.")
     else:
         click.echo(printable(f"On hold: {', '.join(held) or 'nothing'}."))
+    for backend in fleet["data"]:
+        if any(stop.startswith("hold:timetable") for stop in backend["stops"]):
+            click.echo(printable(f"The contract's timetable holds {backend['name']} for now."))
     if drained := [one["name"] for one in fleet["data"] if one["state"].startswith("drain")]:
         click.echo(printable(f"Drained: {', '.join(drained)}."))
