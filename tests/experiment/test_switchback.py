@@ -114,3 +114,14 @@ def test_the_allowance_survives_a_restart():
     before.allowance.restart(100.0, 0.3)
     after = Switchback(Policy(), json.loads(json.dumps(before.learned())))
     assert (after.policy.allowance, after.allowance.since) == (0.3, 100.0)
+
+
+def test_a_bound_that_comes_back_gets_the_allowance_that_it_had():
+    world, sender, _ = world_with(40)
+    governor = sender.governor
+    world.clock.after(20, lambda: governor.allowance.restart(0, 0.3))
+    world.clock.after(25, lambda: governor.follow(Policy(slowdown=2.0)))
+    world.clock.after(30, lambda: governor.allowance.restart(0, 1.5))
+    world.clock.after(35, lambda: governor.follow(Policy()))
+    world.run()
+    assert governor.allowance.value == 0.3

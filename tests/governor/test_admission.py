@@ -24,7 +24,7 @@ class Bench:
         fit = CostFit()
         for prompt, output in [(0, 100), (5000, 100), (0, 2000)] * 100:
             fit.add(1 + 20e-6 * prompt + 100e-6 * output, 100, prompt, output)
-        self.governor = Pacing(policy or Policy(), {"fit": fit.sums.tolist()})
+        self.governor = Pacing(policy or Policy(), {"cost_sums": fit.sums.tolist()})
         self.sample = replace(IDLE, **sample)
         self.now, self.chat = 0.0, 0
         self.open, self.waiting, self.actions = [], [], []

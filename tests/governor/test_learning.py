@@ -49,3 +49,16 @@ def test_a_lull_is_filled_soon_between_bursts_and_not_between_random_chats():
     assert Gaps(bursts, quiet_s=3).lull_s(0.03) > 10
     assert Gaps(random_gaps, quiet_s=25).lull_s(0.03) == 0
     assert Gaps(random_gaps, quiet_s=300).lull_s(0.03) > 10
+
+
+def test_a_noisy_machine_does_not_make_prompts_look_dear():
+    """A stretch lasts a second, so a slow moment means fewer steps and not more time."""
+    found = []
+    for seed in range(10):
+        rng, fit = random.Random(seed), CostFit()
+        for _ in range(150):
+            prompt, sequences = rng.choice([0, 96, 256, 352]), rng.uniform(1, 2.5)
+            steps = (rng.lognormvariate(0, 0.25) - prompt * 0.0003) / (0.011 + sequences * 0.002)
+            fit.add(1.0, steps, prompt, steps * sequences)
+        found.append(fit.costs.prompt / fit.costs.step)
+    assert sum(found) / len(found) == pytest.approx(0.0003 / 0.011, rel=0.25)

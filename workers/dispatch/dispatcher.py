@@ -115,9 +115,8 @@ class Dispatcher:
         backend, contract, wake = lease.backend, live_contract(services).cached, self._changed.set
         acquired_at = (backend.lease_expires_at or inf) - timing.lease_s
         age_s = acquired_at - (backend.status_at or -inf)
-        policy = contract.governor_policy(
-            backend.name, contract.engine(backend.name, backend.models)
-        )
+        engine = contract.engine(backend.name, backend.models)
+        policy = contract.governor_policy(backend.name, engine, at=time.time())
         with services.db.read() as session:
             since = (backend.learned or {}).get("allowance_since", 0.0)
             blocks = blocks_of(session, backend.name, since, most=KEPT_BLOCKS)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -64,7 +65,7 @@ class Monitor:
         self.contract, name = contract, self.backend.name
         self.engine = contract.engine(name, self.models)
         self.client.is_vllm = self.engine.takes_priority
-        self.governor.follow(contract.governor_policy(name, self.engine))
+        self.governor.follow(contract.governor_policy(name, self.engine, at=time.time()))
 
     def priority(self, number: int) -> int | None:
         return number if self.engine.may_be_vllm else None

@@ -41,6 +41,7 @@ class ProofLoad:
         self.proof, self.monitor.governor.proving = proof, proof is not None
         self.monitor.governor.has_own_chats = bool(proof and proof.chats_per_second)
         if proof is None:
+            self.warning = None
             for work, task in self.by_work.items():
                 if task:
                     task.cancel()
@@ -79,15 +80,17 @@ class ProofLoad:
 
     async def _fill(self, work: Work) -> None:
         monitor, body = self.monitor, self._body(work.prompt_tokens, work.max_tokens)
+        ending, prompt, output = Ending.DROPPED, 0, 0
         try:
             call = call_for(monitor.client, monitor.engine, CHAT, body, None)
             answer = await call.run(monitor.priority(work.priority))
             prompt, output, _, _ = token_counts(answer.body)
-            monitor.governor.ended(self.clock.now(), work, Ending.DONE, prompt, output)
-        except Failure as failure:
-            self._failed(failure)
-            ending = Ending.OVERLOADED if failure.overloaded else Ending.DROPPED
-            monitor.governor.ended(self.clock.now(), work, ending)
+            ending = Ending.DONE
+        except Exception as error:
+            self._failed(error)
+            if isinstance(error, Failure) and error.overloaded:
+                ending = Ending.OVERLOADED
+        monitor.governor.ended(self.clock.now(), work, ending, prompt, output)
         del self.by_work[work]
         self.on_change()
 
@@ -111,8 +114,8 @@ class ProofLoad:
             await self.monitor.client.stream(CHAT, body, None, new_request_id("chat"), on_event)
             if len(times) > 1:
                 tpot = (times[-1] - times[0]) / (max(tokens, len(times)) - 1)
-        except Failure as failure:
-            self._failed(failure)
+        except Exception as error:
+            self._failed(error)
         governor.saw_chat(self.clock.now(), ChatEnded(name, tokens, tpot), ClockKind.CLIENT)
 
     def _body(self, prompt_tokens: int, output_tokens: int | None) -> Body:
@@ -124,7 +127,8 @@ class ProofLoad:
             "ignore_eos": True,
         }
 
-    def _failed(self, failure: Failure) -> None:
+    def _failed(self, error: Exception) -> None:
         self._retry_at = self.clock.now() + _RETRY_SECONDS
-        said = f"with HTTP {failure.status}" if failure.status else "with no answer"
+        status = error.status if isinstance(error, Failure) else None
+        said = f"with HTTP {status}" if status else "with no usable answer"
         self.warning = f"a chat completion that `prove` sent has failed {said}"

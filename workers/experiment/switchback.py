@@ -30,6 +30,8 @@ _BLUR_S = 0.5
 # Chat beside batch work is compared only while there is work for this share of the time.
 _BUSY_SHARE, _BUSY_MEMORY_S = 0.75, 10.0
 _MOST_OPEN_CHATS = 100_000
+# This many changes of the bound are a week of a timetable with two periods a day.
+_KEPT_ALLOWANCES = 28
 
 
 class Switchback(Pacing):
@@ -53,6 +55,8 @@ class Switchback(Pacing):
         self.timed: deque[Timed] = deque(maxlen=_MOST_OPEN_CHATS)
         """These two are for the caller to save and clear."""
         self._measured_under = learned.get("allowance_under")
+        self._earlier: list[tuple[Any, float]] = learned.get("earlier_allowances", [])
+        """The allowance that each other bound had come to, since a timetable brings them back."""
         self._contract, self._offset, self._signs = policy, unix_offset, signs_settings
         self._blocks: list[Block] = []
         self._heard_at: dict[Clock, float] = {}
@@ -70,7 +74,8 @@ class Switchback(Pacing):
 
     def learned(self) -> dict[str, Any]:
         allowance = {"allowance": self.allowance.value, "allowance_since": self.allowance.since}
-        return super().learned() | allowance | {"allowance_under": self._measured_under}
+        others = {"allowance_under": self._measured_under, "earlier_allowances": self._earlier}
+        return super().learned() | allowance | others
 
     def status(self) -> Status:
         status = replace(super().status(), allowance=self.policy.allowance)
@@ -177,7 +182,11 @@ class Switchback(Pacing):
         if self._busy_since < now - _BUSY_MEMORY_S:
             under = [*bounds, self.by_plugin]
             if self._measured_under not in (None, under):
-                allowance.restart(moment, min(allowance.value, 1.0))
+                had = (value for then, value in self._earlier if then == under)
+                value = next(had, min(allowance.value, 1.0))
+                latest = self._measured_under, allowance.value
+                self._earlier = [latest, *self._earlier][:_KEPT_ALLOWANCES]
+                allowance.restart(moment, value)
             self._measured_under = under
         # Its last chats are waited for.
         if self._blocks and moment > self._blocks[0].end + self._blocks[0].guard_seconds:

@@ -1,6 +1,8 @@
 """Learn what batch work costs an engine: time = steps + prompt tokens + output tokens, weighted.
 
-The three weights come from a least-squares fit to stretches in which the engine never rested.
+The three weights come from a fit to stretches in which the engine never rested. A machine's noise
+is in the count of steps, and plain least squares would take that for a high cost of prompts. So
+the fit is two-stage, and trusts only how many sequences and prompt tokens a stretch had.
 """
 
 from collections.abc import Sequence
@@ -18,13 +20,17 @@ _ANSWERS = 100
 # Until the stretches tell the weights apart, a sequence is taken to add a tenth to a step, and a
 # prompt token a quarter of that. Each row says that something is zero, so it fits any engine.
 _PRIOR = np.array([[0.1, 0.0, -1.0], [0.0, 4.0, -1.0]])
+# The prior may be off by a tenth of a step. It weighs at least as much as a tenth of a stretch.
+_PRIOR_VARIANCE, _LEAST_PRIOR_WEIGHT = 0.01, 0.1
 _LEAST_STRETCHES = 3
+# The sums are of steps, prompt tokens and output tokens a second, the number one, and sequences.
+_RATES, _ONE, _INSTRUMENTS = slice(3), 3, [1, 3, 4]
 
 
 class CostFit:
     def __init__(self, sums: Sequence[Sequence[float]] | None = None) -> None:
-        self.sums = np.array(sums) if sums else np.zeros((4, 4))
-        """The products of each pair of the three rates and the number one, summed."""
+        self.sums = np.array(sums) if sums else np.zeros((5, 5))
+        """The products of each pair, summed over the stretches."""
         self.costs = self._solve()
         self.prompt_tokens = self.output_tokens = 0.0
         """Of the mean sequence, without the part of its prompt that is cached."""
@@ -32,11 +38,12 @@ class CostFit:
         self._answers = 0
 
     def add(self, seconds: float, steps: float, prompt_tokens: float, output_tokens: float) -> None:
-        rates = np.array([steps, prompt_tokens, output_tokens, seconds]) / seconds
+        rates = np.array([steps, prompt_tokens, output_tokens]) / seconds
+        stretch = np.array([*rates, 1.0, output_tokens / steps])
         # An engine's speed changes as a whole, so the past is rescaled, and no term is blamed.
-        speed = float(np.clip(rates[:3] @ self.costs, 0.5, 2.0)) ** _FOLLOWED if self.costs else 1.0
-        scale = np.array([speed, speed, speed, 1.0])
-        self.sums = _KEPT * self.sums * np.outer(scale, scale) + np.outer(rates, rates)
+        speed = float(np.clip(rates @ self.costs, 0.5, 2.0)) ** _FOLLOWED if self.costs else 1.0
+        scale = np.array([speed, speed, speed, 1.0, 1.0])
+        self.sums = _KEPT * self.sums * np.outer(scale, scale) + np.outer(stretch, stretch)
         self.costs = self._solve()
 
     def answered(self, estimated_tokens: float, prompt_tokens: float, output_tokens: float) -> None:
@@ -58,10 +65,13 @@ class CostFit:
         return 1 + self.costs.step * max(1.0, self.output_tokens) / max(own_s, 1e-9)
 
     def _solve(self) -> Costs | None:
-        squares, products, count = self.sums[:3, :3], self.sums[:3, 3], self.sums[3, 3]
+        sums, count = self.sums, self.sums[_ONE, _ONE]
         if count < _LEAST_STRETCHES * _KEPT**_LEAST_STRETCHES:
             return None
-        # The prior weighs as much as a tenth of a stretch.
-        squares = squares + 0.1 * squares[0, 0] / count * _PRIOR.T @ _PRIOR
-        step, prompt, output = np.linalg.lstsq(squares, products)[0].clip(min=0).tolist()
-        return Costs(step, prompt, output)
+        trusted = sums[_INSTRUMENTS]
+        fitted = trusted.T @ np.linalg.pinv(trusted[:, _INSTRUMENTS]) @ trusted
+        plain = np.linalg.lstsq(sums[_RATES, _RATES], sums[_RATES, _ONE])[0]
+        noise = 1 - plain @ sums[_RATES, _ONE] / count
+        weight = max(noise / _PRIOR_VARIANCE, _LEAST_PRIOR_WEIGHT) * sums[0, 0] / count
+        squares = fitted[_RATES, _RATES] + weight * _PRIOR.T @ _PRIOR
+        return Costs(*np.linalg.lstsq(squares, fitted[_RATES, _ONE])[0].clip(min=0).tolist())

@@ -41,6 +41,7 @@ class Governor:
         self._prompt_tokens = self._request_seconds = self._overdrawn_s = 0.0
         self._backoff, self._window, self._most_timed = Backoff(), 2, 1
         self._now, self._reason = inf, Reason.CHAT_POSSIBLE
+        self._last_timed: Sent | None = None
 
     def read(
         self, now: float, asked_at: float, sample: EngineSample | None, load: Load | None
@@ -75,10 +76,11 @@ class Governor:
             return [*closed]
         actions: list[Action] = []
         self._reason, self._passed = Reason.NO_WORK, 0
+        sent = Sent(now, self._prompt_tokens, self._request_seconds)
         for work in waiting:
             reason = self._refusal(now, work)
             if reason is None:
-                actions.append(self._start(now, work))
+                actions.append(self._start(sent, work, is_first=not actions))
                 continue
             self._reason = reason
             if self._lacks_room(work) and (others := self._to_close(work.precedence + 1)):
@@ -186,18 +188,18 @@ class Governor:
         found = (w for w in reversed(self.open) if w.precedence >= least_precedence)
         return sorted((w for w in found if not w.is_pinned), key=lambda w: -w.precedence)
 
-    def _start(self, now: float, work: Work) -> Start:
-        limiter, observer = self.limiter, self.observer
+    def _start(self, sent: Sent, work: Work, is_first: bool) -> Start:
+        limiter, observer, now = self.limiter, self.observer, sent.at
         if self._limit < _GAPS_ONLY and (observer.presence.chats or not observer.sees_chat(now)):
             # It has paid for its time beside chat by the rest before it.
             work.restarts = MOST_RESTARTS
-        self.open[work] = Sent(now, self._prompt_tokens, self._request_seconds)
+        self.open[work] = sent
         work.first_passed_over, tokens = None, work.prompt_tokens - work.shared_tokens
         self._prompt_tokens += tokens
         self._sequences += work.sequences
         self._pinned += work.sequences * work.is_pinned
         # A request of one step makes an idle engine step, and a chat that arrives waits for that.
-        own_step = not (work.decodes or observer.presence.chats)
+        own_step = is_first and not (work.decodes or observer.presence.chats)
         limiter.started(now, limiter.fit.corrected(tokens), own_step, self.reserves.cache_tokens)
         observer.presence.sent(work.sequences)
         self.reserves.started(work)
@@ -233,8 +235,10 @@ class Governor:
         fit, sent, each = self.limiter.fit, self.open[work], work.sequences
         estimated = (work.prompt_tokens - work.shared_tokens) / each
         fit.answered(estimated, estimated * prompt / work.prompt_tokens, output / each)
-        if work.decodes and self.observer.counts_steps(now):
+        # Those that were sent together ran together, and say the same.
+        if sent is self._last_timed or (work.decodes and self.observer.counts_steps(now)):
             return
+        self._last_timed = sent
         # Each token of the answer was a step, shared with all that was open meanwhile.
         steps, seconds = max(1.0, output / each), max(now - sent.at, 1e-6)
         sequences = (self._request_seconds - sent.request_seconds) / seconds

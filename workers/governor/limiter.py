@@ -64,7 +64,7 @@ class Limiter:
     def __init__(self, policy: Policy, learned: dict[str, Any]) -> None:
         self.policy = policy
         self.gaps = Gaps(learned.get("gaps_s", ()), learned.get("quiet_s", 0.0))
-        self.fit = CostFit(learned.get("fit"))
+        self.fit = CostFit(learned.get("cost_sums"))
         self.chat_ttft, self.chat_cached = Average(_RECENT_S), Average(_CACHE_TURNOVER_S)
         self._recent, self._usual = Average(_RECENT_S), Average(_USUAL_S)
         self._brake, self._updated_at = 1.0, inf
@@ -74,7 +74,7 @@ class Limiter:
 
     def learned(self) -> dict[str, Any]:
         gaps = {"gaps_s": list(self.gaps.gaps_s), "quiet_s": self.gaps.quiet_s}
-        return gaps | {"fit": self.fit.sums.tolist(), "step_costs": self.fit.costs}
+        return gaps | {"cost_sums": self.fit.sums.tolist(), "step_costs": self.fit.costs}
 
     def saw_tokens(self, now: float, seconds: float, tokens: float) -> None:
         """So many tokens, of chat's or made beside it, have taken so long in all."""
