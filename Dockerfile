@@ -1,7 +1,7 @@
 FROM python:3.11-slim AS build
 COPY . /source
 RUN python -m venv /opt/slackwater \
-    && /opt/slackwater/bin/pip install --no-cache-dir -c /source/constraints.txt '/source[postgres]'
+    && /opt/slackwater/bin/pip install --no-cache-dir -c /source/constraints.txt '/source[postgres,s3]'
 
 FROM python:3.11-slim
 # curl is for health checks, and Redis for `serve`, which runs everything in one container.
