@@ -29,10 +29,12 @@ from app.ledger.late_writes import discard_late_writes
 from app.ledger.leases import Lease, LeaseLost, hold
 from app.ledger.lifecycle import CLOSING, ENDED, Status
 from app.ledger.models import (
+    DUE_AT,
     FILE_INDEX,
     IS_CLAIMED,
     IS_PENDING,
     Batch,
+    BatchForecast,
     Lane,
     Request,
     State,
@@ -75,6 +77,13 @@ class OpenBatch:
     """For those models, whether claimed or not, but for other backends' suspects."""
     flex: bool = False
     """It is not in the ledger, and stands for flex requests that come to the dispatcher unasked."""
+    seconds_left: float = 86400.0
+    """Until its deadline, or once that has passed, until the end of its window."""
+    urgent: bool = False
+
+    @property
+    def account(self) -> tuple[str, str]:
+        return self.queue_class, self.tenant
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -147,7 +156,9 @@ def open_batches(db: Database, backend: str, models: Collection[str]) -> list[Op
     query = (
         select(Batch.id, Batch.number, Batch.tenant, Batch.queue_class, Batch.endpoint)
         .add_columns(Lane.number.label("lane"), Lane.model, unfinished.label("unfinished"))
+        .add_columns((DUE_AT - NOW).label("seconds_left"), BatchForecast.urgent)
         .join(Lane)
+        .outerjoin(BatchForecast)
         .where(*_RUNNABLE, or_(Batch.backend.is_(None), Batch.backend.in_(names_of(backend))))
         .where(unfinished > 0, Lane.model.in_(list(models)))
         .where(may_work(backend))
@@ -167,6 +178,8 @@ def open_batches(db: Database, backend: str, models: Collection[str]) -> list[Op
                 endpoint=lanes[0].endpoint,
                 lanes={row.lane: row.model for row in lanes},
                 unfinished=sum(row.unfinished for row in lanes),
+                seconds_left=lanes[0].seconds_left,
+                urgent=bool(lanes[0].urgent),
             )
         )
     return batches

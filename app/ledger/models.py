@@ -3,10 +3,20 @@
 from enum import IntEnum
 from typing import Any
 
-from sqlalchemy import ForeignKey, Index, Integer, SmallInteger, UniqueConstraint, false, func, text
+from sqlalchemy import (
+    ForeignKey,
+    Index,
+    Integer,
+    SmallInteger,
+    UniqueConstraint,
+    case,
+    false,
+    func,
+    text,
+)
 from sqlalchemy.orm import Mapped, mapped_column
 
-from app.infra.db import Base, Serial
+from app.infra.db import NOW, Base, Serial
 from app.ledger.lifecycle import Status, check_move
 
 BYTES_PER_TOKEN = 4
@@ -259,6 +269,7 @@ class Suspect(Base):
     """Since when its backend has been unable to run it."""
 
 
+DUE_AT = case((Batch.deadline_at > NOW, Batch.deadline_at), else_=Batch.expires_at)
 IS_KEPT = Batch.deleted_at.is_(None)
 FILE_INDEX = func.coalesce(Request.file_index, Request.position).label("file_order")
 

@@ -271,15 +271,16 @@ def next_batches(world, count):
     return [world.start().claim.batch_id for _ in range(count)]
 
 
-def test_flex_passes_its_own_tenants_lines_and_takes_no_other_tenants_share():
+def test_flex_has_most_of_its_own_tenants_share_but_not_all_and_none_of_anothers():
     world = World(Job("ours", tenant="a"), Job("theirs", tenant="b"))
     paused = world.start()
     paused.queue.mark_waiting(paused)
     world.start(skip=1)
-    add_flex(world, "a", 10)
+    add_flex(world, "a", 200)
 
-    assert Counter(next_batches(world, 18)) == {"flex a": 9, "theirs": 9}
-    assert "ours" in next_batches(world, 4)
+    served = next_batches(world, 200)
+    assert "flex a" in served[:2]
+    assert Counter(served) == pytest.approx({"flex a": 80, "ours": 20, "theirs": 100}, abs=4)
 
 
 def test_in_order_of_arrival_flex_takes_the_place_of_its_tenants_oldest_batch():

@@ -1,8 +1,9 @@
 """Decide the order in which requests are served. This does no I/O, and the time is passed in.
 
 Classes go by priority, except that one a whole request behind its minimum share goes first.
-Within a class, tenants and then their batches get equal tokens, or the oldest batch goes first.
-Within a batch, requests go in file order. Flex requests go ahead of their own tenant's batches.
+Within a class, tenants get equal tokens, or the oldest batch goes first. A tenant's batches share
+by how little time each has left, beside its flex requests. Within a batch, requests go in file
+order. A batch that the forecast finds urgent goes ahead of all but the minimum shares, on credit.
 
 The order is worked out lazily, and includes requests that are still in the ledger. So one walk
 says both what to send and what to claim, and no request goes early just because it is claimed.
@@ -10,13 +11,15 @@ says both what to send and what to claim, and no request goes early just because
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import chain, islice, takewhile
 from math import inf
 from typing import NamedTuple
 
 from app.contract.document import Contract, QueueClass
+from app.forecast.shares import cost_per_token, kept_share
 from app.ledger.ledger import OpenBatch
+from workers.dispatch.debts import Debts
 from workers.dispatch.fairness import FairQueue
 from workers.dispatch.queues import BatchQueue, ClaimedRequest
 from workers.engines.vllm.shaping import priority_for
@@ -25,6 +28,8 @@ from workers.engines.vllm.shaping import priority_for
 _LOOK_AHEAD_REQUESTS = 32
 # An empty flex queue stays for this long, with what it has learned of its answers' lengths.
 _FLEX_LINGER_SECONDS = 5.0
+# Somebody waits for a flex request, so those get four of their tenant's tokens in five.
+_KIND_COSTS = {True: 0.25, False: 1.0}
 
 
 class Entry(NamedTuple):
@@ -33,7 +38,13 @@ class Entry(NamedTuple):
     tokens: float
 
 
-_Orders = list[tuple[float, Iterator[Entry]]]
+class _Stream(NamedTuple):
+    queue_class: str
+    urgent: bool
+
+
+_Order = tuple[float, float, Iterator[Entry]]
+"""A member's tag, its cost per token and its entries."""
 
 
 class Backlog:
@@ -43,7 +54,10 @@ class Backlog:
         self.started_count = 0
         self.first_unready: Entry | None = None  # The last walk of `ready` stopped here.
         self._tenants: defaultdict[str, FairQueue] = defaultdict(FairQueue)
-        self._batches: defaultdict[tuple[str, str], FairQueue] = defaultdict(FairQueue)
+        # A tenant's tokens go to flex or to batches, and then to a queue of that kind.
+        self._kinds: defaultdict[tuple[str, str], FairQueue] = defaultdict(FairQueue)
+        self._batches: defaultdict[tuple[str, str, bool], FairQueue] = defaultdict(FairQueue)
+        self.debts = Debts()
         # Each class is this many tokens behind its minimum share.
         self._deficits: defaultdict[str, float] = defaultdict(float)
 
@@ -71,6 +85,10 @@ class Backlog:
             self.queues[batch.id].batch = batch
         if before.keys() != self.queues.keys():
             self._forget_all_but(batches)
+        if self.debts.tokens and batches:
+            first = min(self.queues.values(), key=lambda queue: self.class_of(queue).priority)
+            name = first.batch.queue_class
+            self.debts.cancel_out({b.account for b in batches if b.queue_class == name})
         return [
             request
             for batch_id, queue in before.items()
@@ -95,7 +113,8 @@ class Backlog:
             request.offered_on_share = on_share
             work = request.call.work
             work.priority = self.class_of(queue).priority
-            work.precedence = self._most_urgent() if on_share else work.priority
+            goes_first = on_share or queue.batch.urgent
+            work.precedence = self._most_urgent() if goes_first else work.priority
             yield request
 
     def to_prepare(self, now: float, count: int) -> list[ClaimedRequest]:
@@ -124,17 +143,24 @@ class Backlog:
     def charge(self, now: float, request: ClaimedRequest) -> None:
         """Count the request as open. It pays once, however often it is closed for chat."""
         queue, tokens = request.queue, request.expected_tokens
-        name = queue.batch.queue_class
+        batch, name = queue.batch, queue.batch.queue_class
         newly_on_share = request.offered_on_share and not request.sent_on_share
         if request.charged_tokens is None or newly_on_share:
-            self._raise_deficits(now, tokens)
-            # A class that is served beyond its share does not have to make up for that later.
-            self._deficits[name] = max(0.0, self._deficits[name] - tokens)
+            self._raise_deficits(now, tokens, batch.urgent)
+            if request.offered_on_share and batch.account in self.debts.tokens:
+                # The turns that a debtor gives up are its class's too, or no other class is repaid.
+                self._deficits[name] -= tokens * self.debts.cost_per_token(batch.account)
+            elif not batch.urgent:
+                # A class that is served beyond its share does not have to make up for that later.
+                self._deficits[name] -= min(tokens, max(0.0, self._deficits[name]))
         if request.charged_tokens is None:
             request.charged_tokens = queue.last_charged_tokens = tokens
             self.started_count += 1
-            self._tenants[name].charge(queue.batch.tenant, tokens)
-            self._batches[name, queue.batch.tenant].charge(queue.batch.id, tokens)
+            if batch.urgent:
+                self.debts.borrow(batch.account, tokens)
+            else:
+                turns = [fair.charge(who, tokens * cost) for fair, who, cost in self._levels(batch)]
+                self.debts.repay(name, turns[0])
         request.sent_on_share = request.offered_on_share
         queue.mark_open(now, request)
 
@@ -143,9 +169,12 @@ class Backlog:
         assert request.call and request.charged_tokens is not None
         batch, extra_tokens = request.queue.batch, prompt + output - request.charged_tokens
         request.queue.saw_output(output / request.call.work.sequences)
-        self._tenants[batch.queue_class].correct(batch.tenant, extra_tokens)
-        self._batches[batch.queue_class, batch.tenant].correct(batch.id, extra_tokens)
-        self._raise_deficits(now, extra_tokens)
+        if batch.urgent:
+            self.debts.borrow(batch.account, extra_tokens)
+        else:
+            for fair, member, cost in self._levels(batch):
+                fair.correct(member, extra_tokens * cost)
+        self._raise_deficits(now, extra_tokens, batch.urgent)
         if request.sent_on_share:
             self._deficits[batch.queue_class] -= extra_tokens
 
@@ -160,19 +189,46 @@ class Backlog:
     def _most_urgent(self) -> int:
         return min(one.priority for one in self.contract.classes_for("jobs").values())
 
-    def _raise_deficits(self, now: float, served_tokens: float) -> None:
+    def _levels(self, batch: OpenBatch) -> list[tuple[FairQueue, Hashable, float]]:
+        """Where a batch's tokens are charged, to whom and at what cost, from the top down."""
+        tenant_cost = self.debts.cost_per_token(batch.account)
+        return [
+            (self._tenants[batch.queue_class], batch.tenant, tenant_cost),
+            (self._kinds[batch.account], batch.flex, _KIND_COSTS[batch.flex]),
+            (
+                self._batches[*batch.account, batch.flex],
+                batch.id,
+                cost_per_token(batch.seconds_left),
+            ),
+        ]
+
+    def _share(self, name: str, beside_urgent: bool) -> float:
+        own = self.contract.job_class(name)
+        return kept_share(own) if beside_urgent else own.min_share
+
+    def _raise_deficits(self, now: float, served_tokens: float, urgent: bool) -> None:
         """Only a class that could have taken more work falls behind its share."""
         names: set[str] = set()
         for queue in self.queues.values():
-            if queue.batch.queue_class not in names and any(True for _ in queue.upcoming(now)):
-                names.add(queue.batch.queue_class)
+            name = queue.batch.queue_class
+            if (
+                name not in names
+                and not queue.batch.urgent
+                and any(True for _ in queue.upcoming(now))
+            ):
+                names.add(name)
         for name in names:
             if self.room(name) > 0:
-                self._deficits[name] += self.contract.job_class(name).min_share * served_tokens
+                self._deficits[name] += self._share(name, urgent) * served_tokens
+        # The share that a class leaves unused pays off its debts.
+        for name in {name for name, _ in self.debts.tokens} - names:
+            self.debts.repay(name, self._share(name, False) * max(0.0, served_tokens))
 
     def _forget_all_but(self, batches: Sequence[OpenBatch]) -> None:
-        present = {(batch.queue_class, batch.tenant) for batch in batches}
-        for key in self._batches.keys() - present:
+        present = {batch.account for batch in batches}
+        for account in self._kinds.keys() - present:
+            del self._kinds[account]
+        for key in [key for key in self._batches if key[:2] not in present]:
             del self._batches[key]
         for fair in self._batches.values():
             fair.forget_all_but(self.queues)
@@ -183,66 +239,101 @@ class Backlog:
 
     def _order(self, now: float) -> Iterator[tuple[Entry, bool]]:
         """Yield each entry and whether it goes on its class's share, as if all before were sent."""
-        members: defaultdict[str, list[BatchQueue]] = defaultdict(list)
+        members: defaultdict[tuple[str, bool], list[BatchQueue]] = defaultdict(list)
         for queue in self.queues.values():
-            members[queue.batch.queue_class].append(queue)
-        classes = {name: self.contract.job_class(name) for name in members}
-        orders = {name: self._within_class(now, name, members[name]) for name in members}
-        room = {name: self.room(name) for name in members}
-        deficits = {name: self._deficits[name] for name in members}
-        heads = {n: head for n in orders if room[n] > 0 and (head := next(orders[n], None))}
+            members[queue.batch.queue_class, queue.batch.urgent].append(queue)
+        orders = {
+            _Stream(name, urgent): _by_deadline(now, queues)
+            if urgent
+            else self._within_class(now, name, queues)
+            for (name, urgent), queues in members.items()
+        }
+        room = {name: self.room(name) for name, _ in orders}
+        deficits = {name: self._deficits[name] for name in room}
+        heads = {
+            stream: head
+            for stream, order in orders.items()
+            if room[stream.queue_class] > 0 and (head := next(order, None))
+        }
 
-        def is_on_share(name: str) -> bool:
-            _, request, tokens = heads[name]
-            return bool(request and request.sent_on_share) or deficits[name] >= tokens
+        def is_on_share(stream: _Stream) -> bool:
+            _, request, tokens = heads[stream]
+            was_on_share = bool(request and request.sent_on_share)
+            return not stream.urgent and (was_on_share or deficits[stream.queue_class] >= tokens)
 
-        def urgency(name: str) -> tuple[bool, int, int]:
-            return not is_on_share(name), classes[name].priority, heads[name].queue.batch.number
+        def rank(stream: _Stream) -> tuple[bool, bool, float, int]:
+            queue = heads[stream].queue
+            place = queue.batch.seconds_left if stream.urgent else self.class_of(queue).priority
+            return not is_on_share(stream), not stream.urgent, place, queue.batch.number
 
         while heads:
-            name = min(heads, key=urgency) if len(heads) > 1 else next(iter(heads))
-            entry, on_share = heads[name], is_on_share(name)
+            name, urgent = stream = min(heads, key=rank) if len(heads) > 1 else next(iter(heads))
+            entry, on_share = heads[stream], is_on_share(stream)
             yield entry, on_share
-            one = entry.request
-            if not one or one.charged_tokens is None or (on_share and not one.sent_on_share):
-                for other in heads:
-                    deficits[other] += classes[other].min_share * entry.tokens
-                deficits[name] = max(0.0, deficits[name] - entry.tokens)
+            sent = entry.request
+            if not sent or sent.charged_tokens is None or (on_share and not sent.sent_on_share):
+                for other in (other.queue_class for other in heads if not other.urgent):
+                    deficits[other] += self._share(other, urgent) * entry.tokens
+                if not urgent:
+                    deficits[name] -= min(entry.tokens, max(0.0, deficits[name]))
             room[name] -= 1
-            if room[name] > 0 and (head := next(orders[name], None)):
-                heads[name] = head
+            if room[name] <= 0:
+                heads = {other: head for other, head in heads.items() if other.queue_class != name}
+            elif head := next(orders[stream], None):
+                heads[stream] = head
             else:
-                del heads[name]
+                del heads[stream]
 
     def _within_class(self, now: float, name: str, queues: list[BatchQueue]) -> Iterator[Entry]:
         if self.contract.job_class(name).order == "fcfs":
-            yield from chain.from_iterable(_entries(now, queue) for queue in _oldest_first(queues))
-            return
+            for turn in _oldest_first(queues):
+                yield from self._among(now, name, turn)
+        else:
+            yield from self._among(now, name, queues)
+
+    def _among(self, now: float, name: str, queues: list[BatchQueue]) -> Iterator[Entry]:
         awaited = {queue.batch.tenant for queue in queues if queue.batch.flex and queue.waiting}
-        tenants: defaultdict[str, tuple[_Orders, _Orders]] = defaultdict(lambda: ([], []))
+        tenants: defaultdict[str, defaultdict[bool, list[_Order]]]
+        tenants = defaultdict(lambda: defaultdict(list))
         for queue in queues:
             entries, batch = _entries(now, queue), queue.batch
             defers = batch.tenant in awaited and not batch.flex
             for entry in entries:
                 if defers or entry.request is None or entry.request.charged_tokens is None:
-                    tag = self._batches[name, batch.tenant].tag(batch.id)
-                    tenants[batch.tenant][not batch.flex].append((tag, chain([entry], entries)))
+                    tag = self._batches[name, batch.tenant, batch.flex].tag(batch.id)
+                    order = tag, cost_per_token(batch.seconds_left), chain([entry], entries)
+                    tenants[batch.tenant][batch.flex].append(order)
                     break
                 # A request that was closed goes first. It has paid, and its prompt may be cached.
                 yield entry
-        fair = self._tenants[name]
-        yield from _fairly(
-            (fair.tag(who), chain(_fairly(flex), _fairly(lines)) if flex else _fairly(lines))
-            for who, (flex, lines) in tenants.items()
-        )
+
+        def of_tenant(tenant: str) -> _Order:
+            fair, kinds = self._kinds[name, tenant], tenants[tenant].items()
+            merged = _fairly(
+                (fair.tag(flex), _KIND_COSTS[flex], _fairly(its)) for flex, its in kinds
+            )
+            return (
+                self._tenants[name].tag(tenant),
+                self.debts.cost_per_token((name, tenant)),
+                merged,
+            )
+
+        yield from _fairly(map(of_tenant, tenants))
 
 
-def _oldest_first(queues: list[BatchQueue]) -> list[BatchQueue]:
-    """Flex requests take the place of their tenant's oldest batch, or else come last."""
+def _by_deadline(now: float, queues: list[BatchQueue]) -> Iterator[Entry]:
+    for queue in sorted(queues, key=lambda queue: queue.batch.seconds_left):
+        yield from _entries(now, queue)
+
+
+def _oldest_first(queues: list[BatchQueue]) -> list[list[BatchQueue]]:
+    """Flex requests share the turn of their tenant's oldest batch, or else come last."""
     oldest = {q.batch.tenant: q.batch.number for q in reversed(queues) if not q.batch.flex}
-    return sorted(
-        queues, key=lambda q: oldest.get(q.batch.tenant, inf) if q.batch.flex else q.batch.number
-    )
+    turns = defaultdict(list)
+    for queue in queues:
+        batch = queue.batch
+        turns[oldest.get(batch.tenant, inf) if batch.flex else batch.number].append(queue)
+    return [turns[number] for number in sorted(turns)]
 
 
 def _entries(now: float, queue: BatchQueue) -> Iterator[Entry]:
@@ -250,16 +341,16 @@ def _entries(now: float, queue: BatchQueue) -> Iterator[Entry]:
         yield Entry(queue, one, one.expected_tokens if one else queue.last_charged_tokens)
 
 
-def _fairly(orders: Iterable[tuple[float, Iterator[Entry]]]) -> Iterator[Entry]:
+def _fairly(orders: Iterable[_Order]) -> Iterator[Entry]:
     """Merge orders by their tags, which rise with the tokens served. The older wins a tie."""
-    heap = [(tag, age, order) for age, (tag, order) in enumerate(orders)]
-    return heap[0][2] if len(heap) == 1 else _merge(heap)
+    heap = [(tag, age, cost, order) for age, (tag, cost, order) in enumerate(orders)]
+    return heap[0][3] if len(heap) == 1 else _merge(heap)
 
 
-def _merge(heap: list[tuple[float, int, Iterator[Entry]]]) -> Iterator[Entry]:
+def _merge(heap: list[tuple[float, int, float, Iterator[Entry]]]) -> Iterator[Entry]:
     heapq.heapify(heap)
     while heap:
-        tag, age, order = heapq.heappop(heap)
+        tag, age, cost, order = heapq.heappop(heap)
         if entry := next(order, None):
             yield entry
-            heapq.heappush(heap, (tag + entry.tokens, age, order))
+            heapq.heappush(heap, (tag + entry.tokens * cost, age, cost, order))

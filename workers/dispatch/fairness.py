@@ -15,13 +15,15 @@ class FairQueue:
     def tag(self, member: Hashable) -> float:
         return max(self._virtual_time, self._tags.get(member, 0.0))
 
-    def charge(self, member: Hashable, tokens: float) -> None:
-        credit = self._credit.get(member, 0.0)
+    def charge(self, member: Hashable, tokens: float) -> float:
+        """Return how far virtual time has moved, which is what each member could have had."""
+        before, credit = self._virtual_time, self._credit.get(member, 0.0)
         # Credit never covers the whole charge, so the tag always rises and others get served.
         spent = min(credit, tokens * 0.99)
         self._credit[member] = credit - spent
         self._virtual_time = self.tag(member)
         self._tags[member] = self._virtual_time + tokens - spent
+        return self._virtual_time - before
 
     def correct(self, member: Hashable, extra_tokens: float) -> None:
         if extra_tokens > 0:

@@ -1,0 +1,154 @@
+"""How much batch work engines will do, going by what they have done. This does no I/O."""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from statistics import fmean
+from typing import NamedTuple
+
+HOUR = 3600
+WEEK_HOURS = 168
+HORIZON_SECONDS = 31 * 24 * HOUR
+# A generated token takes a step of its own, while a prompt's tokens share one.
+_OUTPUT_WEIGHT = 5
+# A surprise in the present rate has mostly faded after this long.
+_SURPRISE_SECONDS = HOUR
+_LEAST_SPREAD = 0.15
+
+
+def work_of(input_tokens: float, output_tokens: float) -> float:
+    """The forecast's unit: as many prompt tokens as would take an engine the same time."""
+    return input_tokens + _OUTPUT_WEIGHT * output_tokens
+
+
+class Period(NamedTuple):
+    """A stretch of one engine's history, within one hour."""
+
+    start: float
+    seconds: float
+    busy_s: float
+    """The part in which it had batch work, whether or not chat let that run."""
+    work: float
+    answers: float
+    chats: float
+    """The mean number of open chats."""
+
+
+@dataclass(frozen=True, slots=True)
+class Week:
+    rates: Sequence[float]
+    """One engine's work a second, in each hour of the week."""
+    spread: float
+    """The real rate is likely within a factor of `1 + spread`."""
+
+    def rate_at(self, moment: float) -> float:
+        return self.rates[int(moment // HOUR) % WEEK_HOURS]
+
+
+def learn_week(periods: Sequence[Period]) -> Week | None:
+    """Time without batch work counts at the rate that was reached beside as much chat."""
+    busy = _grouped((p for p in periods if p.busy_s), _chat_level)
+    answers = sum(period.answers for period in periods)
+    if not (busy and answers):
+        return None
+    known = {
+        level: sum(p.work for p in alike) / sum(p.busy_s for p in alike)
+        for level, alike in busy.items()
+    }
+    beside = {
+        level: known[min(known, key=lambda other: abs(other - level))]
+        for level in set(map(_chat_level, periods))
+    }
+    filled = [
+        p._replace(work=p.work + beside[_chat_level(p)] * (p.seconds - p.busy_s)) for p in periods
+    ]
+    weekly = _grouped(filled, lambda period: int(period.start // HOUR) % WEEK_HOURS)
+    daily = _grouped(filled, lambda period: int(period.start // HOUR) % 24)
+    usual = _rate(filled)
+    rates = [
+        _rate(alike) if (alike := weekly.get(hour) or daily.get(hour % 24)) else usual
+        for hour in range(WEEK_HOURS)
+    ]
+    errors = sum(
+        (p.work / p.seconds - rates[hour]) ** 2 * p.seconds
+        for hour, alike in weekly.items()
+        for p in alike
+    )
+    scatter = math.sqrt(errors / sum(p.seconds for p in filled)) / (usual or 1)
+    return Week(rates, max(_LEAST_SPREAD, scatter) + 1 / math.sqrt(answers))
+
+
+def surprise(week: Week, recent: Sequence[Period], answer_work: float) -> float:
+    """The present rate as a factor on the usual one. It takes several answers to move it."""
+    expected = sum(period.busy_s * week.rate_at(period.start) for period in recent)
+    return (sum(period.work for period in recent) + 5 * answer_work) / (expected + 5 * answer_work)
+
+
+class Engines(NamedTuple):
+    """The replicas of one group, or a single backend."""
+
+    week: Week
+    replicas: int = 1
+    surprise: float = 1.0
+    holds: Sequence[tuple[float, float]] = ()
+    """From when to when the timetable holds batch work, in order."""
+
+    def rate_at(self, moment: float, now: float) -> float:
+        held = bisect_right(self.holds, (moment, math.inf))
+        if held and moment < self.holds[held - 1][1]:
+            return 0.0
+        factor = 1 + (self.surprise - 1) * math.exp((now - moment) / _SURPRISE_SECONDS)
+        return self.replicas * self.week.rate_at(moment) * factor
+
+
+class Capacity:
+    """The work that some engines will have done from now until any time, and the reverse."""
+
+    def __init__(self, engines: Sequence[Engines], now: float) -> None:
+        first_hour = math.ceil(now / HOUR) * HOUR
+        edges = {now, now + 300, now + 900, *range(first_hour, int(now) + HORIZON_SECONDS, HOUR)}
+        edges |= {edge for group in engines for hold in group.holds for edge in hold if edge > now}
+        self._times = sorted(edges)
+        steps = (
+            (end - start) * sum(group.rate_at((start + end) / 2, now) for group in engines)
+            for start, end in pairwise(self._times)
+        )
+        self._work = list(accumulate(steps, initial=0.0))
+        self.now = now
+        self.mean_rate = self._work[-1] / (self._times[-1] - now)
+        self.spread = fmean(group.week.spread for group in engines)
+        self.held_from = min((group.holds[0][0] for group in engines if group.holds), default=None)
+
+    def work_by(self, moment: float) -> float:
+        return _interpolate(self._times, self._work, moment, self.mean_rate)
+
+    def time_of(self, work: float) -> float:
+        return _interpolate(self._work, self._times, work, 1 / self.mean_rate)
+
+
+def _interpolate(xs: list[float], ys: list[float], x: float, last_slope: float) -> float:
+    at = bisect_left(xs, x)
+    if at == 0:
+        return ys[0]
+    if at == len(xs):
+        return ys[-1] + (x - xs[-1]) * last_slope
+    return ys[at - 1] + (ys[at] - ys[at - 1]) * (x - xs[at - 1]) / (xs[at] - xs[at - 1])
+
+
+def _chat_level(period: Period) -> int:
+    """Each level has about 1.4 times the chat of the one below."""
+    return round(2 * math.log2(1 + 8 * period.chats))
+
+
+def _grouped(periods: Iterable[Period], key: Callable[[Period], int]) -> dict[int, list[Period]]:
+    groups = defaultdict(list)
+    for period in periods:
+        groups[key(period)].append(period)
+    return groups
+
+
+def _rate(periods: Sequence[Period]) -> float:
+    return sum(period.work for period in periods) / sum(period.seconds for period in periods)
