@@ -32,7 +32,7 @@ _WORDS: dict[str, str] = {
     "class_ceiling": "a class has as many requests open as it may",
     "retrying": "waiting to retry requests",
     "input_unreadable": "the file store does not give the requests",
-    "held": "held by an operator",
+    "held": "held by an operator or the timetable",
     "draining": "taken out of service",
     "backend_down": "the backend is down",
     "backend_hung": "the backend takes requests and does not answer",

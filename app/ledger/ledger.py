@@ -13,7 +13,19 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from sqlalchemy import Subquery, bindparam, exists, func, null, or_, select, text, update
+from sqlalchemy import (
+    Subquery,
+    Text,
+    bindparam,
+    cast,
+    exists,
+    func,
+    null,
+    or_,
+    select,
+    text,
+    update,
+)
 from sqlalchemy.orm import Session
 
 from app.backends.addresses import names_of
@@ -42,6 +54,7 @@ from app.ledger.models import (
 )
 from app.ledger.outcomes import Outcome
 from app.ledger.results import within
+from slackwater._tables.fingerprint import METADATA_KEY
 
 # A claim stops growing at this size, so that a file of images fits in memory like one of text.
 _CLAIM_BYTES = 8 * 1024**2
@@ -56,6 +69,8 @@ _RUNNABLE = (
     Batch.held_at.is_(None),
     Batch.expires_at > NOW,
 )
+# It is searched as text, since PostgreSQL cannot look into JSON that holds a NUL.
+_IS_TABLE = cast(Batch.user_metadata, Text).contains(f'"{METADATA_KEY}":', autoescape=True)
 _IS_DUE = or_(Request.not_before.is_(None), Request.not_before <= NOW)
 _CLAIM_COLUMNS = (
     *(Request.position, Request.lane, Request.attempts),
@@ -80,6 +95,8 @@ class OpenBatch:
     seconds_left: float = 86400.0
     """Until its deadline, or once that has passed, until the end of its window."""
     urgent: bool = False
+    is_table: bool = False
+    """It was made from a table's rows, so its requests are ours to pack."""
 
     @property
     def account(self) -> tuple[str, str]:
@@ -157,6 +174,7 @@ def open_batches(db: Database, backend: str, models: Collection[str]) -> list[Op
         select(Batch.id, Batch.number, Batch.tenant, Batch.queue_class, Batch.endpoint)
         .add_columns(Lane.number.label("lane"), Lane.model, unfinished.label("unfinished"))
         .add_columns((DUE_AT - NOW).label("seconds_left"), BatchForecast.urgent)
+        .add_columns(_IS_TABLE.label("is_table"))
         .join(Lane)
         .outerjoin(BatchForecast)
         .where(*_RUNNABLE, or_(Batch.backend.is_(None), Batch.backend.in_(names_of(backend))))
@@ -180,6 +198,7 @@ def open_batches(db: Database, backend: str, models: Collection[str]) -> list[Op
                 unfinished=sum(row.unfinished for row in lanes),
                 seconds_left=lanes[0].seconds_left,
                 urgent=bool(lanes[0].urgent),
+                is_table=bool(lanes[0].is_table),
             )
         )
     return batches

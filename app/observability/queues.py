@@ -21,7 +21,7 @@ class Depth(BaseModel):
 
 
 def queue_depths(session: Session, contract: Contract) -> list[Depth]:
-    """Every class for jobs, the most urgent first."""
+    """Every class for jobs, the most urgent first, and then any dropped one that has work."""
     unfinished = func.sum(Batch.total - Batch.completed - Batch.failed)
     query = select(Batch.queue_class, func.count(), unfinished).where(IS_ACTIVE)
     found = {name: counts for name, *counts in session.execute(query.group_by(Batch.queue_class))}
@@ -34,5 +34,5 @@ def queue_depths(session: Session, contract: Contract) -> list[Depth]:
             tokens=queued_tokens(session, Batch.queue_class == name) if name in found else 0,
             flex=flex[name],
         )
-        for name in contract.classes_for("jobs")
+        for name in {**contract.classes_for("jobs"), **found, **flex}
     ]

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from math import inf
 
@@ -75,7 +76,7 @@ async def _monitor_one(services: Services, backend: Backend, clock: Clock) -> No
             asyncio.TaskGroup() as tasks,
         ):
             contract = live_contract(services).cached
-            policy = contract.governor_policy(backend.name)
+            policy = contract.governor_policy(backend.name, at=time.time())
             age_s = await asyncio.to_thread(_status_age_s, services, backend)
             governor, news = Switchback(policy, backend.learned, age_s), asyncio.Event()
             monitor = Monitor(backend, client, governor, contract, Timing(), clock, news.set)

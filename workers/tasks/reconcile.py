@@ -18,6 +18,7 @@ from app.batches.service import expire
 from app.contract.live import live_contract
 from app.experiment.store import proof_on, running_proofs
 from app.files import removal
+from app.fleet.timetable import follow_timetable
 from app.flex import queues
 from app.infra.broker import Task
 from app.infra.services import Services
@@ -64,6 +65,7 @@ class Reconciler:
     def reconcile(self) -> list[WakeUp]:
         """One pass, which only reads unless something is due. Returns the wake-ups to send."""
         services = self._services
+        follow_timetable(services, time.time())
         with services.db.read() as session:
             busy = repository.anything_under_way(session) or queues.any_queue(session)
             busy = busy or bool(running_proofs(session))
