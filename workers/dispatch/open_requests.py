@@ -13,6 +13,7 @@ from workers.dispatch.monitor import Monitor
 from workers.dispatch.outbox import Outbox
 from workers.dispatch.queues import ClaimedRequest
 from workers.engines.vllm.failures import Failure, Kind
+from workers.engines.vllm.packing import Packer
 from workers.governor import Pacing
 from workers.governor.work import Ending, Work
 
@@ -43,6 +44,9 @@ class OpenRequests:
     by_work: dict[Work, OpenRequest] = field(default_factory=dict)
     heard_at: float = 0.0
     answer_bytes: float = 0.0  # This follows the larger of the recent answers.
+
+    def __post_init__(self) -> None:
+        self._packer = Packer(self.monitor.client)
 
     def start(self, now: float, request: ClaimedRequest, work: Work) -> None:
         if not self.by_work:
@@ -83,8 +87,13 @@ class OpenRequests:
         cards = monitor.models or {}
         weights = monitor.contract.weights(monitor.backend.name, cards, claim.body["model"])
         try:
-            answer = await call.run(priority)
-            notes = basis(claim.url, claim.body, call.body, weights)
+            # One that has failed goes alone, so that it cannot take others with it again.
+            has_failed = call.request_id or claim.attempts or claim.crashes is not None
+            if request.queue.batch.is_table and self._packer.takes(call) and not has_failed:
+                answer = await self._packer.run(claim.batch_id, call, priority)
+            else:
+                answer = await call.run(priority)
+            notes = answer.notes | basis(claim.url, claim.body, call.body, weights)
             answer = replace(answer, notes=notes | reply_notes(claim.body, answer.body))
         except Failure as failure:
             self._failed(sent, failure)
