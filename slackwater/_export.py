@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from itertools import chain, islice, tee
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from slackwater._connection import Connection
@@ -19,7 +18,7 @@ from slackwater._tables import matching
 from slackwater._tables.answers import AnswerColumns, to_matrix
 from slackwater._tables.cells import cell_text
 from slackwater._tables.fingerprint import METADATA_KEY, Fingerprint
-from slackwater._tables.saving import save_answers, save_table
+from slackwater._tables.saving import Location, save_answers, save_table
 from slackwater._tables.stages import EarlierErrors
 from slackwater._tables.table import Record, Table
 
@@ -66,7 +65,7 @@ class Export:
             raise ValueError(f"This batch ran {self._endpoint}, which gives no embeddings.")
         return to_matrix(self._results, self._original.total)
 
-    def save(self, table: Table | None, path: Path) -> int:
+    def save(self, table: Table | None, path: Location) -> int:
         """Returns how many rows have no answer."""
         if table:
             table = self._rows_sent(table)

@@ -1,16 +1,16 @@
 """How a CSV or TSV file is laid out: its separator, its quoting, and where its header is."""
 
 import csv
-import io
-import json
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 from statistics import mode
 from typing import IO
+
+from slackwater._tables.files import BadFile, File, format_of
 
 _SEPARATORS = ",;\t|"
 # No text holds this, so each line is one cell.
@@ -26,7 +26,7 @@ _QUOTED_CELL = re.compile(r'"[^"]*"')
 _BAD_BYTE = re.compile("[\udc80-\udcff\0]")
 
 
-class _BadQuotes(ValueError):
+class _BadQuotes(BadFile):
     pass
 
 
@@ -40,59 +40,44 @@ class Layout:
     """Otherwise a quotation mark is text like any other."""
 
 
-@dataclass(frozen=True, slots=True)
-class CsvFile:
-    open: Callable[[], IO[bytes]]
-    name: str
+def records(file: File, layout: Layout, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not empty from the header on, with the line on which it starts."""
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_ROW))
+    start, characters, separators = 1, 0, 0
 
-    def records(self, layout: Layout, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
-        """Each row that is not empty from the header on, with the line on which it starts."""
-        csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_ROW))
-        start, characters, separators = 1, 0, 0
+    def checked(text: IO[str]) -> Iterator[str]:
+        nonlocal characters, separators
+        for number, line in enumerate(iter(lambda: text.readline(_LONGEST_ROW + 1), ""), 1):
+            characters += len(line)
+            separators += line.count(layout.separator)
+            if characters > _LONGEST_ROW or separators > _MOST_SEPARATORS:
+                raise BadFile(
+                    f"{file.name}, line {start}: the row is too large. It may have "
+                    f"{_LONGEST_ROW:,} characters, of which {_MOST_SEPARATORS:,} separators."
+                )
+            if _BAD_BYTE.search(line):
+                raise file.wrong_encoding(f"{file.name}, line {number}")
+            # A quotation mark in a title must not swallow the header.
+            yield line if number >= layout.header_line else "\n"
 
-        def checked(text: IO[str]) -> Iterator[str]:
-            nonlocal characters, separators
-            for number, line in enumerate(iter(lambda: text.readline(_LONGEST_ROW + 1), ""), 1):
-                characters += len(line)
-                separators += line.count(layout.separator)
-                if characters > _LONGEST_ROW or separators > _MOST_SEPARATORS:
-                    raise ValueError(
-                        f"{self.name}, line {start}: the row is too large. It may have "
-                        f"{_LONGEST_ROW:,} characters, of which {_MOST_SEPARATORS:,} separators."
-                    )
-                if _BAD_BYTE.search(line):
-                    raise ValueError(
-                        f"{self.name}, line {number}: this is not UTF-8 text, or holds a NUL. "
-                        "Save it as CSV UTF-8."
-                    )
-                # A quotation mark in a title must not swallow the header.
-                yield line if number >= layout.header_line else "\n"
-
-        with self.text() as text:
-            reader = csv.reader(
-                checked(text),
-                delimiter=layout.separator,
-                skipinitialspace=layout.spaced,
-                quoting=csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE,
-                strict=strict,
-            )
-            try:
-                for cells in reader:
-                    if any(map(str.strip, cells)):
-                        yield start, cells
-                    start, characters, separators = reader.line_num + 1, 0, 0
-            except csv.Error as error:
-                raise _BadQuotes(
-                    f"{self.name}, line {start}: {error}. A cell that starts with a double quote "
-                    "must end with one, and those inside it must be doubled."
-                ) from error
-
-    @contextmanager
-    def text(self) -> Iterator[IO[str]]:
-        with self.open() as file:
-            encoding = json.detect_encoding(file.read(4))
-            file.seek(0)
-            yield io.TextIOWrapper(file, encoding, errors="surrogateescape", newline="")
+    with file.text() as text:
+        reader = csv.reader(
+            checked(text),
+            delimiter=layout.separator,
+            skipinitialspace=layout.spaced,
+            quoting=csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE,
+            strict=strict,
+        )
+        try:
+            for cells in reader:
+                if any(map(str.strip, cells)):
+                    yield start, cells
+                start, characters, separators = reader.line_num + 1, 0, 0
+        except csv.Error as error:
+            raise _BadQuotes(
+                f"{file.name}, line {start}: {error}. A cell that starts with a double quote "
+                "must end with one, and those inside it must be doubled."
+            ) from error
 
 
 def width(cells: Sequence[str]) -> int:
@@ -100,7 +85,7 @@ def width(cells: Sequence[str]) -> int:
     return next((n for n in range(len(cells), 0, -1) if cells[n - 1].strip()), 0)
 
 
-def layouts(file: CsvFile) -> list[Layout]:
+def layouts(file: File) -> list[Layout]:
     """The ways of reading the file, with the likeliest first. `with_quoting` completes one.
 
     A line above a table may be its title, or the header of one column whose cells hold commas.
@@ -112,10 +97,10 @@ def layouts(file: CsvFile) -> list[Layout]:
     separator = "\t" if has_tabs else _sniffed(lines) or ","
     spaced = all(line.count(separator) == line.count(f"{separator} ") for line in lines)
     split = Layout(separator, spaced=spaced)
-    records = islice(file.records(split, strict=False), _SAMPLE_ROWS)
-    rows = [(line, len(cells), width(cells)) for line, cells in records]
+    sampled = islice(records(file, split, strict=False), _SAMPLE_ROWS)
+    rows = [(line, len(cells), width(cells)) for line, cells in sampled]
     if not rows:
-        raise ValueError(f"{file.name} is empty.")
+        raise BadFile(f"{file.name} is empty.")
     first_line, first_cells, _ = rows[0]
     # A title is narrower than the table under it.
     usual = mode(filled for *_, filled in reversed(rows))
@@ -142,11 +127,11 @@ def _sniffed(lines: list[str]) -> str | None:
     return None
 
 
-def _is_named_for_tabs(file: CsvFile) -> bool:
-    return file.name.lower().endswith((".tsv", ".txt"))
+def _is_named_for_tabs(file: File) -> bool:
+    return format_of(file.name) in (".tsv", ".txt")
 
 
-def with_quoting(file: CsvFile, layout: Layout) -> Layout:
+def with_quoting(file: File, layout: Layout) -> Layout:
     """TSV as defined has no quoting, but spreadsheets and pandas quote it as they do CSV."""
     one_column = layout.separator == _NO_SEPARATOR
     if not (layout.separator == "\t" or (one_column and _is_named_for_tabs(file))):
@@ -155,7 +140,7 @@ def with_quoting(file: CsvFile, layout: Layout) -> Layout:
     header: list[str] = []
     stray_line = 0
     escapes = needless = quoted_comma = bare_comma = may_continue = False
-    for line, cells in file.records(literal):
+    for line, cells in records(file, literal):
         header = header or cells
         if not width(cells) <= width(header) <= len(cells):
             return layout  # Only a quoted line break or tab can explain this row.
@@ -173,7 +158,7 @@ def with_quoting(file: CsvFile, layout: Layout) -> Layout:
     if (escapes or may_continue) and _is_sound(file, layout):
         if escapes:
             return layout
-        raise ValueError(
+        raise BadFile(
             f"{file.name}, line {stray_line}: this quotation mark is ambiguous. It may be text, or "
             "enclose a cell of several lines. Save the table as CSV or Parquet."
         )
@@ -182,9 +167,9 @@ def with_quoting(file: CsvFile, layout: Layout) -> Layout:
     return layout if by_excel else literal
 
 
-def _is_sound(file: CsvFile, layout: Layout) -> bool:
+def _is_sound(file: File, layout: Layout) -> bool:
     try:
-        deque(file.records(layout), maxlen=0)
+        deque(records(file, layout), maxlen=0)
     except _BadQuotes:
         return False
     return True

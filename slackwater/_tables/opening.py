@@ -1,27 +1,48 @@
 """From whatever was passed as a table to a `Table`."""
 
 import os
-from collections.abc import Iterable, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import IO, Any
 
 from slackwater._extras import require
 from slackwater._tables.csv_files import CsvTable
+from slackwater._tables.files import (
+    CSV_SUFFIXES,
+    JSON_SUFFIXES,
+    PARQUET_SUFFIXES,
+    XLSX_SUFFIX,
+    File,
+    format_of,
+)
 from slackwater._tables.frames import ArrowTable, ListTable, PandasTable, PolarsTable
 from slackwater._tables.parquet import ParquetTable
+from slackwater._tables.parts import Part, PartsTable, data_files
+from slackwater._tables.places import Place, place_of, split_glob
+from slackwater._tables.records import RecordsTable
 from slackwater._tables.table import Table
+from slackwater._tables.workbooks import WorkbookTable
 
-CSV_SUFFIXES = (".csv", ".tsv")
-PARQUET_SUFFIXES = (".parquet", ".pq")
-TABLE_SUFFIXES = (*CSV_SUFFIXES, *PARQUET_SUFFIXES)
-_KINDS = "a pandas, Polars or Arrow table, a list of dicts, or the path of a CSV or Parquet file"
+TABLE_SUFFIXES = (*CSV_SUFFIXES, *PARQUET_SUFFIXES, XLSX_SUFFIX)
+"""Those that a file of requests never has."""
+
+_READERS: dict[str, Callable[[File], Table]] = {
+    # Excel's "Unicode Text" is a TSV file that ends in .txt.
+    **dict.fromkeys([*CSV_SUFFIXES, ".txt"], CsvTable),
+    **dict.fromkeys(JSON_SUFFIXES, RecordsTable),
+    **dict.fromkeys(PARQUET_SUFFIXES, ParquetTable),
+    **dict.fromkeys([XLSX_SUFFIX, ".xlsm"], WorkbookTable),
+}
+_FORMATS = ".parquet, .csv, .tsv, .jsonl or .xlsx"
+_KINDS = "a pandas, Polars or Arrow table, a list of dicts, or a path, a glob or a URL"
 
 
-def open_table(source: Any) -> Table:
+def open_table(source: Any, *, encoding: str | None = None, sheet: str | None = None) -> Table:
     if isinstance(source, str | os.PathLike):
-        return _open_file(Path(source).expanduser().absolute())
+        return _open_place(place_of(source), encoding or "utf-8", sheet)
+    if isinstance(source, Table):
+        return source
     # Going by names spares importing each library only to find that the table is not its own.
-    classes = {f"{one.__module__.partition('.')[0]}.{one.__name__}" for one in type(source).__mro__}
+    classes = {f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(source).__mro__}
     if "pandas.DataFrame" in classes:
         return PandasTable(source)
     if "polars.DataFrame" in classes:
@@ -37,11 +58,66 @@ def open_table(source: Any) -> Table:
     raise TypeError(f"A table is {_KINDS}, and not a {type(source).__name__}.")
 
 
-def _open_file(path: Path) -> Table:
-    suffix = path.suffix.lower()
-    if suffix in PARQUET_SUFFIXES:
-        return ParquetTable(path)
-    # Excel's "Unicode Text" is a TSV file that ends in .txt.
-    if suffix in (*CSV_SUFFIXES, ".txt"):
-        return CsvTable(lambda: path.open("rb"), path.name)
-    raise ValueError(f"{path.name} is not named as a table. Save it as .csv, .tsv or .parquet.")
+def read_upload(
+    open_file: Callable[[], IO[bytes]],
+    name: str,
+    *,
+    max_bytes: int,
+    encoding: str | None = None,
+    sheet: str | None = None,
+) -> Table:
+    """A table that someone sent to this machine. `max_bytes` bounds it once it is unpacked."""
+    if format_of(name) in PARQUET_SUFFIXES:  # Nothing bounds what one of its pages unpacks to.
+        raise ValueError(f"{name}: Parquet cannot be uploaded. Use `slackwater submit` for it.")
+    file = File(open_file, name, encoding or "utf-8", max_bytes, is_upload=True)
+    return _read(file, sheet) if format_of(name) in _READERS else CsvTable(file)
+
+
+def _read(file: File, sheet: str | None) -> Table:
+    reader = _READERS.get(format_of(file.name))
+    if reader is None:
+        raise ValueError(f"{file.name} is not named as a table. Save it as {_FORMATS}.")
+    if sheet is not None and reader is not WorkbookTable:
+        raise ValueError(f"{file.name} is not a workbook, so it has no sheet {sheet!r}.")
+    return reader(file) if sheet is None else WorkbookTable(file, sheet)
+
+
+def _open_place(place: Place, encoding: str, sheet: str | None) -> Table:
+    if not (place.is_glob() or place.is_folder()):
+        with (opener := place.opener(place.path))():
+            pass  # A misspelt folder should be missing, and not wrongly named.
+        table = _read(File(opener, place.name.rpartition("/")[2], encoding), sheet)
+        table.paths = frozenset([place.path])
+        return table
+    root, pattern = split_glob(place)
+    sizes = place.files(root, pattern)
+    if any(path.startswith("_delta_log/") for path in sizes):
+        raise ValueError(
+            f"{place.name} is a Delta table, whose files may hold deleted rows. Read it with a "
+            "library for Delta, and pass the rows."
+        )
+    paths = data_files(sizes)
+    _require_one_format(place.name, paths)
+    parts = []
+    for path in paths:
+        # Spark writes an empty text file for a part that has no rows.
+        if sizes[path] or format_of(path) in (*PARQUET_SUFFIXES, XLSX_SUFFIX):
+            file = File(place.opener(f"{root}/{path}"), path, encoding)
+            parts.append(Part(path, _read(file, sheet)))
+    if not (parts := [part for part in parts if part.table.columns]):
+        raise FileNotFoundError(f"{place.name} has no {_FORMATS} file with anything in it.")
+    table = PartsTable(parts, place.name)
+    table.paths = frozenset(f"{root}/{path}" for path in paths)
+    return table
+
+
+def _require_one_format(name: str, paths: list[str]) -> None:
+    """To skip a file might lose rows, and one in another format may be a copy of the others."""
+    by_reader = {_READERS.get(format_of(path)): path for path in reversed(paths)}
+    if len(by_reader) > 1:
+        example = next(path for path in paths if format_of(path) in _READERS)
+        ending = example[example.lower().rindex(format_of(example)) :]
+        raise ValueError(
+            f"{name} has files of several kinds: {', '.join(sorted(by_reader.values()))}. Pick one "
+            f"kind with a glob, such as '**/*{ending}' in that folder."
+        )

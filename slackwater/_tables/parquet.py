@@ -1,59 +1,55 @@
 """Parquet files, read and written a few megabytes at a time."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import contextmanager
 from itertools import chain
-from pathlib import Path
 from typing import IO, Any
 
 from slackwater._extras import require
+from slackwater._tables.files import File, FileTable
 from slackwater._tables.frames import arrow_rows, pandas_range
-from slackwater._tables.table import CHUNK_BYTES, CHUNK_ROWS, Record, Table
+from slackwater._tables.table import CHUNK_BYTES, CHUNK_ROWS, Record
 
 _READ_BYTES = 1 << 20
 # A file does not say how large its cells are once they are decoded, so few are decoded at once.
 _READ_ROWS = 8
 
 
-class ParquetTable(Table):
-    def __init__(self, path: Path, first: int | None = None) -> None:
-        self._path, self._first = path, first
-        with closing(self._open()) as file:
-            self._schema = file.schema_arrow
-        super().__init__(self._schema.names)
+class ParquetTable(FileTable):
+    def __init__(self, file: File) -> None:
+        self.file, self.label = file, file.name
+        with self._open() as parquet:
+            self.schema = parquet.schema_arrow
+        super().__init__(self.schema.names)
 
     def rows(self, columns: Sequence[str]) -> Iterator[Record]:
         return arrow_rows(self._batches(list(columns)), columns)
-
-    def head(self, count: int) -> Table:
-        return ParquetTable(self._path, count)
 
     def arrow_batches(self) -> Iterator[Any]:
         return self._batches(None)
 
     def index(self) -> list[tuple[str, Iterable[Any]]]:
-        return pandas_range(self._schema)
+        return pandas_range(self.schema)
 
     def _batches(self, columns: list[str] | None) -> Iterator[Any]:
         groups = _grouped(self._small_batches(columns), CHUNK_ROWS)
         return map(require("pyarrow").concat_batches, groups)
 
     def _small_batches(self, columns: list[str] | None) -> Iterator[Any]:
-        with closing(self._open()) as file:
-            left = self._first or file.metadata.num_rows
-            size = min(self._first or _READ_ROWS, _READ_ROWS)
+        with self._open() as file:
+            left = self.first or file.metadata.num_rows
+            size = min(self.first or _READ_ROWS, _READ_ROWS)
             for batch in file.iter_batches(size, columns=columns, use_threads=False):
                 yield batch.slice(0, left)
                 if (left := left - len(batch)) <= 0:
                     return
 
-    def _open(self) -> Any:
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
         parquet = require("pyarrow.parquet")
-        try:
+        with self.file.naming_faults("Parquet"), self.file.open() as content:
             # By default a whole row group is read at once, and that may be the whole file.
-            return parquet.ParquetFile(self._path, buffer_size=_READ_BYTES, pre_buffer=False)
-        except ValueError as error:
-            raise ValueError(f"{self._path.name} cannot be read as Parquet: {error}") from error
+            yield parquet.ParquetFile(content, buffer_size=_READ_BYTES, pre_buffer=False)
 
 
 def write_parquet(batches: Iterator[Any], out: IO[bytes]) -> None:

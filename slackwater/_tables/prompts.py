@@ -3,16 +3,19 @@
 import difflib
 import re
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from itertools import zip_longest
+from typing import Any, TypeAlias
 
 from slackwater._rows import Row, Skipped
 from slackwater._tables.cells import cell_text, plain
+from slackwater._tables.files import FileTable
+from slackwater._tables.images import image_urls
 from slackwater._tables.stages import EarlierErrors, WatchedRow
 from slackwater._tables.table import Record, Table
 
 Prompt: TypeAlias = str | Callable[[Record], Row]
 
-_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*?)(\|image)?\}")
 _COLUMNS_LISTED = 30
 
 
@@ -36,28 +39,36 @@ def columns_used(table: Table, prompt: Prompt, system: str | None) -> list[str]:
         if name not in table.columns:
             hint = " For a brace itself, write {{ or }}." if re.search(r'[":]|^$', name) else ""
             raise ValueError(_lacks(table.label, name, table.columns) + hint)
+    is_upload = isinstance(table, FileTable) and table.file.is_upload
+    # Its cells would name files of the server's.
+    if is_upload and any(match[2] for match in _PLACEHOLDER.finditer(prompt)):
+        raise ValueError("An uploaded table cannot have images. Use `slackwater submit` for it.")
     return used
 
 
-def request_of(row: Record, index: int, prompt: Prompt, errors: EarlierErrors) -> Row | Skipped:
+def request_of(
+    row: Record, index: int, prompt: Prompt, errors: EarlierErrors, endpoint: str | None = None
+) -> Row | Skipped:
     # A function may change what it is given, so it gets a copy.
     cells = row if isinstance(prompt, str) else plain(row)
     if (error := errors.of(row)) is None:
-        return _request(cells, index, prompt)
+        return _request(cells, index, prompt, endpoint)
     watched, request = WatchedRow(cells), None
     try:
-        request = _request(watched, index, prompt)
+        request = _request(watched, index, prompt, endpoint)
     except Exception:
         # A function need not expect the blanks of a row that failed.
         if not errors.spoil(watched, error):
             raise
-    return Skipped(request, error) if request is None or errors.spoil(watched, error) else request
+    if request is None or errors.spoil(watched, error):
+        return Skipped(request.row if isinstance(request, Skipped) else request, error)
+    return request
 
 
-def _request(row: Record, index: int, prompt: Prompt) -> Row:
+def _request(row: Record, index: int, prompt: Prompt, endpoint: str | None) -> Row | Skipped:
     place = f"Row {index} (counting from 0)"
     try:
-        return _filled(prompt, row, place) if isinstance(prompt, str) else prompt(row)
+        return _filled(prompt, row, place, endpoint) if isinstance(prompt, str) else prompt(row)
     except KeyError as error:
         raise ValueError(_lacks(place, str(*error.args[:1]), list(row))) from error
     except Exception as error:
@@ -65,18 +76,40 @@ def _request(row: Record, index: int, prompt: Prompt) -> Row:
         raise
 
 
-def _filled(template: str, row: Record, place: str) -> str:
-    def text(match: re.Match[str]) -> str:
-        try:
-            return match[0][0] if match[1] is None else cell_text(row[match[1]])
-        except TypeError as error:
-            raise ValueError(
-                f"{place}, column {match[1]!r}: {error}. Pass a function as the prompt, and have "
-                "it return text, or a message with the image as a data: URL."
-            ) from None
-
+def _filled(template: str, row: Record, place: str, endpoint: str | None) -> Row | Skipped:
+    texts, images, end = [""], list[str](), 0
     # One pass over the template, so that braces in a cell stay text.
-    return _PLACEHOLDER.sub(text, template)
+    for match in _PLACEHOLDER.finditer(template):
+        texts[-1] += template[end : match.start()]
+        name, end = match[1], match.end()
+        try:
+            if not match[2]:
+                texts[-1] += match[0][0] if name is None else cell_text(row[name])
+            elif urls := image_urls(row[name]):
+                images += urls
+                texts += [""] * len(urls)
+            else:
+                # The model would describe an image that it was never shown.
+                return Skipped(None, f"The column {name!r} has no image in this row.")
+        except (TypeError, ValueError, OSError) as error:
+            hint = "" if match[2] else f" If it is an image, write {{{name}|image}} in the prompt."
+            raise ValueError(f"{place}, column {name!r}: {str(error).rstrip('.')}.{hint}") from None
+    texts[-1] += template[end:]
+    return _with_images(texts, images, endpoint) if images else texts[0]
+
+
+def _with_images(texts: list[str], images: list[str], endpoint: str | None) -> Row:
+    """Each image stands between two of the texts."""
+    is_responses = (endpoint or "").endswith("/responses")
+    content: list[dict[str, Any]] = []
+    for text, url in zip_longest(texts, images):
+        if text:
+            content.append({"type": "input_text" if is_responses else "text", "text": text})
+        if url and is_responses:
+            content.append({"type": "input_image", "image_url": url, "detail": "auto"})
+        elif url:
+            content.append({"type": "image_url", "image_url": {"url": url}})
+    return [{"role": "user", "content": content}]
 
 
 def placeholders(template: str) -> list[str]:

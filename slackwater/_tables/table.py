@@ -14,11 +14,17 @@ Record: TypeAlias = dict[str, Any]
 # Few enough that so many embeddings fit in memory as Python's floats.
 CHUNK_ROWS = 512
 CHUNK_BYTES = 8 << 20
+# As many as a spreadsheet has.
+MOST_COLUMNS = 16_384
 
 
 class Table(ABC):
     label = "The table"
     """What a message calls it when a column is missing."""
+    sheets: Sequence[str] = ()
+    """All those of its workbook, if it is in one."""
+    paths: frozenset[str] = frozenset()
+    """Of the files that it is read from."""
 
     def __init__(self, columns: Iterable[str]) -> None:
         self.columns = list(columns)
@@ -38,6 +44,13 @@ class Table(ABC):
     def having(self, columns: Sequence[str]) -> "Table":
         """Of a file that can be read in several ways, the reading that has these columns."""
         return self
+
+    def pieces(self, typed: bool) -> Iterator[tuple[str, "Table"]]:
+        """Its rows in order, as the files of a folder. Each comes with the path of its subfolder.
+
+        If `typed`, they all have the same Arrow types.
+        """
+        yield "", self
 
     def index(self) -> list[tuple[str, Iterable[Any]]]:
         """The name and the values of each label that its rows have beside their cells."""

@@ -137,9 +137,10 @@ def test_rows_lost_in_compression_are_noticed(compress):
         assert [problem.code for problem in read(damaged)[1]] == ["invalid_file"]
 
 
-def test_damaged_utf16_names_its_line():
-    text = "\ufeff" + GOOD.decode().replace('"c"', '"\ud83c"')
-    assert places(read(text.encode("utf-16-le", "surrogatepass"))[1]) == [(3, "invalid_encoding")]
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32-le"])
+def test_utf16_is_refused_by_name(encoding):
+    [problem] = read('{"custom_id": "a", "body": {}}\n'.encode(encoding))[1]
+    assert problem.code == "invalid_file" and "UTF-16" in problem.message
 
 
 def test_a_failing_stream_is_not_blamed_on_the_file():

@@ -38,17 +38,7 @@ LAYOUTS = {
     "array of lines": lambda rows: "[\n" + ",\n".join(lines(rows)) + ",\n]",
     "joined arrays": lambda rows: "\n".join(json.dumps([r]) for r in rows),
 }
-ENCODINGS = {
-    "utf-8": str.encode,
-    **{
-        f"{name} with mark": lambda text, name=name: f"\ufeff{text}".encode(name)
-        for name in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "gb18030")
-    },
-    **{
-        name: lambda text, name=name: f"\n{text}".encode(name)
-        for name in ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
-    },
-}
+ENCODINGS = {"utf-8": str.encode, "utf-8 with mark": lambda text: text.encode("utf-8-sig")}
 PACKINGS = {
     "none": bytes,
     "gzip": gzip.compress,

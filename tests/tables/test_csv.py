@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slackwater._tables.csv_files import CsvTable, write_csv
+from slackwater._tables.files import File
 
 HEADER = ["id", "price", "text"]
 ROWS = [["007", "1,50", 'She said "no";\nand left'], ["008", "NA", "café | {id}"], ["9", "", " x "]]
@@ -23,7 +24,7 @@ def saved(separator=",", rows=(HEADER, *ROWS), end="\n", **options):
 
 def read(content, name="t.csv", wanted=()):
     content = content.encode() if isinstance(content, str) else content
-    table = CsvTable(lambda: io.BytesIO(content), name).having(wanted)
+    table = CsvTable(File(lambda: io.BytesIO(content), name)).having(wanted)
     return [table.columns, *(list(row.values()) for row in table.rows(table.columns))]
 
 
@@ -31,7 +32,6 @@ SAME = {
     "plain": lambda s: saved(s),
     "all quoted": lambda s: saved(s, quoting=csv.QUOTE_ALL),
     "a byte-order mark": lambda s: saved(s).encode("utf-8-sig"),
-    "UTF-16": lambda s: saved(s).encode("utf-16"),
     "CRLF": lambda s: saved(s, end="\r\n"),
     "CR": lambda s: saved(s, end="\r"),
     "no last newline": lambda s: saved(s)[:-1],

@@ -146,8 +146,8 @@ def test_each_kind_of_table_comes_back_as_it_went_in(asked, tmp_path):
     assert pyarrow.parquet.read_table("bare.parquet").column_names == ["custom_id", *COLUMNS[2:]]
     later.save("out.tsv", table=RECORDS)
     assert pandas.read_csv("out.tsv", sep="\t")["text"][3] == "'=1+1"
-    with pytest.raises(ValueError, match=r"cannot go to \.xlsx"):
-        job.save("out.xlsx")
+    with pytest.raises(ValueError, match=r"cannot go to \.ods"):
+        job.save("out.ods")
 
     for other, message in [
         (RECORDS[::-1], "not in the same order"),
@@ -229,7 +229,7 @@ async def test_a_function_makes_the_prompt_and_no_column_is_overwritten():
         (RECORDS, "{text}", {"dimensions": 8}, "ignore 'dimensions' on /v1/chat/completions"),
         (["a prompt"], "{text}", {}, "Row 0 (counting from 0) is not a dict"),
         ([], "{text}", {}, "no rows"),
-        ("book.xlsx", "{text}", {}, "Save it as .csv"),
+        (__file__, "{text}", {}, "Save it as .parquet, .csv"),
     ],
 )
 def test_a_mistake_is_named_before_anything_is_sent(stack, table, prompt, options, message):

@@ -1,0 +1,31 @@
+"""Reading and saving a table without a service: each row's answer is its prompt."""
+
+import json
+
+from slackwater._inputs import Template, write_requests
+from slackwater._tables.answers import AnswerColumns
+from slackwater._tables.opening import open_table
+from slackwater._tables.saving import save_table
+
+
+def bodies(source, prompt, first=None, endpoint=None, **options):
+    lines, template = [], Template.of({"endpoint": endpoint}, prompt)
+    write_requests(open_table(source, **options), template, first, lines.append)
+    return [json.loads(line)["body"] for line in lines]
+
+
+def prompts(source, prompt="{text}", **options):
+    return [body["messages"][-1]["content"] for body in bodies(source, prompt, **options)]
+
+
+def rows(source, **options):
+    table = open_table(source, **options)
+    return list(table.rows(table.columns))
+
+
+def save(source, target, prompt="{text}"):
+    table = open_table(source)
+    new = AnswerColumns("/v1/chat/completions", None, table.columns, None)
+    blank = dict.fromkeys(new.kinds)
+    answers = (blank | {"answer": text} for text in prompts(table, prompt))
+    save_table(table, new, answers, target)
