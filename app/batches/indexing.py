@@ -13,6 +13,7 @@ from app.batches.steps import Step
 from app.batches.tidying import delete_some_requests
 from app.infra.db import now
 from app.inputs import reading
+from app.inputs.check.prompts import max_output_of
 from app.inputs.prefixes import PrefixOrder
 from app.ledger import requests
 from app.ledger.leases import LeaseLost
@@ -37,6 +38,7 @@ class Index:
         self._rows: list[requests.NewRequest] = []
         self._models: dict[str, str | None] = {}
         self._total = 0
+        self._max_output: int | None = 0
 
     def add(self, request: reading.Request) -> None:
         line = b'{"custom_id":%b,"method":"POST","url":"%b","body":%b}\n' % (
@@ -54,6 +56,9 @@ class Index:
         self._counts[lane] += 1
         self._models[request.asked_model] = request.model
         self._total += 1
+        if self._max_output is not None:
+            limit = max_output_of(request.endpoint, request.body)
+            self._max_output = None if limit is None else min(self._max_output + limit, 2**62)
 
     def start(self, extra_bytes: int) -> Batch:
         size = self._copy.finish()
@@ -79,7 +84,7 @@ class Index:
                 batch.models, batch.total = list(self._lanes), self._total
                 batch.completed, batch.reused, batch.truncated = reused, reused, truncated
                 batch.input_key, batch.estimated_tokens = self._key, size // BYTES_PER_TOKEN
-                batch.extra_bytes = extra_bytes
+                batch.extra_bytes, batch.max_output_tokens = extra_bytes, self._max_output
                 batch.move(Status.IN_PROGRESS, moment := now(session))
                 if not batch.unfinished:
                     batch.move(Status.FINALIZING, moment)

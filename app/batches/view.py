@@ -1,4 +1,4 @@
-"""A batch as its owner sees it. Everything comes from its own row and those of the backends."""
+"""A batch as its owner sees it. Everything comes from its own rows and those of the backends."""
 
 from collections.abc import Sequence
 
@@ -12,16 +12,15 @@ from app.backends.waiting import slot_warnings, why_waiting
 from app.batches import schemas
 from app.batches.repository import retries_of
 from app.contract.live import live_contract
-from app.forecast.schemas import Cause, Ends, Forecast
+from app.forecast.repository import ends_of
+from app.forecast.schemas import Ends, Forecast
 from app.infra.db import now
 from app.infra.services import Services
 from app.ledger import pace
-from app.ledger.lifecycle import ENDED, Status
+from app.ledger.lifecycle import ACTIVE, ENDED, Status
 from app.ledger.models import Batch
 
-# Below this the rate is only the fading memory of earlier results, and predicts nothing.
-_SLOWEST_RATE = 1e-4
-# A batch that waits for one of these has no rate, and nobody can say when it will end.
+# A batch that waits for one of these has no rate.
 _STANDSTILLS = {
     *("paused", "held", "draining", "crash_hold", "class_full", "input_unreadable"),
     *("no_backend", "no_worker", "no_worker_slot", "model_unavailable", "chat_over_bound"),
@@ -36,9 +35,12 @@ def describe(
     backends = list_backends(session) if any(b.status not in ENDED for b in batches) else []
     may_be_retried = [b.id for b in batches if b.status in ENDED and (b.failed or b.truncated)]
     retries = retries_of(session, may_be_retried)
+    ends = ends_of(session, [b.number for b in batches if b.status in ACTIVE])
     return [
-        _describe(batch, _additions(services, session, batch, backends, moment, retries))
-        for batch in batches
+        _describe(
+            b, _additions(services, session, b, backends, moment, retries, ends.get(b.number))
+        )
+        for b in batches
     ]
 
 
@@ -99,14 +101,14 @@ def _additions(
     backends: list[Backend],
     moment: float,
     retries: dict[str | None, str],
+    ends: Ends | None,
 ) -> schemas.Additions:
     usable = [backend for backend in backends if _can_run(backend, batch)]
     ended_at = getattr(batch, f"{batch.status}_at") if batch.status in ENDED else None
     waiting = None if ended_at else _waiting(session, batch, usable, moment)
     rate = None if not waiting or waiting[0] in _STANDSTILLS else _rate(batch, moment)
-    eta = batch.unfinished / rate if rate and rate > _SLOWEST_RATE else None
-    ends = eta and Ends(moment + eta / 1.3, moment + eta, moment + eta * 1.3, Cause.SIZE)
-    forecast = Forecast.of(ends, batch.deadline, moment) if ends else None
+    forecast = ends and Forecast.of(ends, batch.deadline, moment)
+    eta = max(0.0, ends.expected_at - moment) if ends and ends.expected_at else None
     return schemas.Additions(
         name=batch.name,
         queue_class=batch.queue_class,
@@ -120,7 +122,7 @@ def _additions(
         forecast=forecast,
         eta_seconds=None if eta is None else round(eta, 1),
         waiting=schemas.Waiting(code=waiting[0], message=waiting[1]) if waiting else None,
-        warnings=_warnings(batch, usable, eta, moment) + slot_warnings(session, usable, moment),
+        warnings=_warnings(batch, usable, forecast) + slot_warnings(session, usable, moment),
         truncated=batch.truncated,
         empty=batch.empty,
         common_errors=batch.error_groups,
@@ -184,17 +186,19 @@ def _said_by(backend: Backend, message: str) -> str:
     return f"{label(backend)}: {without_address(backend, message)}"
 
 
-def _warnings(batch: Batch, backends: list[Backend], eta: float | None, moment: float) -> list[str]:
+def _warnings(batch: Batch, backends: list[Backend], forecast: Forecast | None) -> list[str]:
     warnings = [
         _said_by(backend, warning)
         for backend in backends
         for warning in (backend.status or {}).get("warnings", ())
     ]
-    if eta is not None and moment + eta > batch.expires_at:
-        warnings.append(
-            "At its present rate this batch will not finish within its window. "
-            f"Lengthen it with `slackwater extend {batch.id}`."
-        )
+    if forecast and forecast.reason:
+        verb = "will probably" if forecast.outlook == "late" else "may"
+        end = "miss its deadline" if batch.deadline_at else "not finish within its window"
+        warning = f"This batch {verb} {end}: {forecast.reason}."
+        if (forecast.latest_at or 0) > batch.expires_at or not batch.deadline_at:
+            warning += f" Lengthen the window with `slackwater extend {batch.id}`."
+        warnings.append(warning)
     if batch.cancelled_by_operator:
         warnings.append("An operator cancelled this batch.")
     if batch.input_warning:

@@ -17,6 +17,7 @@ _OUTPUT_WEIGHT = 5
 # A surprise in the present rate has mostly faded after this long.
 _SURPRISE_SECONDS = HOUR
 _LEAST_SPREAD = 0.15
+_MOST_ARRIVALS = 0.75
 
 
 def work_of(input_tokens: float, output_tokens: float) -> float:
@@ -31,10 +32,15 @@ class Period(NamedTuple):
     seconds: float
     busy_s: float
     """The part in which it had batch work, whether or not chat let that run."""
-    work: float
+    input_tokens: float
+    output_tokens: float
     answers: float
     chats: float
     """The mean number of open chats."""
+
+    @property
+    def work(self) -> float:
+        return work_of(self.input_tokens, self.output_tokens)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +49,7 @@ class Week:
     """One engine's work a second, in each hour of the week."""
     spread: float
     """The real rate is likely within a factor of `1 + spread`."""
+    answer_work: float
 
     def rate_at(self, moment: float) -> float:
         return self.rates[int(moment // HOUR) % WEEK_HOURS]
@@ -52,7 +59,7 @@ def learn_week(periods: Sequence[Period]) -> Week | None:
     """Time without batch work counts at the rate that was reached beside as much chat."""
     busy = _grouped((p for p in periods if p.busy_s), _chat_level)
     answers = sum(period.answers for period in periods)
-    if not (busy and answers):
+    if not (answers and any(p.work for alike in busy.values() for p in alike)):
         return None
     known = {
         level: sum(p.work for p in alike) / sum(p.busy_s for p in alike)
@@ -63,7 +70,8 @@ def learn_week(periods: Sequence[Period]) -> Week | None:
         for level in set(map(_chat_level, periods))
     }
     filled = [
-        p._replace(work=p.work + beside[_chat_level(p)] * (p.seconds - p.busy_s)) for p in periods
+        p._replace(input_tokens=p.input_tokens + beside[_chat_level(p)] * (p.seconds - p.busy_s))
+        for p in periods
     ]
     weekly = _grouped(filled, lambda period: int(period.start // HOUR) % WEEK_HOURS)
     daily = _grouped(filled, lambda period: int(period.start // HOUR) % 24)
@@ -78,13 +86,15 @@ def learn_week(periods: Sequence[Period]) -> Week | None:
         for p in alike
     )
     scatter = math.sqrt(errors / sum(p.seconds for p in filled)) / (usual or 1)
-    return Week(rates, max(_LEAST_SPREAD, scatter) + 1 / math.sqrt(answers))
+    spread = max(_LEAST_SPREAD, scatter) + 1 / math.sqrt(answers)
+    return Week(rates, spread, sum(period.work for period in periods) / answers)
 
 
-def surprise(week: Week, recent: Sequence[Period], answer_work: float) -> float:
+def surprise(week: Week, recent: Sequence[Period]) -> float:
     """The present rate as a factor on the usual one. It takes several answers to move it."""
     expected = sum(period.busy_s * week.rate_at(period.start) for period in recent)
-    return (sum(period.work for period in recent) + 5 * answer_work) / (expected + 5 * answer_work)
+    prior = 5 * week.answer_work
+    return (sum(period.work for period in recent) + prior) / (expected + prior)
 
 
 class Engines(NamedTuple):
@@ -127,6 +137,13 @@ class Capacity:
 
     def time_of(self, work: float) -> float:
         return _interpolate(self._work, self._times, work, 1 / self.mean_rate)
+
+
+def arrivals(periods: Sequence[Period], under_way: float, capacity: Capacity) -> float:
+    """The part of the capacity that has gone to other work than the batches now under way."""
+    seconds = max(capacity.now - min((p.start for p in periods), default=math.inf), 24 * HOUR)
+    others = max(0.0, sum(period.work for period in periods) - under_way)
+    return min(others / (seconds * capacity.mean_rate or math.inf), _MOST_ARRIVALS)
 
 
 def _interpolate(xs: list[float], ys: list[float], x: float, last_slope: float) -> float:

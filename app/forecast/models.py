@@ -1,8 +1,9 @@
 from typing import Any
 
-from sqlalchemy import Integer
+from sqlalchemy import ForeignKey, Integer
 from sqlalchemy.orm import Mapped, mapped_column
 
+from app.backends.models import Backend
 from app.infra.db import Base
 
 
@@ -17,3 +18,15 @@ class Forecaster(Base):
     """By model, the engine-hours of backlog and those of them that would be late."""
     group_models: Mapped[dict[str, Any]]
     """The models of each `dns+` group, which are remembered while it has no replica."""
+
+
+class Debt(Base):
+    """What tenants have borrowed on one backend. It outlasts the dispatcher that wrote it."""
+
+    __tablename__ = "debts"
+
+    backend_id: Mapped[int] = mapped_column(
+        ForeignKey(Backend.id, ondelete="CASCADE"), primary_key=True
+    )
+    accounts: Mapped[list[Any]]
+    """Each is a class, a tenant and a number of tokens."""

@@ -22,7 +22,6 @@ DEBT_LIMIT_SECONDS = 8 * HOUR
 """A tenant may be ahead of its share by what the whole pool does in this long: a night's work."""
 # Making some jobs urgent can press others. Any that are left are found by the next forecast.
 _ROUNDS = 3
-_MOST_ARRIVALS = 0.75
 
 
 class Prospect(NamedTuple):
@@ -120,14 +119,14 @@ def _best(pool: Pool, job: Job, position: float) -> float:
 
 
 def _worst(pool: Pool, job: Job, position: float, arrivals: float = 1.0) -> float:
-    crowding = 1 - arrivals * min(pool.arrivals, _MOST_ARRIVALS)
+    crowding = 1 - arrivals * pool.arrivals
     return position * (1 + math.hypot(pool.capacity.spread, job.spread)) / crowding
 
 
 def _ends(pool: Pool, job: Job, position: float, if_urgent: float | None) -> Ends:
     capacity, due_at = pool.capacity, job.due_at
     earliest = capacity.time_of(_best(pool, job, position))
-    expected = capacity.time_of(position / (1 - min(pool.arrivals, _MOST_ARRIVALS) / 2))
+    expected = capacity.time_of(position / (1 - pool.arrivals / 2))
     latest = capacity.time_of(_worst(pool, job, position))
     if if_urgent is not None:
         # New work cannot crowd out a promised job, which would become urgent first.

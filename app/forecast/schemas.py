@@ -16,6 +16,7 @@ class Cause(StrEnum):
     TIMETABLE = "timetable"
     PAUSED = "paused"
     HELD = "held"
+    CRASH_HOLD = "crash_hold"
     NO_BACKEND = "no_backend"
 
 
@@ -25,6 +26,7 @@ _REASONS = {
     Cause.TIMETABLE: "the contract's timetable holds batch work before it can end",
     Cause.PAUSED: "it is paused, and nobody can say for how long",
     Cause.HELD: "an operator has stopped its backends, and nobody can say for how long",
+    Cause.CRASH_HOLD: "it is held for an operator, since it may crash a backend",
     Cause.NO_BACKEND: "no backend that serves its model is up",
 }
 

@@ -3,6 +3,7 @@
 A job's *position* is how much work, its own and others', will have been done when it ends.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -44,6 +45,11 @@ class _Member(NamedTuple):
     positions: _Positions
     weight: float = 1.0
     debt: float = 0.0
+
+
+def work_spread(answers: int) -> float:
+    """How long a batch's answers are is only a guess until it has some."""
+    return 0.5 / math.sqrt(1 + answers)
 
 
 def kept_share(queue_class: QueueClass) -> float:

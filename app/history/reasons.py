@@ -25,6 +25,10 @@ _KINDS: dict[str, Kind] = {
     "draining": Kind.HELD,
 }
 ORDINARY = [str(code) for code, kind in _KINDS.items() if kind in (Kind.IDLE, Kind.WORKING)]
+WANTING_MORE = [
+    *(str(code) for code in Reason if _KINDS[code] in (Kind.WORKING, Kind.BACK_OFF)),
+    Reason.CONTROL_WINDOW.value,
+]
 _WORDS: dict[str, str] = {
     **{reason.value: words for reason, words in EXPLANATIONS.items()},
     "engine_slow": "backing off, because the backend answers our requests more slowly",

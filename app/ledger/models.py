@@ -182,6 +182,7 @@ class BatchForecast(Base):
     """It goes ahead of the shares, because it might be late otherwise."""
     warned_of: Mapped[float | None]
     """The deadline about which its owner has been warned."""
+    warned_late: Mapped[bool]
 
 
 class State(IntEnum):

@@ -1,6 +1,6 @@
 """Prometheus metrics. All come from SQL at each scrape, so any API process gives the same.
 
-Labels hold only what an operator names, which is backends, classes and tenants, and fixed words.
+Labels hold only what an operator names, such as backends, models and tenants, and fixed words.
 """
 
 from collections import defaultdict
@@ -40,6 +40,7 @@ from app.infra.db import now
 from app.infra.services import Services
 from app.ledger.lifecycle import ENDED, Status
 from app.ledger.models import IS_KEPT, Batch
+from app.observability.deadlines import demand_metrics
 from app.observability.experiment import experiment_metrics
 from app.observability.flex import flex_metrics
 from app.observability.parts import check_parts, is_watched
@@ -94,6 +95,7 @@ class Metrics(Collector):
             yield from experiment_metrics(session, backends)
             yield from _batches(session)
             yield from self._queues(session)
+            yield from demand_metrics(session)
             yield from tenant_metrics(session, None)
             yield from _contract(session)
 

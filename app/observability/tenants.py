@@ -15,6 +15,7 @@ from app.history.store import EVER
 from app.history.usage import of_tenant, usage_by
 from app.ledger.backlog import IS_ACTIVE
 from app.ledger.models import Batch
+from app.observability.deadlines import outlook_metric
 
 
 def tenant_metrics(session: Session, only: str | None) -> Iterator[Metric]:
@@ -40,4 +41,4 @@ def tenant_metrics(session: Session, only: str | None) -> Iterator[Metric]:
     for tenant, count in sorted(waiting.items()):
         if only in (None, tenant):
             queued.add_metric([tenant], count)
-    yield from (requests, tokens, queued)
+    yield from (requests, tokens, queued, outlook_metric(session, only))

@@ -19,10 +19,12 @@ _LONGEST_DELAY_SECONDS = 3600
 _GIVE_UP_SECONDS = 72 * 3600
 
 
-def announce(session: Session, *, tenant: str, batch_id: str, status: str) -> None:
-    """Call it in the transaction that ends the batch: then both happen, or neither."""
+def announce(
+    session: Session, *, tenant: str, batch_id: str, status: str, **details: object
+) -> None:
+    """Call it in the transaction that causes the event: then both happen, or neither."""
     event_type, moment = f"batch.{status}", now(session)
-    body = event_body(event_type, batch_id, moment)
+    body = event_body(event_type, batch_id, moment, **details)
     endpoints = session.scalars(select(WebhookEndpoint).where(WebhookEndpoint.tenant == tenant))
     session.add_all(
         [

@@ -19,12 +19,22 @@ def upgrade() -> None:
         sa.Column("cause", sa.Text(), nullable=False),
         sa.Column("urgent", sa.Boolean(), nullable=False),
         sa.Column("warned_of", sa.Double()),
+        sa.Column("warned_late", sa.Boolean(), nullable=False),
         sa.PrimaryKeyConstraint("batch_number", name="pk_forecasts"),
         sa.ForeignKeyConstraint(
             ["batch_number"],
             ["batches.number"],
             name="fk_forecasts_batch_number",
             ondelete="CASCADE",
+        ),
+    )
+    op.create_table(
+        "debts",
+        sa.Column("backend_id", sa.BigInteger()),
+        sa.Column("accounts", sa.JSON(), nullable=False),
+        sa.PrimaryKeyConstraint("backend_id", name="pk_debts"),
+        sa.ForeignKeyConstraint(
+            ["backend_id"], ["backends.id"], name="fk_debts_backend_id", ondelete="CASCADE"
         ),
     )
     forecaster = op.create_table(

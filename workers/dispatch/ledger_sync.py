@@ -13,6 +13,7 @@ from app.backends.models import Backend
 from app.contract.live import live_contract
 from app.experiment.models import Proof
 from app.experiment.store import proof_on
+from app.forecast.repository import debts_on, save_debts
 from app.infra.services import Services
 from app.ledger import ledger
 from app.ledger.leases import Lease, LeaseLost
@@ -54,6 +55,9 @@ class LedgerSync:
         self.idle_s = 0.0  # There has been no work for this backend for this long.
         self._had_work_at, self._refreshed_at = self.clock.now(), 0.0
         self._proof_read_at = -inf
+        with self.services.db.read() as session:
+            self._saved_debts = debts_on(session, [self.lease.backend])
+        self.backlog.debts.tokens.update(self._saved_debts)
         self._wake, self._closing = asyncio.Event(), False
 
     async def run(self) -> None:
@@ -117,6 +121,9 @@ class LedgerSync:
         if self.clock.now() - self._proof_read_at > self.timing.renewal_interval_s:
             self._proof_read_at = self.clock.now()
             self.proof.follow(await asyncio.to_thread(self._read_proof))
+            if (debts := dict(self.backlog.debts.tokens)) != self._saved_debts:
+                await asyncio.to_thread(save_debts, db, self.lease, debts)
+                self._saved_debts = debts
         now = self.clock.now()
         self.claimer.measure_rate(now - self._refreshed_at)
         if batches or self.flex.has_work or self.proof.proof or not models_are_fresh:
@@ -125,6 +132,10 @@ class LedgerSync:
         if any(batch.id not in self.backlog.queues for batch in batches):
             # Its answers will note the weights that gave them, which may have changed just now.
             self.monitor.require_check()
+        known = self.backlog.queues
+        if any(b.id in known and known[b.id].batch.account != b.account for b in batches):
+            # A batch has another class, with other limits.
+            self.preparer.apply_new_contract()
         for request in self.backlog.update(now, batches):
             self.open_requests.withdraw(request)
         if (contract := live.cached) is not self.backlog.contract:

@@ -69,7 +69,7 @@ def batch_reasons(backlog: Backlog, now: float, has_room: bool) -> dict[str, tup
     queues = backlog.queues.values()
     running = {q.batch.queue_class: backlog.class_of(q).priority for q in queues if q.open}
     full = {name for name in running if backlog.room(name) <= 0}
-    reasons = {}
+    reasons, is_lending = {}, any(queue.open and queue.batch.urgent for queue in queues)
     for queue in queues:
         name, eligible = queue.batch.queue_class, any(True for _ in queue.upcoming(now))
         has_waiting = queue.waiting or queue.retries_due_at
@@ -83,6 +83,8 @@ def batch_reasons(backlog: Backlog, now: float, has_room: bool) -> dict[str, tup
             reason = "retrying", "waiting to retry requests that the backend did not answer"
         elif eligible and min(running.values(), default=inf) < backlog.class_of(queue).priority:
             reason = "more_urgent_work", "giving way to a more urgent class"
+        elif eligible and is_lending and not queue.batch.urgent:
+            reason = "lending", "lending its share to a batch that would be late, for now"
         elif eligible and name in running:
             reason = "awaiting_turn", "waiting for its turn among the batches of its class"
         else:

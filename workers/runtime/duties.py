@@ -15,6 +15,7 @@ from app.backends.models import LEASE_SECONDS
 from app.fleet.discovery import discover
 from app.infra.services import Services
 from workers.runtime.store_watch import StoreWatch
+from workers.tasks.forecast import INTERVAL_SECONDS, forecast_if_due
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ def on_duty(services: Services, store: StoreWatch, dispatchers: int) -> Iterator
     duties = {
         "announce this worker": (announce, LEASE_SECONDS / 3),
         "check the file store": (lambda: store.look(services), _STORE_CHECK_SECONDS),
+        "forecast": (lambda: forecast_if_due(services), INTERVAL_SECONDS),
         "follow DNS": (lambda: discover(db), _LOOK_UP_SECONDS),
         "look for stalled transactions": (end_stalled, _STALL_CHECK_SECONDS),
     }

@@ -6,6 +6,7 @@ from app.backends.addresses import is_chosen
 from app.backends.labels import without_address
 from app.backends.repository import list_backends, served_models
 from app.batches.repository import models_in_use
+from app.forecast.repository import models_at_zero
 from app.infra.services import Services
 from app.inputs.reading import ServedModels
 from app.ledger.models import Batch
@@ -51,7 +52,8 @@ class Catalogue:
 
     def _listed(self) -> ServedModels:
         with self._services.db.read() as session:
-            served = served_models(session, only=self._batch.backend)
+            served = {model: model for model in models_at_zero(session, self._batch.backend)}
+            served |= served_models(session, only=self._batch.backend)
         aliases = self._services.settings.model_aliases
         return ServedModels(served, aliases, self._batch.allowed_models, served)
 

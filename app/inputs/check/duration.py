@@ -1,60 +1,82 @@
-"""How long a file may take."""
+"""When a file would end if it were submitted now, and what would meet a deadline in doubt."""
 
-from sqlalchemy import select
-from sqlalchemy.orm import Session
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from app.backends.costs import learned_costs
-from app.backends.models import Backend
-from app.infra.db import now
+from app.forecast.capacity import work_of
+from app.forecast.schemas import Cause, Ends
+from app.forecast.shares import Account, Job, work_spread
+from app.forecast.sites import Site, combined
+from app.http.durations import DAY
+from app.http.moments import rfc3339
 from app.inputs.check.sizing import Load
-from app.ledger.models import Batch
 
-_BATCHES_SEARCHED = 200
-_BATCHES_USED = 10
-# A generated token takes a step of its own, while a prompt's tokens share one.
-_OUTPUT_WEIGHT = 5
-# Where nothing has been seen yet.
-_ASSUMED_ANSWER_TOKENS = 256
-_ASSUMED_SLOTS = 32
-
-
-def from_history(session: Session, tenant: str, model: str, load: Load) -> float | None:
-    """At the pace of the tenant's latest batches, which gave way to chat as this one will."""
-    started = select(Batch).where(
-        Batch.tenant == tenant, Batch.completed > Batch.reused, ~Batch.paused
-    )
-    latest = session.scalars(started.order_by(Batch.number.desc()).limit(_BATCHES_SEARCHED))
-    history = [batch for batch in latest if batch.models == [model]][:_BATCHES_USED]
-    output = sum(batch.output_tokens for batch in history)
-    work = sum(batch.input_tokens for batch in history) + _OUTPUT_WEIGHT * output
-    if not work:
-        return None
-    usual_answer = output / sum(batch.completed - batch.reused for batch in history)
-    expected = load.input_tokens + _OUTPUT_WEIGHT * load.expected_output(usual_answer)
-    return expected / work * _busy_seconds(history, now(session))
+_STOPS = {
+    Cause.HELD: "Ask an operator to release the backends that serve its model.",
+    Cause.NO_BACKEND: "Ask an operator to start a backend that serves its model.",
+    Cause.TIMETABLE: "Ask an operator to shorten the holds in the contract's timetable.",
+}
+_PARTS = (0.75, 0.5, 0.25, 0.1)
+_LATER_DEADLINES = 3
+_LAST_NUMBER = 2**62
 
 
-def from_costs(backend: Backend, load: Load) -> float | None:
-    """On an idle engine, at the costs that the governor has learned from watching it."""
-    costs = learned_costs(backend.learned)
-    if costs is None:
-        return None
-    output = load.expected_output(_ASSUMED_ANSWER_TOKENS)
-    sequences: int = min(load.requests, (backend.learned or {}).get("slots") or _ASSUMED_SLOTS)
-    return costs.seconds(load.input_tokens, output, sequences)
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """A batch that is forecast behind the real queue, and never made."""
+
+    sites: Mapping[str, Site]
+    loads: Mapping[str, Load]
+    account: Account
+    deadline: float
+    now: float
+    part: float = 1.0
+
+    def ends(self) -> Ends | None:
+        """None if the pace of some model is not known."""
+        parts = []
+        for real in {self.sites[model] for model in self.loads}:
+            site = replace(real, jobs=dict(real.jobs), stopped=dict(real.stopped))
+            for model, load in self.loads.items():
+                if self.sites[model] is real:
+                    work = work_of(load.input_tokens, load.expected_output(site.answer_tokens))
+                    size = max(work * self.part, 1.0)
+                    job = Job(_LAST_NUMBER, self.account, size, self.deadline, work_spread(0))
+                    site.add(job, model, None)
+            parts += [p.ends for job, p in site.prospects().items() if job.number == _LAST_NUMBER]
+        return combined(parts) if len(parts) == len(self.loads) else None
+
+    def is_on_time(self) -> bool:
+        ends = self.ends()
+        return ends is not None and ends.outlook(self.deadline, self.now) == "on_time"
 
 
-def _busy_seconds(batches: list[Batch], moment: float) -> float:
-    """Time in which several ran is counted once, since they shared the backend."""
-    spans = sorted(
-        (
-            batch.in_progress_at or batch.created_at,
-            batch.cancelling_at or batch.finalizing_at or batch.expired_at or moment,
-        )
-        for batch in batches
-    )
-    seconds = covered_until = 0.0
-    for start, end in spans:
-        seconds += max(0.0, end - max(start, covered_until))
-        covered_until = max(covered_until, end)
-    return seconds
+def remedies(trial: Trial, ends: Ends, classes: Sequence[str]) -> Iterator[str]:
+    """Each change to the batch has been forecast. `classes` are the more urgent ones, in order."""
+    if ends.latest_at:
+        if deadline := _later_deadline(trial, ends.latest_at):
+            days = math.ceil((deadline - trial.now) / DAY)
+            window = f", with a completion window of {days}d" if days > 1 else ""
+            yield f"Move the deadline to {rfc3339(deadline)} or later{window}."
+        for name in reversed(classes):
+            if replace(trial, account=(name, trial.account[1])).is_on_time():
+                yield f"Use the class {name}."
+                break
+        requests = sum(load.requests for load in trial.loads.values())
+        parts = (part for part in _PARTS if requests * part >= 1)
+        if part := next((part for part in parts if replace(trial, part=part).is_on_time()), None):
+            yield f"Send only {int(requests * part):,} of its {requests:,} requests."
+    yield _STOPS.get(ends.cause, "Ask an operator for more replicas of its model.")
+
+
+def _later_deadline(trial: Trial, latest_at: float) -> float | None:
+    """A later deadline gets a smaller share, and so has to be tried in its turn."""
+    for _ in range(_LATER_DEADLINES):
+        deadline = math.ceil((trial.now + 1.1 * (latest_at - trial.now)) / 60) * 60
+        ends = replace(trial, deadline=deadline).ends()
+        if deadline > trial.now + 30 * DAY or not (ends and ends.latest_at):
+            break
+        if (latest_at := ends.latest_at) <= deadline:
+            return deadline
+    return None

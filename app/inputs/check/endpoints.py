@@ -1,13 +1,11 @@
 import threading
 
 from fastapi import APIRouter
-from pydantic import BaseModel, Field
 
 from app.access.auth import Authenticated
 from app.http.dependencies import ServicesDep
 from app.http.errors import ApiError, InvalidRequest
-from app.http.shapes import Name
-from app.inputs.check.report import Report
+from app.inputs.check.report import CheckRequest, Report
 from app.inputs.check.service import check_upload
 from app.inputs.reading import ENDPOINTS, canonical_endpoint
 
@@ -17,16 +15,9 @@ router = APIRouter(tags=["Check"])
 _checks = threading.BoundedSemaphore(2)
 
 
-class CheckRequest(BaseModel):
-    input_file_id: Name
-    endpoint: Name | None = Field(None, description="By default that of the first request.")
-    deadline: Name | None = Field(None, description="RFC 3339. By default in 24 hours.")
-    queue_class: Name | None = None
-
-
 @router.post("/slackwater/v1/check")
 def check(form: CheckRequest, caller: Authenticated, services: ServicesDep) -> Report:
-    """Every bad line, prompts that are too long, token totals and a duration. No inference."""
+    """Every bad line, prompts that are too long, token totals and a forecast. No inference."""
     endpoint = form.endpoint and canonical_endpoint(form.endpoint)
     if form.endpoint and endpoint is None:
         message = f"The endpoint must be one of {', '.join(ENDPOINTS)}."
@@ -35,6 +26,6 @@ def check(form: CheckRequest, caller: Authenticated, services: ServicesDep) -> R
         message = "Other files are being checked. Try again shortly."
         raise ApiError(429, message, code="busy", headers={"Retry-After": "10"})
     try:
-        return check_upload(services, caller, form.input_file_id, endpoint)
+        return check_upload(services, caller, form, endpoint)
     finally:
         _checks.release()

@@ -3,9 +3,17 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from app.forecast.schemas import Forecast
+from app.http.shapes import Name
 from app.inputs.reading import Problem
 
 LISTED = 10_000
+
+
+class CheckRequest(BaseModel):
+    input_file_id: Name
+    endpoint: Name | None = Field(None, description="By default that of the first request.")
+    deadline: Name | None = Field(None, description="RFC 3339. By default in 24 hours.")
+    queue_class: Name | None = None
 
 
 class Tokens(BaseModel):

@@ -1,34 +1,51 @@
 """A check by the service, which knows the models, the contract and how fast batches go."""
 
-from sqlalchemy.orm import Session
-
 from app.access.caller import Caller
 from app.backends.repository import list_backends, served_models
 from app.contract.live import live_contract
+from app.contract.permissions import job_classes, permitted_class
 from app.files.repository import get_file
+from app.forecast.repository import models_at_zero
+from app.forecast.schemas import Forecast
+from app.forecast.sites import read_sites
+from app.http.durations import DAY
 from app.http.errors import NotFound
+from app.http.moments import parse_future
+from app.infra.db import now
 from app.infra.services import Services
-from app.inputs.check.duration import from_costs, from_history
+from app.inputs.check.duration import Trial, remedies
 from app.inputs.check.offline import survey
-from app.inputs.check.report import Report
+from app.inputs.check.report import CheckRequest, Report
 from app.inputs.check.sizing import Sizing
 from app.inputs.reading import ServedModels, read_requests
 
 
-def check_upload(services: Services, caller: Caller, file_id: str, endpoint: str | None) -> Report:
-    settings = services.settings
+def check_upload(
+    services: Services, caller: Caller, form: CheckRequest, endpoint: str | None
+) -> Report:
+    settings, contract = services.settings, live_contract(services).current()
+    queue_class = contract.default_class
+    if form.queue_class or job_classes(contract, caller):
+        queue_class = permitted_class(contract, caller, form.queue_class, "queue_class")
     with services.db.read() as session:
-        file = get_file(session, caller.tenant, file_id)
+        file = get_file(session, caller.tenant, form.input_file_id)
+        deadline = now(session) + DAY
+        if form.deadline:
+            deadline = parse_future(form.deadline, now(session), param="deadline")
         # For each model, the last in this order: one that is reachable, if any is.
         known = sorted(
             list_backends(session), key=lambda b: bool((b.status or {}).get("reachable"))
         )
-        roots = served_models(session)
+        roots, at_zero = served_models(session), models_at_zero(session)
     backends = {model: backend for backend in known for model in backend.models or ()}
     aliases = settings.model_aliases
-    models = ServedModels(backends, aliases, caller.models, roots) if backends else None
+    models = (
+        ServedModels([*backends, *at_zero - backends.keys()], aliases, caller.models, roots)
+        if backends
+        else None
+    )
 
-    sizing = Sizing(backends, live_contract(services).current().requests, caller.tenant)
+    sizing = Sizing(backends, contract.requests, caller.tenant)
     try:
         with services.storage.open(file.key) as stream:
             items = read_requests(
@@ -41,27 +58,26 @@ def check_upload(services: Services, caller: Caller, file_id: str, endpoint: str
             )
             report = survey(items, sizing.examine)
     except FileNotFoundError as error:  # deleted meanwhile
-        raise NotFound("file", file_id) from error
+        raise NotFound("file", file.id) from error
 
     if not backends:
         report.notes.append("No backend has listed its models yet, so none could be checked.")
     elif sizing.loads:
         report.tokens = sizing.totals()
         with services.db.read() as session:
-            report.estimated_seconds, basis = _duration(session, sizing)
-        report.notes.append(basis)
+            sites = read_sites(session, contract, moment := now(session))
+        trial = Trial(sites, sizing.loads, (queue_class, caller.tenant), deadline, moment)
+        ahead = contract.job_class(queue_class).priority
+        others = [n for n in job_classes(contract, caller) if contract.classes[n].priority < ahead]
+        _add_forecast(report, trial, others)
     return report
 
 
-def _duration(session: Session, sizing: Sizing) -> tuple[float | None, str]:
-    """The estimate, and what it rests on."""
-    total, basis = 0.0, "The duration assumes the pace of your latest batches."
-    for model, load in sizing.loads.items():
-        seconds = from_history(session, sizing.tenant, model, load)
-        if seconds is None:
-            seconds = from_costs(sizing.backends[model], load)
-            basis = "The duration is rough: it assumes one backend, and no chat on it."
-        if seconds is None:
-            return None, f"No duration yet: {model} has not been seen at work."
-        total += seconds
-    return round(total, 1), basis
+def _add_forecast(report: Report, trial: Trial, more_urgent: list[str]) -> None:
+    if not (ends := trial.ends()):
+        report.notes.append("No forecast yet: its model has not been seen at work.")
+        return
+    report.forecast = Forecast.of(ends, trial.deadline, trial.now)
+    report.estimated_seconds = ends.expected_at and round(ends.expected_at - trial.now, 1)
+    if report.forecast.outlook != "on_time":
+        report.remedies = list(remedies(trial, ends, more_urgent))

@@ -1,0 +1,192 @@
+"""From the database to the pure forecast: which engines share work, and how much there is."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from sqlalchemy.orm import Session
+
+from app.backends.addresses import is_chosen, names_of
+from app.backends.costs import engine_seconds
+from app.backends.models import Backend
+from app.backends.repository import list_backends
+from app.contract.document import Contract
+from app.contract.timetable import spans
+from app.forecast import repository
+from app.forecast.capacity import (
+    HORIZON_SECONDS,
+    HOUR,
+    WEEK_HOURS,
+    Capacity,
+    Engines,
+    Period,
+    Week,
+    arrivals,
+    learn_week,
+    surprise,
+    work_of,
+)
+from app.forecast.plan import Pool, Prospect, plan
+from app.forecast.schemas import Cause, Ends
+from app.forecast.shares import Job, work_spread
+
+# These stand in until an engine has answered a request. The rate is about that of one GPU.
+_ASSUMED_PROMPT_TOKENS, _ASSUMED_ANSWER_TOKENS = 1024, 256
+_ASSUMED_RATE = 20_000.0
+_RECENT_SECONDS = 180
+
+
+@dataclass(eq=False)
+class Site:
+    """Backends that are linked by the models that they serve, and so share one queue."""
+
+    models: set[str]
+    backends: list[Backend]
+    answer_tokens: float = _ASSUMED_ANSWER_TOKENS
+    engine_rate: float = _ASSUMED_RATE
+    """The work a second of one engine in its best hour."""
+    pool: Pool | None = None
+    """That of the backends that are running, if their pace is known."""
+    if_resumed: Capacity | None = None
+    jobs: dict[Job, str] = field(default_factory=dict)
+    """Each with its model."""
+    stopped: dict[Job, Cause] = field(default_factory=dict)
+
+    def add(self, job: Job, model: str, choice: str | None, stop: Cause | None = None) -> None:
+        able = [b for b in self.backends if model in (b.models or ()) and is_chosen(b.name, choice)]
+        self.jobs[job], running = model, sum(map(_is_running, able))
+        if stop:
+            self.stopped[job] = stop
+        elif not running:
+            is_held = any(backend.held_by_operator or backend.draining for backend in able)
+            self.stopped[job] = Cause.HELD if is_held else Cause.NO_BACKEND
+        elif self.pool and not self.pool.capacity.mean_rate:
+            self.stopped[job] = Cause.TIMETABLE
+        else:
+            job.reach = running / sum(map(_is_running, self.backends))
+
+    def prospects(self) -> dict[Job, Prospect]:
+        """A job that runs at a pace that is not known yet has none."""
+        jobs = [job for job in self.jobs if job not in self.stopped]
+        found = plan(replace(self.pool, jobs=jobs)) if self.pool and jobs else {}
+        for job, cause in self.stopped.items():
+            best = self.if_resumed
+            earliest = (
+                best.time_of(job.work / (1 + job.spread)) if best and best.mean_rate else None
+            )
+            found[job] = Prospect(Ends(earliest, None, None, cause), False, job.work)
+        return found
+
+    def output_of(self, requests: float, limit: float | None) -> float:
+        """The tokens that some requests will generate, whose limits add up to `limit`."""
+        return min(self.answer_tokens * requests, math.inf if limit is None else limit)
+
+
+def read_sites(session: Session, contract: Contract, now: float) -> defaultdict[str, Site]:
+    """By model. One that nothing is known to serve has a site without backends."""
+    backends, lanes = list_backends(session), repository.open_lanes(session)
+    served = defaultdict(
+        set, {k: set(v) for k, v in repository.group_models(session, backends).items()}
+    )
+    for backend in backends:
+        served[_source(backend)].update(backend.models or ())
+    history = repository.periods_by_source(session, 900, now - 2 * WEEK_HOURS * HOUR)
+    recent = repository.periods_by_source(session, 60, now - _RECENT_SECONDS)
+    sites: defaultdict[str, Site] = defaultdict(lambda: Site(set(), []))
+    for names, models in _linked(served):
+        site = Site(models, [backend for backend in backends if _source(backend) in names])
+        sites.update(dict.fromkeys(models, site))
+        periods = [period for name in names for period in history[name]]
+        total = Period(*map(math.fsum, zip(*periods, strict=True))) if periods else None
+        if total and total.answers:
+            site.answer_tokens = total.output_tokens / total.answers
+        members = {name: [b for b in site.backends if _source(b) == name] for name in names}
+        weeks = {name: learn_week(history[name]) or _from_costs(members[name]) for name in names}
+        if not (known := next(filter(None, weeks.values()), None)):
+            continue
+        site.engine_rate = max(known.rates)
+        running, every = [], []
+        for name, replicas in members.items():
+            week, named = weeks[name] or known, replicas[0].name if replicas else name
+            terms = spans(contract, named, now, now + HORIZON_SECONDS)
+            holds = [(span.start, span.end) for span in terms if span.bound is None]
+            every.append(engines := Engines(week, len(replicas) or 1, holds=holds))
+            if count := sum(map(_is_running, replicas)):
+                running.append(
+                    engines._replace(replicas=count, surprise=surprise(week, recent[name]))
+                )
+        site.if_resumed = Capacity(every, now)
+        if running:
+            capacity = Capacity(running, now)
+            under_way = {row.number: row for row in lanes if row.model in models}.values()
+            done = sum(work_of(row.input_tokens, row.output_tokens) for row in under_way)
+            scale = (
+                total.work / (total.input_tokens + total.output_tokens)
+                if total and total.work
+                else 1
+            )
+            debts = {k: v * scale for k, v in repository.debts_on(session, site.backends).items()}
+            site.pool = Pool(capacity, contract, [], debts, arrivals(periods, done, capacity))
+    for row in lanes:
+        site = sites[row.model or ""]
+        stop = Cause.PAUSED if row.paused else Cause.CRASH_HOLD if row.held_at else None
+        site.add(_job(row, site), row.model or "", row.backend, stop)
+    return sites
+
+
+def combined(parts: Sequence[Ends]) -> Ends:
+    """A batch with several models ends when its last part does."""
+    last = max(parts, key=lambda ends: ends.latest_at or math.inf)
+    earliest = max(filter(None, (ends.earliest_at for ends in parts)), default=None)
+    expected = last.expected_at and max(ends.expected_at or 0 for ends in parts)
+    return last._replace(earliest_at=earliest, expected_at=expected)
+
+
+def _job(row: Any, site: Site) -> Job:
+    if row.answers and row.input_tokens:
+        work = work_of(row.input_tokens, row.output_tokens) / row.answers * row.unfinished
+    elif row.total:
+        whole = work_of(row.estimated_tokens, site.output_of(row.total, row.max_output_tokens))
+        work = whole / row.total * row.unfinished
+    else:
+        output = row.estimated_tokens * _ASSUMED_ANSWER_TOKENS / _ASSUMED_PROMPT_TOKENS
+        work = work_of(row.estimated_tokens, output)
+    return Job(
+        row.number,
+        (row.queue_class, row.tenant),
+        max(work, 1.0),
+        row.due_at,
+        spread=work_spread(row.answers),
+        admitted=row.admitted,
+        was_urgent=bool(row.urgent),
+    )
+
+
+def _source(backend: Backend) -> str:
+    return names_of(backend.name)[1]
+
+
+def _is_running(backend: Backend) -> bool:
+    """Or it will be, once a hold of the timetable's is over."""
+    return not (backend.held_by_operator or backend.leaving or backend.known_down)
+
+
+def _linked(served: dict[str, set[str]]) -> Iterator[tuple[list[str], set[str]]]:
+    """The names and models of each set of sources that common models connect."""
+    left = sorted(served)
+    while left:
+        names, models = [left[0]], set(served[left.pop(0)])
+        while joining := [name for name in left if served[name] & models]:
+            names, left = names + joining, [name for name in left if name not in joining]
+            models.update(*(served[name] for name in joining))
+        yield names, models
+
+
+def _from_costs(backends: Iterable[Backend]) -> Week | None:
+    """A rough guess for engines that have run only chat. It takes them to be idle."""
+    tokens = _ASSUMED_PROMPT_TOKENS, _ASSUMED_ANSWER_TOKENS
+    seconds = next(filter(None, (engine_seconds(b.learned, *tokens) for b in backends)), None)
+    work = work_of(*tokens)
+    return Week([work / seconds] * WEEK_HOURS, spread=2.0, answer_work=work) if seconds else None
