@@ -15,6 +15,7 @@ from app.access import endpoints as audit
 from app.access.auth import protect
 from app.access.peers import Peer
 from app.batches import endpoints as batches
+from app.batches import rejections
 from app.batches import suspect_endpoints as suspects
 from app.batches import tenant_endpoints as tenants
 from app.contract import endpoints as contract
@@ -87,7 +88,7 @@ def create_app(services: Services) -> FastAPI:
     app.state.tenants_read_at = {}
     app.state.upload_turns = upload_turns()
     # Routes are tried in order, and those of flex are called most.
-    for_users = (flex, files, uploads, batches, check, webhooks)
+    for_users = (flex, files, uploads, batches, rejections, check, webhooks)
     for_operators = (
         backends,
         tenants,

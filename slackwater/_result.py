@@ -1,10 +1,11 @@
 """The outcome of one request, read from a line of OpenAI's result format."""
 
 import base64
+import json
 import struct
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from slackwater._status import Problem
@@ -24,7 +25,7 @@ class Result:
     finish_reason: str | None = None
     """`length` means that the answer, or any of several choices, was cut short."""
     error: Problem | None = None
-    """Why the request failed; `None` when it succeeded."""
+    """Why the request failed; `None` when it succeeded. An invalid answer keeps its `text`."""
     body: dict[str, Any] | None = field(default=None, repr=False)
     """The backend's whole reply; `None` when there was none."""
     embeddings: list[list[float]] | None = field(default=None, repr=False)
@@ -41,34 +42,69 @@ class Result:
     """Whether the answer was taken from an earlier batch."""
     lacks: str | None = field(default=None, repr=False)
     """What the request asked for and the engine left out, such as `2 of 3 choices`."""
+    prompt: str | None = None
+    """The request's last message from the user, or its prompt or input. An image is `[image]`."""
 
 
 def parse_result(line: Mapping[str, Any]) -> Result:
-    response = line.get("response") or {}
+    response, ours, error = (
+        line.get("response") or {},
+        line.get("slackwater") or {},
+        line.get("error"),
+    )
     body = response.get("body")
-    if succeeded(line):
-        reply, ours = body or {}, line.get("slackwater") or {}
-        vectors = _embeddings(reply, ours)
-        return Result(
-            line["custom_id"],
-            embedding=vectors[0] if vectors else None,
-            embeddings=vectors,
-            body=body,
-            usage=reply.get("usage"),
-            reused="reused_from" in ours,
-            lacks=ours.get("lacks"),
-            **(_of_response(reply) if reply.get("object") == "response" else _of_choices(reply)),
-        )
-    error = line.get("error") or (body or {}).get("error") or {}
+    if is_answered(line):
+        result = parse_reply(line["custom_id"], body or {}, ours)
+        return replace(result, error=Problem(error["code"], error["message"])) if error else result
+    error = error or (body or {}).get("error") or {}
     problem = Problem(
         code=f"http_{response['status_code']}" if response else error["code"],
         message=error.get("message", ""),
     )
-    return Result(line["custom_id"], error=problem, body=body)
+    return Result(line["custom_id"], error=problem, body=body, prompt=ours.get("prompt"))
+
+
+def parse_reply(custom_id: str, reply: dict[str, Any], ours: Mapping[str, Any]) -> Result:
+    vectors = _embeddings(reply, ours)
+    return Result(
+        custom_id,
+        embedding=vectors[0] if vectors else None,
+        embeddings=vectors,
+        body=reply,
+        usage=reply.get("usage"),
+        reused="reused_from" in ours,
+        lacks=ours.get("lacks"),
+        prompt=ours.get("prompt"),
+        **(_of_response(reply) if reply.get("object") == "response" else _of_choices(reply)),
+    )
+
+
+def is_answered(line: Mapping[str, Any]) -> bool:
+    """Whether the engine gave an answer, even an invalid one."""
+    return bool(line.get("response")) and line["response"]["status_code"] == 200
 
 
 def succeeded(line: Mapping[str, Any]) -> bool:
-    return bool(line.get("response")) and line["response"]["status_code"] == 200
+    return is_answered(line) and not line.get("error")
+
+
+def prompt_of(request: Mapping[str, Any]) -> str | None:
+    """What a request asks: its last message from the user, or else its prompt, input or query."""
+    fields = ("messages", "input", "prompt", "query", "text_1", "queries", "data_1")
+    asked = next((request[name] for name in fields if name in request), None)
+    if isinstance(asked, list):
+        turns = [turn for turn in asked if isinstance(turn, dict) and turn.get("role") == "user"]
+        asked = turns[-1].get("content") if turns else asked
+    if isinstance(asked, list) and all(isinstance(part, dict) for part in asked):
+        return "".join(map(_part_text, asked))
+    return (
+        asked if asked is None or isinstance(asked, str) else json.dumps(asked, ensure_ascii=False)
+    )
+
+
+def _part_text(part: Mapping[str, Any]) -> str:
+    kind = str(part.get("type", "message")).removeprefix("input_").removesuffix("_url")
+    return str(part.get("text", f"[{kind}]"))
 
 
 def _of_choices(body: Mapping[str, Any]) -> dict[str, Any]:

@@ -63,6 +63,7 @@ def create(services: Services, caller: Caller, wanted: CreateBatch, key: str | N
             keywords=keywords(options.name, file.filename),
             reuse_from=options.reuse_from,
             group_prefixes=options.group_prefixes,
+            validate_answers=options.validate_answers,
             idempotency_key=key,
             fingerprint=fingerprint,
             endpoint=endpoint,
@@ -73,7 +74,7 @@ def create(services: Services, caller: Caller, wanted: CreateBatch, key: str | N
             user_metadata=wanted.metadata,
             output_seconds=expiry.seconds if expiry else None,
         )
-        _add(session, contract, caller, batch)
+        _add(session, contract, caller, batch, options.replaces)
         if (deadline := (wanted.metadata or {}).get("deadline")) is not None:
             param = "metadata.deadline"
             batch.deadline_at = deadline_within(batch, deadline, batch.created_at, param=param)
@@ -110,8 +111,9 @@ def retry(
             retry_truncated=truncated,
             retry_max_tokens=wanted.max_tokens,
             group_prefixes=source.group_prefixes,
+            validate_answers=source.validate_answers,
         )
-        _add(session, contract, caller, batch)
+        _add(session, contract, caller, batch, wanted.replaces)
         if source.deadline_at and batch.created_at < source.deadline_at <= batch.expires_at:
             batch.deadline_at = source.deadline_at
         record(session, caller, "batch.retry", batch.id)
@@ -140,10 +142,12 @@ def _count_to_retry(source: Batch, truncated: bool) -> int:
     return count
 
 
-def _add(session: Session, contract: Contract, caller: Caller, batch: Batch) -> None:
+def _add(
+    session: Session, contract: Contract, caller: Caller, batch: Batch, replaces: str | None
+) -> None:
     window = window_seconds(batch.completion_window)
     if batch.name and (namesake := find_by_name(session, caller.tenant, batch.name)):
-        if not _gives_up_its_name(namesake):
+        if not _gives_up_its_name(namesake, replaces):
             raise Conflict(f"{namesake.id} already has the name {batch.name!r}.", code="name_taken")
         namesake.name = None
         session.flush()
@@ -159,10 +163,10 @@ def _add(session: Session, contract: Contract, caller: Caller, batch: Batch) -> 
     session.add(batch)
 
 
-def _gives_up_its_name(batch: Batch) -> bool:
+def _gives_up_its_name(batch: Batch, replaces: str | None) -> bool:
     """One that was cancelled, or that ended before it started, will never have all its answers."""
     cancelled = batch.status in (Status.CANCELLING, Status.CANCELLED)
-    return cancelled or (batch.status in ENDED and not batch.total)
+    return cancelled or (batch.status in ENDED and (batch.id == replaces or not batch.total))
 
 
 def _fingerprint(wanted: BaseModel, *context: Any) -> str:

@@ -25,6 +25,7 @@ from app.http.errors import ApiError
 from app.http.shapes import Cursor, IdempotencyKey, Name, Page
 from app.infra.broker import Task
 from app.infra.services import Services
+from app.ledger.exchanges import read_prompts
 from app.ledger.lifecycle import ENDED
 from app.ledger.models import Batch
 from app.ledger.results import Order, read_results
@@ -162,6 +163,7 @@ def batch_results(
     order: Order = "input",
     cursor: Annotated[int, Query(ge=0, lt=2**53, description="Rows already read.")] = 0,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
+    prompts: Annotated[bool, Query(description="Also give each result's prompt.")] = False,
 ) -> Response:
     """Results, failures included, also while the batch runs."""
     with services.db.read() as session:
@@ -170,10 +172,14 @@ def batch_results(
         message = "The results were deleted along with one of the batch's result files."
         raise ApiError(410, message, code="results_deleted")
     results, has_more = read_results(services, batch, order, cursor, limit)
+    asked = read_prompts(services, batch, order, cursor, len(results)) if prompts else None
+    if asked and len(asked) < len(results):
+        results, has_more = results[: len(asked)], True
     if results:
         with services.db.write() as session:
             record(session, caller, "batch.results", batch.id)
     rest = {
+        "prompts": asked,
         "next_cursor": cursor + len(results),
         "has_more": has_more,
         "done": batch.status in ENDED and not has_more,

@@ -20,9 +20,11 @@ from app.contract.live import live_contract
 from app.infra.db import now
 from app.infra.scratch import scratch_database
 from app.ledger import segments
+from app.ledger.exchanges import read_exchanges
 from app.ledger.models import Batch, State
 from app.ledger.outcomes import Answer, basis, is_truncated, token_counts
 from app.ledger.results import PAGE_BYTES, Input, Place, read_inputs, read_places, within
+from app.ledger.validity import fault_of
 from slackwater._fields import TOKEN_LIMITS, with_raised_limit
 from slackwater._identity import Digest, canonical
 
@@ -30,6 +32,7 @@ _SCHEMA = """
     CREATE TABLE answers (key, raised_key, batch, segment, start, length);
     CREATE INDEX by_key ON answers (key);
     CREATE INDEX by_raised_key ON answers (raised_key);
+    CREATE TABLE first_wordings (custom_id PRIMARY KEY, line);
 """
 
 
@@ -62,7 +65,7 @@ def reuse_answers(step: Step, draft: Batch, weights: Mapping[str, set[str]]) -> 
             matches = [match for request in page if (match := _take(answers, request, today))]
             finished.update(match.request.lane for match in matches)
             step.check()
-            while some := within(PAGE_BYTES, matches, (one.place.length for one in matches)):
+            while some := within(PAGE_BYTES, matches, (match.place.length for match in matches)):
                 _copy(step, draft, some)
                 matches = matches[len(some) :]
     return finished
@@ -70,26 +73,46 @@ def reuse_answers(step: Step, draft: Batch, weights: Mapping[str, set[str]]) -> 
 
 def _list_answers(step: Step, answers: sqlite3.Connection) -> None:
     """A retry holds only what its original lacked, so the original's answers count too."""
-    batch_id, raised_limit = step.batch.reuse_from, 0
+    chain, raised_limit = list(_lineage(step)), 0
+    # A retry rewords a request whose answer was invalid. Its new answer is for the first wording.
+    for batch in chain[1:]:
+        for page in read_inputs(step.services, batch, [State.FAILED] if batch.invalid else []):
+            step.check()
+            rows = [(json.loads(request.line)["custom_id"], request.line) for request in page]
+            answers.executemany("INSERT OR REPLACE INTO first_wordings VALUES (?, ?)", rows)
+    for batch in chain:
+        is_unchecked = step.batch.validate_answers and not batch.validate_answers
+        for exchanges in read_exchanges(step.services, batch, [State.SUCCEEDED, State.TRUNCATED]):
+            step.check()
+            for stored, line in exchanges:
+                request, result = json.loads(stored.line), json.loads(line)
+                if is_unchecked and fault_of(request["body"], result["response"]["body"]):
+                    continue
+                request = _as_first_worded(answers, request) if batch.retry_of else request
+                if (keys := _keys_of(request, result, raised_limit)) and stored.result:
+                    row = (*keys, *stored.result)
+                    answers.execute("INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?)", row)
+        raised_limit = max(raised_limit, batch.retry_max_tokens or 0)
+
+
+def _lineage(step: Step) -> Iterator[Batch]:
+    batch_id = step.batch.reuse_from
     while batch_id:
         with step.services.db.read() as session:
-            if (batch := source_of(session, batch_id)) is None:
-                return
-        for request, place, result in _answered(step, batch):
-            if keys := _keys_of(json.loads(request.line), json.loads(result), raised_limit):
-                answers.execute("INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?)", (*keys, *place))
-        batch_id, raised_limit = batch.retry_of, max(raised_limit, batch.retry_max_tokens or 0)
+            batch = source_of(session, batch_id)
+        if batch:
+            yield batch
+        batch_id = batch.retry_of if batch else None
 
 
-def _answered(step: Step, batch: Batch) -> Iterator[tuple[Input, Place, bytes]]:
-    states = [] if batch.results_deleted else [State.SUCCEEDED, State.TRUNCATED]
-    for page in read_inputs(step.services, batch, states):
-        left = [(request, request.result) for request in page if request.result]
-        while some := within(PAGE_BYTES, left, (place.length for _, place in left)):
-            step.check()
-            results = read_places(step.services.storage, [place for _, place in some])
-            yield from ((*pair, result) for pair, result in zip(some, results, strict=True))
-            left = left[len(some) :]
+def _as_first_worded(answers: sqlite3.Connection, request: dict[str, Any]) -> dict[str, Any]:
+    """With the token limit that it was sent with, which a retry may have raised."""
+    query = "SELECT line FROM first_wordings WHERE custom_id = ?"
+    if not (found := answers.execute(query, [request["custom_id"]]).fetchone()):
+        return request
+    body = request["body"]
+    limits = {name: body[name] for name in TOKEN_LIMITS.get(request["url"], ()) if name in body}
+    return request | {"body": json.loads(found[0])["body"] | limits}
 
 
 def _keys_of(

@@ -35,11 +35,13 @@ class _Named(_Ours):
     name: Name | None = Field(
         default=None, description="Unique in the tenant. Finds the batch again."
     )
+    replaces: Name | None = _optional("The batch that has the name now. It must have ended.")
 
 
 class CreateOptions(_Named):
     reuse_from: Name | None = _optional("A batch whose answers are kept for equal requests.")
     group_prefixes: bool = _optional("Run requests that begin alike one after another.", False)
+    validate_answers: bool = _optional("Count an answer that breaks its schema as failed.", False)
 
 
 class CreateBatch(BaseModel):
@@ -107,6 +109,7 @@ class Progress(BaseModel):
     truncated: int = Field(description="Answers that hit their token limit.")
     empty: int = Field(description="Answers with neither text nor a tool call.")
     reused: int = Field(description="Answers that were taken from `reuse_from`.")
+    invalid: int = Field(description="The failed requests whose answer was refused.")
     not_run: int = Field(description="The failed requests that a cancel or the window cut off.")
 
 
@@ -121,6 +124,7 @@ class Additions(Progress):
     retried_by: str | None = Field(description="Its latest retry.")
     reuse_from: str | None
     group_prefixes: bool
+    validate_answers: bool
     admission: dict[str, Any] | None = Field(description="What a full class did with it.")
     contract_versions: list[int]
 
@@ -217,6 +221,7 @@ class TenantBatch(BaseModel):
 class ResultPage(BaseModel):
     object: Literal["list"] = "list"
     data: list[dict[str, Any]] = Field(description="Lines as in the output and error files.")
+    prompts: list[str | None] | None = Field(description="If asked for, that of each line.")
     next_cursor: int
     has_more: bool = Field(description="More is ready now.")
     done: bool = Field(description="The batch has ended, and there is nothing after this page.")

@@ -114,6 +114,8 @@ def _additions(
         queue_class=batch.queue_class,
         paused=batch.paused,
         paused_by=batch.paused_by,
+        invalid=batch.invalid,
+        validate_answers=batch.validate_answers,
         not_run=batch.not_run,
         retried_by=retries.get(batch.id),
         models=batch.models,

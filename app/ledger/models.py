@@ -59,6 +59,7 @@ class Batch(Base):
     reuse_from: Mapped[str | None]
     """The batch whose answers it takes over, for the requests that are the same."""
     group_prefixes: Mapped[bool] = mapped_column(default=False, server_default=false())
+    validate_answers: Mapped[bool] = mapped_column(default=False, server_default=false())
 
     queue_class: Mapped[str]
     backend: Mapped[str | None]
@@ -121,6 +122,8 @@ class Batch(Base):
     failed: Mapped[int] = mapped_column(default=0)
     not_run: Mapped[int] = mapped_column(default=0, server_default="0")
     """Those of `failed` that were unfinished when it was cancelled or expired."""
+    invalid: Mapped[int] = mapped_column(default=0, server_default="0")
+    """Those of `failed` that have an answer: see `app.ledger.validity`."""
     suspects: Mapped[int] = mapped_column(default=0, server_default="0")
     truncated: Mapped[int] = mapped_column(default=0)
     empty: Mapped[int] = mapped_column(default=0, server_default="0")

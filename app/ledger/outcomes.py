@@ -21,6 +21,8 @@ class Answer:
     notes: dict[str, Any] = field(default_factory=dict)
     """For its line: what a reader of the reply has to know, and the reply does not say."""
     reused_from: str | None = None
+    fault: "Unanswered | None" = None
+    """Why it counts as failed all the same: see `app.ledger.validity`."""
 
     @classmethod
     def reused(cls, line: dict[str, Any], batch_id: str) -> "Answer":
@@ -56,8 +58,8 @@ def result_line(
             "request_id": outcome.request_id,
             "body": outcome.body,
         }
-    else:
-        error = {"code": outcome.code, "message": outcome.message}
+    if fault := outcome.fault if isinstance(outcome, Answer) else outcome:
+        error = {"code": fault.code, "message": fault.message}
     return dump_line(
         {
             "id": f"batch_req_{batch_id[-16:]}{index:08x}",
@@ -128,6 +130,8 @@ def describe_failure(outcome: Outcome) -> tuple[str, str]:
     """A code and a message."""
     if isinstance(outcome, Unanswered):
         return outcome.code, outcome.message
+    if outcome.fault:
+        return describe_failure(outcome.fault)
     message = dig(outcome.body, "error", "message") or "The backend gave no reason."
     return f"http_{outcome.status_code}", str(message)
 

@@ -105,14 +105,17 @@ def _add_to_totals(batch: Batch, entries: Sequence[Entry]) -> list[State]:
     empty = 0
     for entry in entries:
         outcome = entry.outcome
-        if isinstance(outcome, Answer) and outcome.status_code < 300:
-            states.append(State.TRUNCATED if is_truncated(outcome.body) else State.SUCCEEDED)
-            usages.append(token_counts(outcome.body))
-            empty += is_empty(outcome.body)
+        answer = outcome if isinstance(outcome, Answer) and outcome.status_code < 300 else None
+        if answer:
+            usages.append(token_counts(answer.body))
+        if answer and not answer.fault:
+            states.append(State.TRUNCATED if is_truncated(answer.body) else State.SUCCEEDED)
+            empty += is_empty(answer.body)
         else:
             states.append(State.FAILED)
             failures.append(entry)
-    batch.completed += len(usages)
+    batch.invalid += len(usages) + len(failures) - len(entries)
+    batch.completed += len(entries) - len(failures)
     batch.failed += len(failures)
     batch.truncated += states.count(State.TRUNCATED)
     batch.empty += empty
@@ -123,11 +126,11 @@ def _add_to_totals(batch: Batch, entries: Sequence[Entry]) -> list[State]:
         batch.cached_tokens += cached
         batch.reasoning_tokens += reasoning
     if failures:
-        batch.error_groups = _grouped(batch.error_groups, failures)
+        batch.error_groups = grouped(batch.error_groups, failures)
     return states
 
 
-def _grouped(known: list[dict[str, Any]], failures: Sequence[Entry]) -> list[dict[str, Any]]:
+def grouped(known: list[dict[str, Any]], failures: Sequence[Entry]) -> list[dict[str, Any]]:
     """Messages that differ only in their numbers are one error. The rarest are forgotten."""
     groups = {(group["code"], _NUMBERS.sub("#", group["message"])): dict(group) for group in known}
     for entry in failures:

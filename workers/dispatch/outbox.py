@@ -11,6 +11,7 @@ from app.ledger import ledger
 from app.ledger.leases import Lease
 from app.ledger.outcomes import Answer, Outcome
 from app.ledger.suspects import Incident
+from app.ledger.validity import validate_all
 from workers.dispatch.backlog import Backlog
 from workers.dispatch.clock import Clock
 from workers.dispatch.queues import ClaimedRequest
@@ -79,8 +80,12 @@ class Outbox:
             self.committing, self.pending = self.pending, Changes()
         if not (changes := self.committing):
             return
-        await asyncio.to_thread(ledger.commit, services, lease, changes.finished, changes.returned)
+        await asyncio.to_thread(_save, services, lease, changes)
         self.committing, self.committed_at = Changes(), self._clock.now()
         for back in changes.returned:
             if back.delay and (queue := self._backlog.queues.get(back.claim.batch_id)):
                 queue.retries_due_at.append(self.committed_at + back.delay + _CLOCK_SKEW_SECONDS)
+
+
+def _save(services: Services, lease: Lease, changes: Changes) -> None:
+    ledger.commit(services, lease, validate_all(services, changes.finished), changes.returned)
