@@ -15,14 +15,15 @@ from sqlalchemy.orm import Session
 from app.access.audit import record
 from app.access.caller import Caller
 from app.batches.admission import admit
+from app.batches.deadline import deadline_within
 from app.batches.quotas import unpacking_room
 from app.batches.repository import find_by_name, get_batch
 from app.batches.schemas import CreateBatch, CreateOptions, RetryBatch
 from app.batches.search import keywords
-from app.batches.window import deadline_within, window_seconds
 from app.contract.document import Contract
 from app.contract.live import live_contract
 from app.files.repository import get_file
+from app.http.durations import window_seconds
 from app.http.errors import Conflict, InvalidRequest
 from app.infra.broker import Task
 from app.infra.db import now

@@ -9,10 +9,11 @@ from sqlalchemy.orm import Session
 from app.access.audit import record
 from app.access.caller import Caller
 from app.batches.admission import move_to_class
+from app.batches.deadline import deadline_within
 from app.batches.repository import get_batch
 from app.batches.schemas import ChangeBatch
-from app.batches.window import deadline_within, window_seconds
 from app.contract.live import live_contract, take_turn
+from app.http.durations import window_seconds
 from app.http.errors import Conflict, InvalidRequest
 from app.infra.db import now
 from app.infra.services import Services

@@ -1,6 +1,6 @@
 from typing import Any
 
-from sqlalchemy import ForeignKey, Integer
+from sqlalchemy import BigInteger, ForeignKey, Integer
 from sqlalchemy.orm import Mapped, mapped_column
 
 from app.backends.models import Backend
@@ -26,7 +26,7 @@ class Debt(Base):
     __tablename__ = "debts"
 
     backend_id: Mapped[int] = mapped_column(
-        ForeignKey(Backend.id, ondelete="CASCADE"), primary_key=True
+        BigInteger, ForeignKey(Backend.id, ondelete="CASCADE"), primary_key=True
     )
     accounts: Mapped[list[Any]]
     """Each is a class, a tenant and a number of tokens."""

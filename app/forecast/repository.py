@@ -53,7 +53,16 @@ def periods_by_source(session: Session, step: int, since: float) -> dict[str, li
         .group_by(Sample.start, Sample.backend)
     )
     found = defaultdict(list)
-    for name, start, seconds, busy_s, prompt, output, answers, chat_s in session.connection().execute(query):
+    for (
+        name,
+        start,
+        seconds,
+        busy_s,
+        prompt,
+        output,
+        answers,
+        chat_s,
+    ) in session.connection().execute(query):
         if seconds:
             period = Period(start, seconds, busy_s, prompt, output, answers, chat_s / seconds)
             found[names_of(name)[1]].append(period)

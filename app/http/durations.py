@@ -21,3 +21,7 @@ def parse_duration(text: str, *, param: str, most_days: int) -> int:
             param=param,
         )
     return seconds
+
+
+def window_seconds(window: str) -> int:
+    return parse_duration(window, param="completion_window", most_days=30)

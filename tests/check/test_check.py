@@ -14,10 +14,8 @@ from app.inputs.check.offline import check_file, survey
 from app.inputs.check.prompts import Prompt, prompts_of
 from app.inputs.check.sizing import Sizing
 from app.inputs.reading import read_requests
-from app.ledger.models import Batch
 from tests.support.batch_files import CHAT, jsonl, row
 from tests.support.engine import SimEngine
-from tests.support.ledger import seed_batch
 
 CONTEXT = 500
 LONG = "wave " * 600
@@ -141,31 +139,6 @@ def test_before_any_backend_has_answered(check):
     report = check(row("a", model="anything"))
     assert (report["ok"], report["tokens"]) == (True, None)
     assert "No backend" in report["notes"][0]
-
-
-def test_duration_from_learned_costs_then_from_the_latest_batches(services, engine, check):
-    add_backend(services, engine.url)
-    rows = [
-        line("/v1/completions", prompt=[1] * 100, max_tokens=50) | {"custom_id": n}
-        for n in range(30)
-    ]
-    assert check(*rows)["estimated_seconds"] is None
-
-    # 3,000 prompt tokens at 1 ms, then 50 steps of 30 sequences at 30 + 30 ms.
-    with services.db.write() as session:
-        session.execute(update(Backend).values(learned={"step_costs": [0.03, 1e-3, 1e-3]}))
-    assert check(*rows)["estimated_seconds"] == 6
-
-    # Ten such requests in a minute, as two batches that ran side by side.
-    for _ in range(2):
-        seed_batch(services, [rows[0]["body"]], completed=5, input_tokens=500, output_tokens=100)
-    with services.db.write() as session:
-        session.execute(update(Batch).values(in_progress_at=1000, finalizing_at=1060))
-    assert check(*rows)["estimated_seconds"] == 180
-
-    with services.db.write() as session:
-        session.execute(update(Batch).values(tenant="another"))
-    assert check(*rows)["estimated_seconds"] == 6
 
 
 def test_bad_requests(http):

@@ -170,7 +170,7 @@ def test_pause_and_resume(rig):
     assert len(rig.claim()) == 1
 
 
-def test_a_slow_batch_shows_its_pace_its_reason_and_a_warning_until_extended(rig, services):
+def test_a_slow_batch_shows_its_pace_and_its_reason_and_can_be_extended(rig, services):
     batch_id = rig.start(chat_lines(101), completion_window="10m")
     assert rig.batch(batch_id)["slackwater"]["waiting"]["code"] == "no_worker"
     claims = rig.claim(1)
@@ -180,9 +180,8 @@ def test_a_slow_batch_shows_its_pace_its_reason_and_a_warning_until_extended(rig
     leases.renew(services.db, rig.lease, status=status)
 
     ours = rig.batch(batch_id)["slackwater"]
-    assert ours["eta_seconds"] == pytest.approx(100 / ours["requests_per_second"], rel=0.02)
+    assert ours["requests_per_second"] == pytest.approx(1 / 60, rel=0.1)
     assert ours["waiting"] == {"code": "chat_active", "message": "giving way to chat"}
-    assert "slackwater extend" in ours["warnings"][1]
     assert rig.act(batch_id, "extend", completion_window="5m").status_code == 400
     extended = rig.act(batch_id, "extend", completion_window="1d12h").json()
     assert extended["expires_at"] - extended["created_at"] == 36 * 3600

@@ -12,7 +12,8 @@ LISTED = 10_000
 class CheckRequest(BaseModel):
     input_file_id: Name
     endpoint: Name | None = Field(None, description="By default that of the first request.")
-    deadline: Name | None = Field(None, description="RFC 3339. By default in 24 hours.")
+    deadline: Name | None = Field(None, description="RFC 3339. By default the window's end.")
+    completion_window: Name = "24h"
     queue_class: Name | None = None
 
 

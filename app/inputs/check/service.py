@@ -8,7 +8,7 @@ from app.files.repository import get_file
 from app.forecast.repository import models_at_zero
 from app.forecast.schemas import Forecast
 from app.forecast.sites import read_sites
-from app.http.durations import DAY
+from app.http.durations import window_seconds
 from app.http.errors import NotFound
 from app.http.moments import parse_future
 from app.infra.db import now
@@ -29,7 +29,7 @@ def check_upload(
         queue_class = permitted_class(contract, caller, form.queue_class, "queue_class")
     with services.db.read() as session:
         file = get_file(session, caller.tenant, form.input_file_id)
-        deadline = now(session) + DAY
+        deadline = now(session) + window_seconds(form.completion_window)
         if form.deadline:
             deadline = parse_future(form.deadline, now(session), param="deadline")
         # For each model, the last in this order: one that is reachable, if any is.

@@ -1,16 +1,11 @@
-"""Completion windows, such as `24h`, `7d` or `1h30m`, and the deadlines within them."""
+"""A deadline lies within its batch's window."""
 
-from app.http.durations import parse_duration
 from app.http.errors import InvalidRequest
 from app.http.moments import parse_future, rfc3339
 from app.ledger.models import Batch
 
 # A client that asks for the very end of the window may have a clock that is a little ahead.
 _CLOCK_SKEW_SECONDS = 60
-
-
-def window_seconds(window: str) -> int:
-    return parse_duration(window, param="completion_window", most_days=30)
 
 
 def deadline_within(batch: Batch, text: str, now: float, *, param: str) -> float:
