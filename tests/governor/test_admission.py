@@ -89,6 +89,7 @@ def test_the_allowance_scales_what_is_open_beside_chat():
     def opened(allowance):
         bench = Bench(Policy(allowance=allowance)).warm()
         bench.chat = 6
+        bench.sample = replace(bench.sample, first_tokens=bench.sample.first_tokens + 6)
         return len(bench.run(3, *(line() for _ in range(40))).open)
 
     assert opened(1.0) == pytest.approx(2 * opened(0.5), abs=2)

@@ -89,13 +89,15 @@ class Gaps:
     def __init__(self, gaps_s: Iterable[float] = (), quiet_s: float = 0.0) -> None:
         self.gaps_s = deque(gaps_s, maxlen=_REMEMBERED_CHATS)
         self.quiet_s = quiet_s
+        self.joined_share = 0.0
+        """Of the recent chats, those that found another one running."""
         self._unclaimed_s = 0.0
-        self._read_at = inf
+        self._read_at, self._was_present = inf, False
         self._lulls: dict[float, tuple[float, float]] = {}
 
     def read(self, now: float, present: bool, arrivals: int) -> None:
-        self.quiet_s += max(0.0, now - self._read_at)
-        self._read_at = now
+        self.quiet_s += 0.0 if present and self._was_present else max(0.0, now - self._read_at)
+        self._read_at, self._was_present = now, present
         if present or arrivals:
             # A chat shows in the gauges first, and is counted at its first token.
             self._unclaimed_s, self.quiet_s = max(self._unclaimed_s, self.quiet_s), 0.0
@@ -106,6 +108,7 @@ class Gaps:
             self.gaps_s.extend(
                 [gap_s * bool(self.gaps_s), *[0.0] * min(arrivals - 1, _REMEMBERED_CHATS)]
             )
+            self.joined_share = (self.gaps_s.count(0.0) - 1) / len(self.gaps_s)
 
     def lull_s(self, exposed: float) -> float:
         """How long this lull may be expected to last, or zero while chat may be back any moment.

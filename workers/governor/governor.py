@@ -134,7 +134,7 @@ class Governor:
             return self._limit_reason
         if self._stated_limit:
             return None
-        if self._sequences >= limiter.starts_up_to(observer.presence.chats):
+        if self._sequences >= limiter.starts_up_to:
             return self._limit_reason
         if observer.may_hide_chat(now) or (self.open and self._sequences >= self._window):
             return Reason.ENGINE_FULL if observer.load.waiting else Reason.GROWING
@@ -173,7 +173,7 @@ class Governor:
         slots = self.reserves.batch_slots(self.limiter.policy, chats)
         too_many = self._sequences > min(_EXCESS * keep, slots if chats else inf)
         if not self._stated_limit:
-            keep = min(keep, ceil(min(self.limiter.starts_up_to(chats), 1e9)))
+            keep = min(keep, ceil(min(self.limiter.starts_up_to, 1e9)))
         sequences = self._sequences - keep if too_many else 0
         sequences = max(sequences, ceil(self.reserves.take_kv_excess() * self._sequences))
         adapter, chosen = self.reserves.adapter_wanted(self.open), []

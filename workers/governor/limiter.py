@@ -18,8 +18,8 @@ from workers.governor.costs import CostFit
 # The mean step may grow by this part of the slack in the bound. A tail grows by more than a mean.
 _SLACK_USED = 0.8
 # A lone chat notices every step and prompt of ours, and one in a crowd does not. So this share of
-# the limit starts beside one chat or between two, and all of it only beside so many.
-_BESIDE_LONE_CHAT, _CROWD = 0.45, 6
+# the limit starts where chats come alone, and all of it where each joins another.
+_BESIDE_LONE_CHATS = 0.42
 # So few chats may meet a full engine, or a long prompt, without moving the 95th percentile.
 _EXPOSED, _MOST_EXPOSED = 0.03, 0.045
 # Steps of these shares of an absolute bound keep the 95th percentile under it.
@@ -30,7 +30,7 @@ _LONG_STEPS, _USUAL_LONG_STEPS, _USUAL = 16, 24, 1.5
 # Unused time for prompts is saved up for this long, so that uneven lengths even out.
 _SAVED_S = 0.5
 # In a lull they may run this far ahead of their learned cost, in case that is too high.
-_AHEAD = 1.2
+_AHEAD = 2.0
 # Chat's time per token is averaged over both times. It has risen if the first is so much higher.
 _RECENT_S, _USUAL_S, _RISE = 2.0, 45.0, 1.5
 # While it is high the limit halves in the first time, and then it recovers in the second.
@@ -40,8 +40,8 @@ _LEAST_BRAKE = 0.05
 # While chat finds this share of its prompts cached, we fill the cache at most once in this time.
 _CACHED_SHARE, _CACHE_TURNOVER_S = 0.25, 600.0
 # In a lull that has time for one answer, we may lengthen a step by this share. It is the best
-# value on traces of bursty chat, and anything from 0.6 to 0.9 does nearly as well.
-_GROWTH = 0.75
+# value on traces of bursty chat, and anything from 0.75 to 1.2 does nearly as well.
+_GROWTH = 1.0
 # Until a request's cost is known, each second of the lull allows so many more.
 _BLIND_GROWTH = 4.0
 
@@ -105,8 +105,9 @@ class Limiter:
         else:
             self.limit, self.reason = _BLIND_GROWTH * lull_s, Reason.GROWING
 
-    def starts_up_to(self, chats: int) -> float:
-        share = 1.0 if self.chat_gone else min(1.0, max(_BESIDE_LONE_CHAT, chats / _CROWD))
+    @property
+    def starts_up_to(self) -> float:
+        share = 1.0 if self.chat_gone else max(_BESIDE_LONE_CHATS, self.gaps.joined_share)
         return max(min(self.limit, 1), share * self.limit)
 
     def is_long(self, prompt_tokens: float) -> bool:

@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 # A request that has been closed so often is left to finish, so that each one ends. Control
 # windows may close it twice more: those that met chat would otherwise be the ones that are spoilt.
-MOST_RESTARTS, _MOST_FOR_CONTROL = 2, 4
+MOST_RESTARTS, _MOST_FOR_CONTROL = 3, 5
 
 
 @dataclass(eq=False, slots=True)
