@@ -5,13 +5,14 @@ from slackwater._errors import BatchFailedError, SlackwaterError
 from slackwater._estimate import Estimate, estimate_batch
 from slackwater._job import Job, get_batch, list_batches
 from slackwater._result import Result
-from slackwater._status import Problem, Status
+from slackwater._status import Forecast, Problem, Status
 from slackwater._submit import submit_batch, submit_table
 
 __all__ = [
     "AsyncJob",
     "BatchFailedError",
     "Estimate",
+    "Forecast",
     "Job",
     "Problem",
     "Result",

@@ -64,6 +64,7 @@ class AsyncJob:
     pause = _awaitable(Job.pause)
     resume = _awaitable(Job.resume)
     extend = _awaitable(Job.extend)
+    update = _awaitable(Job.update)
     delete = _awaitable(Job.delete)
     to_table = _awaitable(Job.to_table)
     to_numpy = _awaitable(Job.to_numpy)

@@ -71,7 +71,7 @@ class Connection:
 
     def get(self, path: str, deadline: float = math.inf, **query: object) -> Any:
         """Raises `TimeoutError` if the service is still away at `deadline` (`time.monotonic`)."""
-        params = {name: value for name, value in query.items() if value is not None}
+        params = _given(query)
 
         def request(api: "OpenAI") -> object:
             timeout = min(READ_SECONDS, max(deadline - time.monotonic(), 1.0))
@@ -80,9 +80,12 @@ class Connection:
 
         return self.call(request, deadline)
 
+    def patch(self, path: str, **fields: object) -> Any:
+        body = _given(fields)
+        return self.call(lambda api: api.patch(self.url + path, cast_to=object, body=body))
+
     def post(self, path: str, **fields: object) -> Any:
-        body = {name: value for name, value in fields.items() if value is not None}
-        headers = once()
+        body, headers = _given(fields), once()
         return self.call(
             lambda api: api.post(
                 self.url + path, cast_to=object, body=body, options={"headers": headers}
@@ -149,6 +152,10 @@ class Connection:
             return f"{self.url} answered HTTP {status}. Is that Slackwater's address?"
         hint = " Set SLACKWATER_API_KEY." if status == 401 else ""
         return f"{error.body['message']}{hint}"
+
+
+def _given(fields: dict[str, object]) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def once() -> dict[str, str]:

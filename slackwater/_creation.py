@@ -3,20 +3,26 @@
 import contextlib
 import hashlib
 import json
+import logging
 from collections.abc import Mapping
+from datetime import datetime
 from typing import IO
 
 import tenacity
 
 from slackwater._connection import Connection
+from slackwater._deadline import as_sent, window_for
 from slackwater._errors import SlackwaterError
 from slackwater._identity import Digest, canonical
 from slackwater._inputs import RequestFile
 from slackwater._rows import endpoint_of
-from slackwater._status import Status, metadata_of, parse_status
+from slackwater._status import Status, is_total_loss, metadata_of, parse_status
 from slackwater._tables.fingerprint import METADATA_KEY
+from slackwater._text import local_time
 from slackwater._threads import sleep
 from slackwater._upload import discard, upload
+
+log = logging.getLogger("slackwater")
 
 # In a named batch's metadata: tells a script's second run from a different job of the same name.
 DIGEST_KEY = "input_sha256"
@@ -30,9 +36,11 @@ def create_batch(
     endpoint: str | None,
     queue_class: str | None,
     name: str | None,
-    completion_window: str,
+    completion_window: str | None,
+    deadline: datetime | None,
     metadata: Mapping[str, str] | None,
     group_prefixes: bool,
+    validate_answers: bool,
     reuse_from: str | None = None,
 ) -> Status:
     # These two describe a batch's own requests, so they must not be copied from another's.
@@ -40,6 +48,8 @@ def create_batch(
     metadata |= requests.metadata
     if queue_class:
         metadata["queue_class"] = queue_class
+    if deadline and "deadline" in metadata:
+        raise ValueError("Give the deadline once: it is also in the metadata.")
     if name:
         digests = _digests(requests)
         metadata[DIGEST_KEY] = digests[0]
@@ -47,25 +57,38 @@ def create_batch(
 
     def attach_or_create() -> Status:
         nonlocal file_id
-        source = reuse_from
+        source, replaced, changes = reuse_from, None, []
         if name and (earlier := find_named(connection, name)):
             is_same = metadata_of(earlier).get(DIGEST_KEY) in digests
-            if not _gives_up_its_name(earlier):
+            if _gives_up_its_name(earlier):
+                source = source or (earlier.id if is_same and earlier.completed else None)
+            else:
                 route = endpoint or _first_endpoint(requests.file)
-                _require_same(connection, earlier, is_same, route)
-                return earlier
-            if is_same and earlier.completed and not source:
-                source = earlier.id
+                if not (changes := _changes(connection, earlier, is_same, route)):
+                    return _attached(earlier)
+                _require_ended(earlier, changes)
+                replaced = earlier.id
+        # Only now, so that a script can still attach once its deadline has passed.
+        due = {"deadline": as_sent(deadline)} if deadline else {}
         file_id = file_id or upload(connection, requests.file, requests.name)
-        options = {"name": name, "group_prefixes": group_prefixes, "reuse_from": source}
+        options = {
+            "name": name,
+            "replaces": replaced,
+            "group_prefixes": group_prefixes,
+            "validate_answers": validate_answers,
+            "reuse_from": source,
+        }
         batch = connection.post(
             "/v1/batches",
             input_file_id=file_id,
             endpoint=endpoint,
-            completion_window=completion_window,
-            metadata=metadata or None,
+            completion_window=completion_window or window_for(deadline),
+            metadata=metadata | due or None,
             slackwater={key: value for key, value in options.items() if value} or None,
         )
+        if replaced:
+            message = "The name %r has passed to this batch from %s, %s. That one keeps its id."
+            log.warning(message, name, replaced, " and ".join(changes))
         return parse_status(batch)
 
     # Between the look and the request, another caller may take the name or delete its holder.
@@ -103,17 +126,37 @@ def _gives_up_its_name(batch: Status) -> bool:
     return batch.state in ("cancelling", "cancelled") or (batch.done and not batch.total)
 
 
-def _require_same(
+def _changes(
     connection: Connection, earlier: Status, same_requests: bool, endpoint: str | None
-) -> None:
-    changes = ["which has other requests"]
-    if same_requests:
-        path = f"/slackwater/v1/batches/{earlier.id}/changes"
-        changes = connection.get(path, endpoint=endpoint)["data"]
-    if changes:
+) -> list[str]:
+    """Why the earlier batch cannot stand for this one. Each is a clause about it."""
+    path = f"/slackwater/v1/batches/{earlier.id}"
+    if not same_requests:
+        return ["which has other requests"]
+    if is_total_loss(earlier) and not earlier.batch["slackwater"]["retried_by"]:
+        return ["in which every request failed"]
+    try:
+        connection.get(f"{path}/results", cursor=earlier.total, limit=1)
+    except SlackwaterError as error:
+        if error.status_code != 410:
+            raise
+        return ["whose results have been deleted"]
+    changes: list[str] = connection.get(f"{path}/changes", endpoint=endpoint)["data"]
+    return changes
+
+
+def _attached(earlier: Status) -> Status:
+    if earlier.done:
+        message = "Batch %s of %s has this name and these requests, so they do not run again."
+        log.warning(message, earlier.id, local_time(earlier.batch["created_at"]))
+    return earlier
+
+
+def _require_ended(earlier: Status, changes: list[str]) -> None:
+    if not earlier.done:
         raise _NameIsTaken(
-            f"The name {earlier.name!r} belongs to {earlier.id}, {' and '.join(changes)}. Choose "
-            "another name, or rerun that batch to keep the answers that still hold.",
+            f"The name {earlier.name!r} belongs to {earlier.id}, {' and '.join(changes)}, and is "
+            f"still {earlier.state}. Wait for it to end, cancel it, or choose another name.",
             409,
         )
 

@@ -1,16 +1,18 @@
 """What a batch would take, found without any inference."""
 
 from dataclasses import dataclass
+from datetime import datetime
 from typing import IO, Any
 
 from slackwater._connection import Connection
+from slackwater._deadline import Deadline, as_sent, resolve
 from slackwater._inputs import Template, request_file
-from slackwater._status import Problem
+from slackwater._status import Forecast, Problem, parse_forecast
 from slackwater._tables.opening import open_table
 from slackwater._tables.prompts import Prompt
 from slackwater._upload import discard, upload
 
-_NO_BEARING = {"queue_class", "name", "completion_window", "metadata", "group_prefixes"}
+_NO_BEARING = {"name", "completion_window", "metadata", "group_prefixes", "until_valid"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,12 +22,16 @@ class Estimate:
     max_output_tokens: int | None
     """None if some request has no limit."""
     seconds: float | None
-    """None until the service has seen the model at work. `notes` says what it rests on."""
+    """Until `forecast.expected`. None until the service has seen the model at work."""
     errors: tuple[Problem, ...]
     """What would fail the whole batch."""
     warnings: tuple[Problem, ...]
     """Requests that would fail alone, such as a prompt that exceeds the context."""
     notes: tuple[str, ...]
+    forecast: Forecast | None = None
+    """If it were submitted now, behind the work that is already there."""
+    remedies: tuple[str, ...] = ()
+    """What would meet the deadline, if that is in doubt."""
 
 
 def estimate_batch(
@@ -34,18 +40,22 @@ def estimate_batch(
     prompt: Prompt | None = None,
     *,
     first: int | None = None,
+    deadline: Deadline | None = None,
+    queue_class: str | None = None,
     base_url: str | None = None,
     api_key: str | None = None,
     **options: Any,
 ) -> Estimate:
-    """Count tokens and predict the duration, and run nothing.
+    """Count tokens and forecast the end, and run nothing.
 
     It takes the arguments of `submit_batch` or, with a `prompt`, those of `submit_table`.
     """
     template = Template.of({k: v for k, v in options.items() if k not in _NO_BEARING}, prompt)
+    due = None if deadline is None else resolve(deadline)
     source = requests if prompt is None else open_table(requests)
+    connection = Connection(base_url, api_key)
     with request_file(source, template, first) as made:
-        report = check_there(Connection(base_url, api_key), made.file, template.endpoint)
+        report = check_there(connection, made.file, template.endpoint, due, queue_class)
     tokens = report["tokens"] or {}
     return Estimate(
         requests=report["requests"],
@@ -55,16 +65,29 @@ def estimate_batch(
         errors=_problems(report["problems"]),
         warnings=_problems(report["warnings"]),
         notes=tuple(report["notes"]),
+        forecast=parse_forecast(report["forecast"]),
+        remedies=tuple(report["remedies"]),
     )
 
 
-def check_there(connection: Connection, stream: IO[bytes], endpoint: str | None) -> Any:
+def check_there(
+    connection: Connection,
+    stream: IO[bytes],
+    endpoint: str | None,
+    deadline: datetime | None,
+    queue_class: str | None,
+) -> Any:
+    asked = {
+        "endpoint": endpoint,
+        "deadline": deadline and as_sent(deadline),
+        "queue_class": queue_class,
+    }
     file_id = upload(connection, stream, "check.jsonl")
     try:
-        return connection.post("/slackwater/v1/check", input_file_id=file_id, endpoint=endpoint)
+        return connection.post("/slackwater/v1/check", input_file_id=file_id, **asked)
     finally:
         discard(connection, file_id)
 
 
 def _problems(listed: list[dict[str, Any]]) -> tuple[Problem, ...]:
-    return tuple(Problem(one["code"], one["message"], one["line"]) for one in listed)
+    return tuple(Problem(found["code"], found["message"], found["line"]) for found in listed)

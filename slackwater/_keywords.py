@@ -5,9 +5,15 @@ from collections.abc import Iterable
 
 from slackwater._fields import ANY_ROUTE
 
-_OPTIONS = ["endpoint", "queue_class", "name", "completion_window", "base_url", "api_key"]
+_OPTIONS = """
+    api_key base_url completion_window deadline encoding endpoint first group_prefixes name
+    queue_class sheet until_valid
+""".split()  # noqa: SIM905
 _MEANT = {
     "limit": "To try a few rows, pass first=.",
+    "by": "Did you mean deadline?",
+    "retries": "Did you mean until_valid?",
+    "max_retries": "Did you mean until_valid?",
     "url": "Did you mean base_url or endpoint?",
     "system": "Put a system message in each request, or use submit_table().",
     "system_prompt": "submit_table() takes system=.",
@@ -23,7 +29,7 @@ class BadKeyword(TypeError):
 def check_keywords(keywords: Iterable[str]) -> None:
     for keyword in keywords:
         if keyword not in ANY_ROUTE:
-            known = [*_OPTIONS, "first", "group_prefixes", *ANY_ROUTE]
+            known = [*_OPTIONS, *ANY_ROUTE]
             close = difflib.get_close_matches(keyword, known, 1, 0.8)
             hint = _MEANT.get(keyword, f"Did you mean {close[0]}?" if close else _OTHERWISE)
             raise BadKeyword(f"There is no option {keyword!r}, and vLLM would ignore it. {hint}")

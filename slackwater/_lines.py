@@ -16,7 +16,7 @@ PAGE_LINES = 1000
 
 
 def read_lines(
-    connection: Connection, batch_id: str, *, order: Order, start: int, wait: bool
+    connection: Connection, batch_id: str, *, order: Order, start: int, wait: bool, prompts: bool
 ) -> Iterator[Line]:
     cursor, pauses = start, poll_pauses()
     while True:
@@ -25,9 +25,12 @@ def read_lines(
             order=order,
             cursor=cursor,
             limit=PAGE_LINES,
+            prompts=prompts,
         )
         if page["status"] == "failed" and not page["data"]:
             raise BatchFailedError(parse_status(connection.get(f"/v1/batches/{batch_id}")))
+        for line, prompt in zip(page["data"], page["prompts"] or (), strict=False):
+            line["slackwater"]["prompt"] = prompt
         yield from page["data"]
         cursor = page["next_cursor"]
         if page["has_more"]:
@@ -37,11 +40,11 @@ def read_lines(
         sleep(next(pauses))
 
 
-def read_merged(connection: Connection, batch_id: str) -> Iterator[Line]:
+def read_merged(connection: Connection, batch_id: str, prompts: bool) -> Iterator[Line]:
     """The lines of the first batch in a chain of retries, each replaced by its latest outcome."""
-    lines = read_lines(connection, batch_id, order="input", start=0, wait=True)
+    lines = read_lines(connection, batch_id, order="input", start=0, wait=True, prompts=prompts)
     earlier = connection.get(f"/v1/batches/{batch_id}")["slackwater"]["retry_of"]
-    return overlay(read_merged(connection, earlier), lines) if earlier else lines
+    return overlay(read_merged(connection, earlier, prompts), lines) if earlier else lines
 
 
 def lineage(connection: Connection, status: Status) -> list[Status]:
@@ -67,6 +70,6 @@ def overlay(originals: Iterator[Line], retries: Iterator[Line]) -> Iterator[Line
         if succeeded(line) and not succeeded(retry):
             yield line  # a truncated answer is better than none
         else:
-            position = {"index": line["slackwater"]["index"]}
-            yield {**retry, "slackwater": retry["slackwater"] | position}
+            kept = {k: v for k, v in line["slackwater"].items() if k in ("index", "prompt")}
+            yield {**retry, "slackwater": retry["slackwater"] | kept}
         retry = next(retries, None)

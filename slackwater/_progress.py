@@ -42,6 +42,8 @@ class Bar:
     def show(self, status: Status) -> None:
         if status.total:
             self._bar.total, self._bar.bar_format = status.total, BAR_LAYOUT
+        outlook = status.forecast.outlook if status.forecast else "on_time"
+        self._bar.colour = {"at_risk": "yellow", "late": "red"}.get(outlook)
         self._bar.n = status.completed + status.failed
         self._bar.set_description_str(_text.state(status), refresh=False)
         self._bar.set_postfix_str(", ".join(_text.remarks(status)))

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from slackwater._lines import Line
 from slackwater._result import Result, parse_result
-from slackwater._status import Problem
+from slackwater._validity import format_in, is_bounded, problem_of, refuse
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -42,7 +42,7 @@ class AnswerSchema:
 
     @classmethod
     def in_body(cls, body: Mapping[str, Any]) -> "AnswerSchema | None":
-        given = _format_in(body)
+        given = format_in(body)
         asks = isinstance(given, Mapping) and given.get("type") == "json_schema"
         return cls(_checked(_wrapped(given))) if asks else None
 
@@ -52,7 +52,7 @@ class AnswerSchema:
         return schema
 
     def add_to(self, body: dict[str, Any], endpoint: str) -> None:
-        if _format_in(body) is not None:
+        if format_in(body) is not None:
             raise ValueError("it has a response format of its own, and response_format= another")
         if endpoint.endswith("/responses"):
             asked = {"format": {"type": "json_schema", **self.wrapper}}
@@ -69,6 +69,11 @@ class AnswerSchema:
         schema = json.dumps(self.json_schema, ensure_ascii=False)
         return "\n".join(filter(None, [purpose, "Answer in JSON with this schema:", schema]))
 
+    @cached_property
+    def needs_client(self) -> bool:
+        """Whether it may refuse an answer that the service has let pass."""
+        return bool(self.model) or not is_bounded(self.json_schema)
+
     def applied(self, result: Result) -> Result:
         """With `parsed`, or else with the reason as its `error`."""
         if result.error:
@@ -76,11 +81,7 @@ class AnswerSchema:
         try:
             parsed = [self._parse(text or "") for text in result.choices or [None]]
         except (ValueError, RecursionError) as error:
-            if result.finish_reason == "length":
-                message = "The answer ran into its token limit. Retry with a larger max_tokens."
-                return replace(result, error=Problem("truncated", message))
-            message = f"The answer does not match the schema: {_first_fault(error)}"
-            return replace(result, error=Problem("invalid_answer", message))
+            return replace(result, error=problem_of(result, error))
         return replace(result, parsed=parsed[0])
 
     def values(self, parsed: Any) -> Any:
@@ -102,8 +103,7 @@ class AnswerSchema:
             # The class has judged all else, but it would pass a default off as the model's answer.
             causes = (cause for fault in faults for cause in (fault, *fault.context))
             faults = (cause for cause in causes if cause.validator == "required")
-        if fault := next(faults, None):
-            raise ValueError(f"{fault.json_path.removeprefix('$.')}: {fault.message:.200}")
+        refuse(next(faults, None))
         return parsed
 
     @cached_property
@@ -118,11 +118,6 @@ class AnswerSchema:
             checker = jsonschema.validators.extend(checker, unchecked)  # type: ignore[no-untyped-call]
         # With an empty registry, a `$ref` to a URL is never fetched.
         return checker(self.json_schema, registry=referencing.Registry())
-
-
-def _format_in(body: Mapping[str, Any]) -> Any:
-    text = body.get("text")
-    return text.get("format") if isinstance(text, Mapping) else body.get("response_format")
 
 
 def _wrapped(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -171,10 +166,3 @@ def _parts(schema: Any) -> Iterator[dict[str, Any]]:
 def parse_results(lines: Iterable[Line], schema: AnswerSchema | None) -> Iterator[Result]:
     results = map(parse_result, lines)
     return map(schema.applied, results) if schema else results
-
-
-def _first_fault(error: Exception) -> str:
-    if not hasattr(error, "errors"):
-        return str(error)
-    fault = error.errors()[0]
-    return ": ".join(filter(None, [".".join(map(str, fault["loc"])), fault["msg"]]))

@@ -1,6 +1,7 @@
 """A batch at one moment, read from OpenAI's Batch object and its `slackwater` key."""
 
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Any, Literal
 
 State = Literal[
@@ -34,6 +35,20 @@ class Problem:
 
 
 @dataclass(frozen=True, slots=True)
+class Forecast:
+    """When a batch will end, given the whole queue. A time is None if nobody can tell it."""
+
+    earliest: datetime | None
+    expected: datetime | None
+    latest: datetime | None
+    """About eight batches in ten end between `earliest` and this."""
+    outlook: Literal["on_time", "at_risk", "late"]
+    """`at_risk` if `latest` misses the deadline, and `late` if `expected` does."""
+    reason: str | None
+    """Why it may be late."""
+
+
+@dataclass(frozen=True, slots=True)
 class Status:
     id: str
     name: str | None
@@ -47,6 +62,7 @@ class Status:
     """How many of the completed answers ran into their token limit."""
     requests_per_second: float | None
     eta_seconds: float | None
+    """The time until `forecast.expected`."""
     waiting: str | None
     """Why it is not going faster."""
     warnings: tuple[str, ...]
@@ -56,6 +72,11 @@ class Status:
     """The service's whole Batch object."""
     reused: int = 0
     """How many of the completed answers were taken from an earlier batch."""
+    invalid: int = 0
+    """How many of the failed requests have an answer that the schema or its class refused."""
+    deadline: datetime | None = None
+    """The end of its window, unless it was given another."""
+    forecast: Forecast | None = None
 
     @property
     def done(self) -> bool:
@@ -86,12 +107,29 @@ def parse_status(batch: dict[str, Any]) -> Status:
         errors=_errors(batch),
         batch=batch,
         reused=ours.get("reused", 0),
+        invalid=ours["invalid"],
+        deadline=moment(ours["deadline"]),
+        forecast=parse_forecast(ours["forecast"]),
     )
+
+
+def parse_forecast(given: dict[str, Any] | None) -> Forecast | None:
+    if not given:
+        return None
+    earliest, expected, latest = (given[f"{end}_at"] for end in ("earliest", "expected", "latest"))
+    return Forecast(
+        moment(earliest), moment(expected), moment(latest), given["outlook"], given["reason"]
+    )
+
+
+def moment(timestamp: float | None) -> datetime | None:
+    return None if timestamp is None else datetime.fromtimestamp(timestamp, UTC).astimezone()
 
 
 def is_total_loss(status: Status) -> bool:
     """Whether it ended without a single answer, and not by the user's wish."""
-    return status.done and status.state != "cancelled" and status.completed == 0
+    has_answers = status.state != "failed" and (status.completed or status.invalid)
+    return status.done and status.state != "cancelled" and not has_answers
 
 
 def _errors(batch: dict[str, Any]) -> tuple[Problem, ...]:

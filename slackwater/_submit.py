@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from slackwater._connection import Connection
+from slackwater._deadline import Deadline
 from slackwater._inputs import Template
 from slackwater._job import Job, start_job
 from slackwater._source import Source
@@ -19,7 +20,9 @@ def submit_batch(
     endpoint: str | None = None,
     queue_class: str | None = None,
     name: str | None = None,
-    completion_window: str = "24h",
+    deadline: Deadline | None = None,
+    completion_window: str | None = None,
+    until_valid: int = 0,
     metadata: Mapping[str, str] | None = None,
     first: int | None = None,
     group_prefixes: bool = False,
@@ -37,8 +40,13 @@ def submit_batch(
             prompts go to chat.
         queue_class: Such as `review`, `batch` or `background`.
         name: Yours to choose, and unique. Submitting the same requests under the same name again
-            attaches to the batch that is there, so a script can simply be run again.
-        completion_window: After this long, such as `30m` or `7d`, what is unfinished expires.
+            attaches to the batch that is there, so a script can simply be run again. Other
+            requests take the name over, once that batch has ended.
+        deadline: When the results are needed: a datetime with a time zone, a timedelta, or a text
+            such as `09:00`, `09:00 Europe/Berlin` or `8h`. Missing it loses nothing.
+        completion_window: After this long, such as `30m` or `7d`, what is unfinished expires. By
+            default that is in 24 hours, or 24 hours after the deadline.
+        until_valid: Retry invalid answers up to so many times, while the job is waited for.
         metadata: Kept with the batch.
         first: Submit only so many rows, to try them.
         group_prefixes: Run requests that begin alike one after another, so that the engine
@@ -55,7 +63,9 @@ def submit_batch(
         first,
         queue_class=queue_class,
         name=name,
+        deadline=deadline,
         completion_window=completion_window,
+        until_valid=until_valid,
         metadata=metadata,
         group_prefixes=group_prefixes,
     )
@@ -70,7 +80,9 @@ def submit_table(
     endpoint: str | None = None,
     queue_class: str | None = None,
     name: str | None = None,
-    completion_window: str = "24h",
+    deadline: Deadline | None = None,
+    completion_window: str | None = None,
+    until_valid: int = 0,
     metadata: Mapping[str, str] | None = None,
     first: int | None = None,
     group_prefixes: bool = False,
@@ -96,7 +108,9 @@ def submit_table(
         first,
         queue_class=queue_class,
         name=name,
+        deadline=deadline,
         completion_window=completion_window,
+        until_valid=until_valid,
         metadata=metadata,
         group_prefixes=group_prefixes,
     )

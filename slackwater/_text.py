@@ -1,8 +1,9 @@
 """Words for people. What came from a file or a backend is made harmless to a terminal first."""
 
 import time
+from datetime import datetime
 
-from slackwater._status import Status
+from slackwater._status import Forecast, Status
 
 
 def printable(text: object) -> str:
@@ -17,6 +18,10 @@ def local_time(timestamp: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(timestamp))
 
 
+def when(moment: datetime) -> str:
+    return f"{moment.astimezone():%a %Y-%m-%d %H:%M:%S %Z}"
+
+
 def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
@@ -26,6 +31,30 @@ def duration(seconds: float) -> str:
     if hours:
         return f"{hours}h{minutes:02}m"
     return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+def time_left(forecast: Forecast) -> str:
+    """Such as `2h10m to 3h05m`."""
+    earliest, latest = (
+        end and duration(max(0, end.timestamp() - time.time()))
+        for end in (forecast.earliest, forecast.latest)
+    )
+    if not latest:
+        return f"at least {earliest}" if earliest else "unknown"
+    return f"{earliest} to {latest}" if earliest and earliest != latest else latest
+
+
+def outlook(forecast: Forecast) -> str:
+    words = {"on_time": "on time", "at_risk": "MAY BE LATE", "late": "LATE"}
+    return words[forecast.outlook]
+
+
+def verdict(deadline: datetime, forecast: Forecast | None) -> str:
+    """The deadline, whether it will be met, and if not why."""
+    said = [when(deadline)]
+    if forecast:
+        said.append(outlook(forecast) + (f" ({forecast.reason})" if forecast.reason else ""))
+    return ", ".join(said)
 
 
 def state(status: Status) -> str:
@@ -39,8 +68,13 @@ def tally(status: Status) -> str:
 def remarks(status: Status) -> list[str]:
     """What is worth saying beside the tally."""
     said = []
+    forecast = None if status.done else status.forecast
+    # First, since a narrow terminal cuts off the end.
+    if forecast and forecast.outlook != "on_time":
+        said.append(outlook(forecast))
     if status.failed:
-        said.append(f"{status.failed:,} failed")
+        invalid = f" ({status.invalid:,} invalid)" if status.invalid else ""
+        said.append(f"{status.failed:,} failed{invalid}")
     if status.reused:
         said.append(f"{status.reused:,} reused")
     if status.truncated:
@@ -48,8 +82,8 @@ def remarks(status: Status) -> list[str]:
     if status.requests_per_second and not status.done:
         rate = status.requests_per_second
         said.append(f"{rate:,.0f}/s" if rate >= 10 else f"{rate:.2g}/s")
-    if status.eta_seconds is not None and not status.done:
-        said.append(f"ETA {duration(status.eta_seconds)}")
+    if forecast and forecast.earliest:
+        said.append(f"ETA {time_left(forecast)}")
     if status.waiting:
         said.append(printable(status.waiting))
     return said

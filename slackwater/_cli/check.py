@@ -1,5 +1,6 @@
 """`slackwater check`: the service's own reader, run here or there, without inference."""
 
+from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
 
@@ -9,40 +10,53 @@ from slackwater._cli import options
 from slackwater._cli.output import print_json
 from slackwater._cli.registry import expose_server_packages, has_server
 from slackwater._connection import Connection
+from slackwater._deadline import resolve
 from slackwater._estimate import check_there
 from slackwater._inputs import Template, request_file
+from slackwater._status import parse_forecast
 from slackwater._tables.opening import open_table
-from slackwater._text import duration, printable
+from slackwater._text import printable, time_left, verdict, when
+
+EXIT_LATE = 4
 
 
 @click.command()
 @options.file_argument
 @options.request_options
+@options.deadline_option
+@options.class_option
 @click.option("--offline", is_flag=True, help="Ask no service, even if SLACKWATER_URL is set.")
 @options.client_options
 def check(file: Path, offline: bool, url: str | None, as_json: bool, **choices: Any) -> None:
     """Report every bad line of FILE, without running it.
 
     With --url or SLACKWATER_URL, also unknown models, prompts that exceed the context, token
-    totals and the likely duration. For a table, findings count its rows from 1.
+    totals, when it would end, and whether that meets --by. For a table, findings count its rows
+    from 1. The exit code is 4 if the file is sound but would be late.
     """
     if offline and not has_server():
         raise click.UsageError("slackwater-client has no offline check. Leave out --offline.")
     requests, prompt, keywords = options.sdk_arguments(file, choices)
     first = keywords.pop("first", None)
+    due = resolve(keywords.pop("deadline")) if "deadline" in keywords else None
+    queue_class = keywords.pop("queue_class", None)
+    if offline and (due or queue_class):
+        raise click.UsageError("Only the service has a forecast. Leave out --offline.")
     template = Template.of(keywords, prompt)
     with request_file(open_table(requests) if prompt else requests, template, first) as made:
-        if offline or (not url and has_server()):
+        if offline or (has_server() and not (url or due or queue_class)):
             report = _check_here(made.file, template.endpoint)
         else:
-            report = check_there(Connection(url), made.file, template.endpoint)
+            report = check_there(Connection(url), made.file, template.endpoint, due, queue_class)
     if as_json:
         print_json(report)
     else:
-        for line in _describe(report, file, ", row " if prompt else ":"):
+        for line in _describe(report, file, ", row " if prompt else ":", due):
             click.echo(printable(line))
     if not report["ok"]:
         raise click.exceptions.Exit(1)
+    if due and report["forecast"] and report["forecast"]["outlook"] == "late":
+        raise click.exceptions.Exit(EXIT_LATE)
 
 
 def _check_here(stream: IO[bytes], endpoint: str | None) -> Any:
@@ -52,7 +66,9 @@ def _check_here(stream: IO[bytes], endpoint: str | None) -> Any:
     return check_file(stream, endpoint).model_dump(mode="json")
 
 
-def _describe(report: dict[str, Any], file: Path, before_number: str) -> list[str]:
+def _describe(
+    report: dict[str, Any], file: Path, before_number: str, deadline: datetime | None
+) -> list[str]:
     """Findings are written as a compiler's, which editors can jump to."""
     lines = []
     for kind, label in [("problem", "error"), ("warning", "warning")]:
@@ -73,6 +89,9 @@ def _describe(report: dict[str, Any], file: Path, before_number: str) -> list[st
         about = "" if tokens["exact"] else "about "
         most = f", at most {tokens['max_output']:,} out" if tokens["max_output"] else ""
         lines.append(f"Tokens: {about}{tokens['input']:,} in{most}")
-    if report["estimated_seconds"] is not None:
-        lines.append(f"Duration: about {duration(report['estimated_seconds'])}")
-    return [*lines, *report["notes"]]
+    if forecast := parse_forecast(report["forecast"]):
+        expected = f", most likely until {when(forecast.expected)}" if forecast.expected else ""
+        lines.append(f"Duration: {time_left(forecast)}{expected}")
+    if deadline:
+        lines.append(f"Deadline: {verdict(deadline, forecast)}")
+    return [*lines, *report["remedies"], *report["notes"]]

@@ -1,6 +1,7 @@
 """The commands that submit, follow and steer batches."""
 
 import sys
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import click
 from slackwater import _job, _text
 from slackwater._cli import options
 from slackwater._cli.output import print_batches, print_json, print_result, print_status
-from slackwater._errors import BatchFailedError
+from slackwater._errors import BatchFailedError, SlackwaterError
 from slackwater._job import Job, get_batch
 from slackwater._result import parse_result
 from slackwater._status import Status, is_total_loss, metadata_of
@@ -18,6 +19,7 @@ from slackwater._tables.fingerprint import METADATA_KEY
 from slackwater._tables.saving import format_line, is_table_file, save_lines
 
 EXIT_INCOMPLETE = 3
+_TRIAL_ROWS_SHOWN = 20
 
 
 @click.command()
@@ -35,7 +37,9 @@ def submit(
     FILE holds requests (- for standard input), or with --prompt a CSV, TSV or Parquet table.
     """
     job = _submit(url, file, output, choices)
-    _announce(job, wait or output is not None, output, as_json)
+    # Someone who tries a few rows at a terminal wants to see them.
+    is_watched_trial = job._is_trial and sys.stdout.isatty()
+    _announce(job, wait or output is not None or is_watched_trial, output, as_json)
 
 
 @options.reports_errors
@@ -51,8 +55,8 @@ def run_file(base_url: str, file: Path, out: Path, **choices: Any) -> None:
 def status(batch: str, wait: bool, url: str | None, as_json: bool) -> None:
     """Show how BATCH (an id or a name) is doing, and why it waits."""
     job = get_batch(batch, base_url=url)
-    now = _follow(job, None)[0] if wait else job.status()
-    print_status(now, as_json)
+    now = job._settle() if wait else job._overall()
+    print_status(job.status(), as_json, now)
     if wait or is_total_loss(now):
         _conclude(now)
 
@@ -83,7 +87,8 @@ def list_batches(limit: int, url: str | None, as_json: bool) -> None:
 )
 @click.option("--start", type=click.IntRange(min=0), default=0, help="Skip this many results.")
 @click.option("--wait/--no-wait", default=True, help="Wait for the rest, or stop at what is there.")
-@click.option("--merged", is_flag=True, help="For a retry: the original with the new outcomes.")
+@click.option("--merged", is_flag=True, help="Every request, as the latest retry left it.")
+@click.option("--prompts", is_flag=True, help="Add each prompt, as is done on a terminal.")
 @click.option(
     "--table",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
@@ -103,20 +108,25 @@ def results(
     They are JSONL, except on a terminal without --json.
     """
     job = get_batch(batch, base_url=url)
-    lines = job._lines(**which)
+    is_watched = sys.stdout.isatty() and not (as_json or output)
+    lines = job._lines(**which | {"prompts": which["prompts"] or is_watched})
     if table or (output and is_table_file(output)):
         if not output or (which["order"], which["start"], which["wait"]) != ("input", 0, True):
             raise click.UsageError("A table is written to -o, whole and in input order.")
-        job.save(output, merged=which["merged"], table=table)
+        job.save(output, merged=which["merged"], table=table, prompts=which["prompts"])
     elif output:
         save_lines(lines, output)
-    elif as_json or not sys.stdout.isatty():
+    elif not is_watched:
         for line in lines:
             click.echo(format_line(line), nl=False)
     else:
         for line in lines:
             print_result(parse_result(line))
-    if not which["merged"] and is_total_loss(now := job.status()):
+    if which["merged"] or table:
+        return
+    if (now := job.status()).batch["slackwater"]["retried_by"]:
+        click.echo(f"{job.id} has been retried. --merged gives the latest outcomes.", err=True)
+    if is_total_loss(now):
         raise BatchFailedError(now)
 
 
@@ -155,15 +165,34 @@ def extend(batch: str, window: str, url: str | None, as_json: bool) -> None:
 
 @click.command()
 @options.batch_argument
+@options.deadline_option
+@click.option(
+    "--window", "completion_window", metavar="DURATION", help="Longer, counted from its creation."
+)
+@options.class_option
+@options.client_options
+def update(batch: str, url: str | None, as_json: bool, **changes: Any) -> None:
+    """Change the deadline, the window or the class of BATCH while it runs."""
+    if not any(changes.values()):
+        raise click.UsageError("Give --by, --window or --queue-class.")
+    print_status(get_batch(batch, base_url=url).update(**changes), as_json)
+
+
+@click.command()
+@options.batch_argument
 @click.option("--truncated", is_flag=True, help="Also those whose answer was cut short.")
 @click.option(
     "--max-tokens", type=click.IntRange(min=1), help="Raise their limit. It implies --truncated."
 )
 @options.name_option
+@options.until_valid_option
 @options.wait_option
 @options.client_options
 def retry(batch: str, wait: bool, url: str | None, as_json: bool, **choices: Any) -> None:
-    """Start a batch of the failed and unfinished requests of BATCH, and print its id."""
+    """Start a batch of the failed, invalid and unfinished requests of BATCH, and print its id.
+
+    It goes on from the latest retry. `results BATCH` with --merged or --table has the new answers.
+    """
     job = get_batch(batch, base_url=url).retry(**choices)
     _announce(job, wait, None, as_json)
 
@@ -188,8 +217,7 @@ def _submit(url: str | None, file: Path, output: Path | None, choices: dict[str,
     if output and output.exists() and str(file) != "-" and output.samefile(file):
         raise click.UsageError(f"The results would overwrite the requests in {file}.")
     requests, prompt, keywords = options.sdk_arguments(file, choices)
-    if earlier := keywords.pop("reuse", None):
-        job = get_batch(earlier, base_url=url)
+    if job := _to_reuse(url, earlier := keywords.pop("reuse", None), keywords.get("name")):
         if prompt is None and METADATA_KEY in metadata_of(job.status()):
             raise click.UsageError(f"{earlier} was made from a table. Give its --prompt again.")
         return job.rerun(requests, prompt, **keywords)
@@ -198,10 +226,24 @@ def _submit(url: str | None, file: Path, output: Path | None, choices: dict[str,
     return submit_table(requests, prompt, base_url=url, **keywords)
 
 
+def _to_reuse(url: str | None, earlier: str | None, name: str | None) -> Job | None:
+    try:
+        return get_batch(earlier, base_url=url) if earlier else None
+    except SlackwaterError as error:
+        # A recurring job that reuses its own name has nothing to reuse on its first night.
+        if error.status_code == 404 and earlier == name:
+            return None
+        raise
+
+
 def _announce(job: Job, wait: bool, output: Path | None, as_json: bool) -> None:
     if not as_json:
         click.echo(job.id)
-    now, bad_rows = _follow(job, output) if wait else (job.status(), 0)
+    now, bad_rows, wait = job._overall(), 0, wait or bool(job._until_valid)
+    if now.deadline and not now.done and now.deadline.timestamp() < now.batch["expires_at"]:
+        click.echo(f"Due by {_text.when(now.deadline)}", err=True)
+    if wait:
+        now, bad_rows = _follow(job, output)
     if as_json:
         print_json(now.batch)
     if wait or is_total_loss(now):
@@ -209,14 +251,14 @@ def _announce(job: Job, wait: bool, output: Path | None, as_json: bool) -> None:
 
 
 def _follow(job: Job, output: Path | None) -> tuple[Status, int]:
-    """How it ended, and how many rows of the table that was saved have no answer."""
-    try:
-        ended = job.wait()
-    except BatchFailedError as error:
-        ended = error.status
-    if output is None or ended.state == "failed":
+    """How it ended with its retries, and how many rows of the saved table have no answer."""
+    ended = job._settle()
+    if ended.state == "failed":
         return ended, 0
-    return ended, job._save(output, False, job._table)
+    if job._is_trial:
+        for result in islice(job.results(merged=True), _TRIAL_ROWS_SHOWN):
+            print_result(result, err=True)
+    return ended, job._save(output, True, job._table, None) if output else 0
 
 
 def _conclude(ended: Status, bad_rows: int = 0) -> None:
@@ -231,4 +273,6 @@ def _conclude(ended: Status, bad_rows: int = 0) -> None:
         click.echo(f"  {unusable:,} x The answer is unusable; see the `error` column.", err=True)
     for problem in ended.errors:
         click.echo(f"  {_text.printable(problem)}", err=True)
+    if ended.invalid:
+        click.echo(f"`slackwater retry {ended.id} --until-valid 3` asks again.", err=True)
     raise click.exceptions.Exit(EXIT_INCOMPLETE)

@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from slackwater._connection import DEFAULT_URL
+from slackwater._deadline import resolve
 from slackwater._errors import SlackwaterError
 from slackwater._keywords import BadKeyword
 from slackwater._tables.opening import TABLE_SUFFIXES
@@ -61,6 +62,15 @@ def writable(ctx: click.Context, param: click.Parameter, path: Path | None) -> P
     return path
 
 
+def _deadline(text: str) -> str:
+    """It stays text, by which `slackwater run` knows the same command again."""
+    try:
+        resolve(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from error
+    return text
+
+
 def _json_file(path: str) -> Any:
     try:
         return json.loads(Path(path).read_bytes())
@@ -82,7 +92,7 @@ def _if_given(*names: str, convert: Callable[[Any], Any] = lambda v: v, **kwargs
     """An option that reaches the command only if it is used, so that the SDK's default holds."""
 
     def keep(ctx: click.Context, param: click.Parameter, value: Any) -> None:
-        if value:
+        if value or (value == "" and param.name == "deadline"):
             ctx.params[param.name or ""] = convert(value)
 
     return click.option(*names, expose_value=False, callback=keep, **kwargs)
@@ -106,7 +116,25 @@ batch_argument = click.argument("batch")
 endpoint_option = click.option(
     "--endpoint", metavar="ROUTE", help="Such as /v1/embeddings. By default that of the first line."
 )
-name_option = click.option("--name", help="A unique name, which every command takes for the id.")
+name_option = click.option(
+    "--name", help="Every command takes it for the id. It passes to the next job."
+)
+deadline_option = _if_given(
+    "--by",
+    "deadline",
+    metavar="TIME",
+    convert=_deadline,
+    help="When the results are needed, such as 09:00, '09:00 Europe/Berlin' or 8h.",
+)
+class_option = click.option(
+    "--queue-class", metavar="CLASS", help="Such as review, batch or background."
+)
+until_valid_option = _if_given(
+    "--until-valid",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Wait, and retry invalid answers until none is left, up to N times.",
+)
 wait_option = click.option("--wait", is_flag=True, help="Follow the batch to its end.")
 output_option = click.option(
     "-o",
@@ -141,15 +169,15 @@ request_options = stacked(
 submit_options = stacked(
     request_options,
     _if_given("--group-prefixes", is_flag=True, help="Run requests that begin alike together."),
-    click.option("--queue-class", metavar="CLASS", help="Such as review, batch or background."),
+    class_option,
     name_option,
+    deadline_option,
+    until_valid_option,
     click.option(
         "--window",
         "completion_window",
-        default="24h",
-        show_default=True,
         metavar="DURATION",
-        help="What is unfinished after this long expires.",
+        help="What is unfinished after this long expires. By default 24h, counted from any --by.",
     ),
     click.option(
         "--metadata",

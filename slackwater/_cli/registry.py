@@ -35,7 +35,8 @@ SECTIONS = {
         "pause": Entry(JOBS, "Stop a batch for now."),
         "resume": Entry(JOBS, "Go on with a paused batch."),
         "extend": Entry(JOBS, "Give a batch more time."),
-        "retry": Entry(JOBS, "Run a batch's failed and unfinished requests again."),
+        "update": Entry(JOBS, "Change a batch's deadline, window or class."),
+        "retry": Entry(JOBS, "Run a batch's failed, invalid and unfinished requests again."),
         "delete": Entry(JOBS, "Delete a batch that has ended, with its results."),
     },
     "Operate": {

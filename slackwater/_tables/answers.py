@@ -22,7 +22,8 @@ _PER_TOKEN = ("logprobs", "prompt_logprobs", "token_ids")
 class AnswerColumns:
     """A schema's fields, or else `answer` or `embedding`; what else was asked for; and `error`.
 
-    `sample` is a result that succeeded, and shows what else the requests asked for.
+    `sample` is a result, by choice one that succeeded, and shows what else was asked for. If it has
+    its prompt, there is a column of those too.
     """
 
     def __init__(
@@ -42,10 +43,13 @@ class AnswerColumns:
             self._is_open = is_open(described) and isinstance(self._kind, dict)
         single = "embedding" if self._embeds else "answer"
         fields = self._kind if isinstance(self._kind, dict) else {single: self._kind}
-        self._extras = list(self._extra_cells(sample)) if sample else []
+        self._extras = list(self._extra_cells(sample)) if sample and not sample.error else []
+        self._has_prompts = bool(sample and sample.prompt is not None)
         self.failed = 0
         """How many of the rows so far have no answer."""
         self.kinds: dict[str, Kind] = {}
+        if self._has_prompts:
+            self.kinds[unused_name("prompt", [*taken, *fields])] = "string"
         for name, kind in [*fields.items(), *zip(self._extras, repeat("string"))]:
             self.kinds[unused_name(name, [*taken, *self.kinds])] = kind
         self.kinds[error_column or unused_name("error", [*taken, *self.kinds])] = "string"
@@ -54,7 +58,7 @@ class AnswerColumns:
         self, results: Iterable[Result], earlier_errors: Iterable[str | None] = repeat(None)
     ) -> Iterator[Record]:
         for result, earlier in zip(results, earlier_errors, strict=False):
-            cells: list[Any] = [None] * (len(self.kinds) - 1)
+            cells: list[Any] = [None] * (len(self.kinds) - 1 - self._has_prompts)
             error = str(result.error) or result.error.code if result.error else None
             try:
                 if not result.error:
@@ -65,7 +69,8 @@ class AnswerColumns:
                 error = f"The answer does not fit in a table: {fault}"
             self.failed += bool(result.error or (error and not error.startswith(INCOMPLETE)))
             errors = "\n".join(dict.fromkeys(filter(None, [error, earlier])))
-            yield dict(zip(self.kinds, [*cells, errors or None], strict=True))
+            prompt = [result.prompt] * self._has_prompts
+            yield dict(zip(self.kinds, [*prompt, *cells, errors or None], strict=True))
 
     def _cells(self, result: Result) -> list[Any]:
         if self._embeds:
