@@ -5,14 +5,14 @@ from datetime import datetime
 from typing import IO, Any
 
 from slackwater._connection import Connection
-from slackwater._deadline import Deadline, as_sent, resolve
+from slackwater._deadline import Deadline, as_sent, resolve, window_for
 from slackwater._inputs import Template, request_file
 from slackwater._status import Forecast, Problem, parse_forecast
 from slackwater._tables.opening import open_table
 from slackwater._tables.prompts import Prompt
 from slackwater._upload import discard, upload
 
-_NO_BEARING = {"name", "completion_window", "metadata", "group_prefixes", "until_valid"}
+_NO_BEARING = {"name", "metadata", "group_prefixes", "until_valid"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +42,9 @@ def estimate_batch(
     first: int | None = None,
     deadline: Deadline | None = None,
     queue_class: str | None = None,
+    completion_window: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
     base_url: str | None = None,
     api_key: str | None = None,
     **options: Any,
@@ -52,10 +55,12 @@ def estimate_batch(
     """
     template = Template.of({k: v for k, v in options.items() if k not in _NO_BEARING}, prompt)
     due = None if deadline is None else resolve(deadline)
-    source = requests if prompt is None else open_table(requests)
+    source = requests if prompt is None else open_table(requests, encoding=encoding, sheet=sheet)
     connection = Connection(base_url, api_key)
     with request_file(source, template, first) as made:
-        report = check_there(connection, made.file, template.endpoint, due, queue_class)
+        report = check_there(
+            connection, made.file, template.endpoint, due, queue_class, completion_window
+        )
     tokens = report["tokens"] or {}
     return Estimate(
         requests=report["requests"],
@@ -76,11 +81,13 @@ def check_there(
     endpoint: str | None,
     deadline: datetime | None,
     queue_class: str | None,
+    completion_window: str | None,
 ) -> Any:
     asked = {
         "endpoint": endpoint,
         "deadline": deadline and as_sent(deadline),
         "queue_class": queue_class,
+        "completion_window": completion_window or window_for(deadline),
     }
     file_id = upload(connection, stream, "check.jsonl")
     try:

@@ -75,7 +75,9 @@ class Export:
             new = AnswerColumns(self._endpoint, self._schema, ["custom_id"], self._sample())
             results, again = tee(self._results)
             pairs = zip(results, new.rows(again), strict=True)
-            save_answers(new, ({"custom_id": one.custom_id} | row for one, row in pairs), path)
+            save_answers(
+                new, ({"custom_id": result.custom_id} | row for result, row in pairs), path
+            )
         return new.failed
 
     def _answers(self, table: Table) -> tuple[AnswerColumns, Iterator[Record]]:
@@ -94,7 +96,7 @@ class Export:
             if not result.error:
                 break
         self._results = chain(seen, self._results)
-        return seen[-1] if seen and not seen[-1].error else None
+        return seen[-1] if seen else None
 
     def _rows_sent(self, table: Table) -> Table:
         """The rows of `table` that the batch answers. Raises `ValueError` if they are others."""

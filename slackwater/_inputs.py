@@ -116,7 +116,7 @@ def _write_table(
 
     def requests(rows: Iterable[Record]) -> Iterator[Row | Skipped]:
         for row in rows:
-            yield request_of(row, fingerprint.rows, prompt, errors)
+            yield request_of(row, fingerprint.rows, prompt, errors, template.endpoint)
             # Only now, since a function may change an object in a cell, as by loading an image.
             digest.add(fingerprint.identity(row, names))
             fingerprint.rows += 1

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import logging
 import math
-import os
 import re
 import sys
 import time
@@ -12,7 +11,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -34,7 +32,7 @@ from slackwater._status import Status, is_total_loss, metadata_of, moment, parse
 from slackwater._tables.fingerprint import METADATA_KEY
 from slackwater._tables.opening import open_table
 from slackwater._tables.prompts import Prompt
-from slackwater._tables.saving import check_format, is_table_file, save_lines
+from slackwater._tables.saving import Location, check_format, is_table_file, save_lines
 from slackwater._tables.table import Table
 from slackwater._text import printable
 from slackwater._threads import sleep
@@ -127,14 +125,21 @@ class Job:
         lines = self._lines(order=order, start=start, wait=wait, merged=merged, prompts=prompts)
         return parse_results(self._concluded(lines), self._template.schema)
 
-    def to_table(self, table: Any = None, *, prompts: bool | None = None) -> Any:
+    def to_table(
+        self,
+        table: Any = None,
+        *,
+        prompts: bool | None = None,
+        encoding: str | None = None,
+        sheet: str | None = None,
+    ) -> Any:
         """Wait, and return the submitted rows with a column for each answer field and `error`.
 
         It is the kind of table that was submitted, or an Arrow table for a file. A job from
         `get_batch` needs the `table` again. After `retry`, each row has its latest outcome.
         `prompts` adds a column of what the model was asked, as is the default after `first`.
         """
-        rows = self._table if table is None else open_table(table)
+        rows = self._table if table is None else open_table(table, encoding=encoding, sheet=sheet)
         if rows is None:
             raise TypeError("This job does not have the table. Pass it: job.to_table(table)")
         return self._export(True, prompts).table(rows)
@@ -148,21 +153,23 @@ class Job:
 
     def save(
         self,
-        path: str | os.PathLike[str],
+        path: Location,
         *,
         merged: bool = False,
         table: Any = None,
         prompts: bool | None = None,
+        encoding: str | None = None,
+        sheet: str | None = None,
     ) -> None:
         """Wait, and write every result in input order. The file appears whole or not at all.
 
-        The extension decides: `.parquet`, `.csv`, `.tsv`, `.json`, or else JSON lines. A further
-        `.gz`, `.bz2`, `.xz` or `.zst` compresses it. With a table, the file holds what `to_table`
-        returns. Without one, JSON is in OpenAI's format, and the others have `custom_id` in place
-        of the table's columns.
+        `path` is a file, a folder or a URL. The extension decides: `.parquet`, `.csv`, `.tsv`,
+        `.xlsx`, `.json`, or else JSON lines. A further `.gz`, `.bz2`, `.xz` or `.zst` compresses
+        it. With a table, it holds what `to_table` returns. Without one, JSON is in OpenAI's
+        format, and the others have `custom_id` in place of the table's columns.
         """
-        rows = self._table if table is None else open_table(table)
-        self._save(Path(path), merged or bool(self._until_valid), rows, prompts)
+        rows = self._table if table is None else open_table(table, encoding=encoding, sheet=sheet)
+        self._save(path, merged or bool(self._until_valid), rows, prompts)
 
     def cancel(self) -> Status:
         """Stop for good. What has finished is kept."""
@@ -259,6 +266,8 @@ class Job:
         metadata: Mapping[str, str] | None = None,
         first: int | None = None,
         group_prefixes: bool | None = None,
+        encoding: str | None = None,
+        sheet: str | None = None,
         **params: Any,
     ) -> "Job":
         """Start a batch in which only the requests that this one has not answered are run.
@@ -280,7 +289,9 @@ class Job:
             completion_window = completion_window or earlier.batch["completion_window"]
         return start_job(
             self._connection,
-            requests if template.prompt is None else open_table(requests),
+            requests
+            if template.prompt is None
+            else open_table(requests, encoding=encoding, sheet=sheet),
             replace(template, endpoint=template.endpoint or earlier.batch["endpoint"]),
             first,
             queue_class=queue_class or metadata_of(earlier).get("queue_class"),
@@ -329,7 +340,7 @@ class Job:
                     raise TimeoutError(f"Batch {batch_id} is still {status.state}.")
                 sleep(min(next(pauses), left))
 
-    def _save(self, path: Path, merged: bool, table: Table | None, prompts: bool | None) -> int:
+    def _save(self, path: Location, merged: bool, table: Table | None, prompts: bool | None) -> int:
         """Returns how many rows of a table have no answer."""
         check_format(path)
         if table or is_table_file(path):

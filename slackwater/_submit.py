@@ -76,6 +76,8 @@ def submit_table(
     prompt: Prompt,
     *,
     system: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
     model: str | None = None,
     endpoint: str | None = None,
     queue_class: str | None = None,
@@ -93,17 +95,20 @@ def submit_table(
     """Start a batch with one request for each row. `Job.to_table` adds the answers to the rows.
 
     Args:
-        table: A pandas, Polars or Arrow table, a list of dicts, or the path of a CSV, TSV or
-            Parquet file.
+        table: A pandas, Polars or Arrow table, a list of dicts, or a file, folder, glob or URL of
+            Parquet, CSV, TSV, JSONL or .xlsx.
         prompt: A template that names columns in braces, such as `"Classify: {text}"`. Or a
             function from a row, as a dict, to a prompt, a list of messages or a body.
+            `{photo|image}` sends that column as an image.
+        encoding: Of a text file that is not UTF-8, such as `cp1252` or `utf-16`.
+        sheet: Of a workbook in which several sheets have the prompt's columns.
         system: The system prompt, which is the same for all rows.
         **params: As for `submit_batch`, like the other options. `response_format` takes a
             pydantic class or a JSON Schema, and each of its fields becomes a column.
     """
     return start_job(
         Connection(base_url, api_key),
-        open_table(table),
+        open_table(table, encoding=encoding, sheet=sheet),
         Template.of({"model": model, "endpoint": endpoint, "system": system, **params}, prompt),
         first,
         queue_class=queue_class,

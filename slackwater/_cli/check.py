@@ -1,7 +1,6 @@
 """`slackwater check`: the service's own reader, run here or there, without inference."""
 
 from datetime import datetime
-from pathlib import Path
 from typing import IO, Any
 
 import click
@@ -14,20 +13,20 @@ from slackwater._deadline import resolve
 from slackwater._estimate import check_there
 from slackwater._inputs import Template, request_file
 from slackwater._status import parse_forecast
-from slackwater._tables.opening import open_table
 from slackwater._text import printable, time_left, verdict, when
 
 EXIT_LATE = 4
 
 
 @click.command()
-@options.file_argument
+@options.source_argument
 @options.request_options
 @options.deadline_option
+@options.window_option
 @options.class_option
 @click.option("--offline", is_flag=True, help="Ask no service, even if SLACKWATER_URL is set.")
 @options.client_options
-def check(file: Path, offline: bool, url: str | None, as_json: bool, **choices: Any) -> None:
+def check(file: str, offline: bool, url: str | None, as_json: bool, **choices: Any) -> None:
     """Report every bad line of FILE, without running it.
 
     With --url or SLACKWATER_URL, also unknown models, prompts that exceed the context, token
@@ -39,15 +38,17 @@ def check(file: Path, offline: bool, url: str | None, as_json: bool, **choices: 
     requests, prompt, keywords = options.sdk_arguments(file, choices)
     first = keywords.pop("first", None)
     due = resolve(keywords.pop("deadline")) if "deadline" in keywords else None
-    queue_class = keywords.pop("queue_class", None)
+    queue_class, window = keywords.pop("queue_class", None), keywords.pop("completion_window", None)
     if offline and (due or queue_class):
         raise click.UsageError("Only the service has a forecast. Leave out --offline.")
     template = Template.of(keywords, prompt)
-    with request_file(open_table(requests) if prompt else requests, template, first) as made:
+    with request_file(requests, template, first) as made:
         if offline or (has_server() and not (url or due or queue_class)):
             report = _check_here(made.file, template.endpoint)
         else:
-            report = check_there(Connection(url), made.file, template.endpoint, due, queue_class)
+            report = check_there(
+                Connection(url), made.file, template.endpoint, due, queue_class, window
+            )
     if as_json:
         print_json(report)
     else:
@@ -67,7 +68,7 @@ def _check_here(stream: IO[bytes], endpoint: str | None) -> Any:
 
 
 def _describe(
-    report: dict[str, Any], file: Path, before_number: str, deadline: datetime | None
+    report: dict[str, Any], file: str, before_number: str, deadline: datetime | None
 ) -> list[str]:
     """Findings are written as a compiler's, which editors can jump to."""
     lines = []

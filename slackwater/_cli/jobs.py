@@ -2,7 +2,6 @@
 
 import sys
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import click
@@ -16,6 +15,7 @@ from slackwater._result import parse_result
 from slackwater._status import Status, is_total_loss, metadata_of
 from slackwater._submit import submit_batch, submit_table
 from slackwater._tables.fingerprint import METADATA_KEY
+from slackwater._tables.opening import open_table
 from slackwater._tables.saving import format_line, is_table_file, save_lines
 
 EXIT_INCOMPLETE = 3
@@ -23,18 +23,19 @@ _TRIAL_ROWS_SHOWN = 20
 
 
 @click.command()
-@options.file_argument
+@options.source_argument
 @options.submit_options
 @click.option("--reuse", metavar="BATCH", help="Run only what this earlier batch has not answered.")
 @options.wait_option
 @options.output_option
 @options.client_options
 def submit(
-    file: Path, wait: bool, output: Path | None, url: str | None, as_json: bool, **choices: Any
+    file: str, wait: bool, output: str | None, url: str | None, as_json: bool, **choices: Any
 ) -> None:
     """Submit FILE and print the batch's id.
 
-    FILE holds requests (- for standard input), or with --prompt a CSV, TSV or Parquet table.
+    FILE holds requests (- for standard input), or with --prompt a table: a file, folder, glob or
+    URL of Parquet, CSV, TSV, JSONL or .xlsx.
     """
     job = _submit(url, file, output, choices)
     # Someone who tries a few rows at a terminal wants to see them.
@@ -43,9 +44,9 @@ def submit(
 
 
 @options.reports_errors
-def run_file(base_url: str, file: Path, out: Path, **choices: Any) -> None:
+def run_file(base_url: str, file: str, out: str, **choices: Any) -> None:
     """What `slackwater run` does once its service is up."""
-    _conclude(*_follow(_submit(base_url, Path(file), Path(out), choices), Path(out)))
+    _conclude(*_follow(_submit(base_url, str(file), str(out), choices), str(out)))
 
 
 @click.command()
@@ -91,14 +92,15 @@ def list_batches(limit: int, url: str | None, as_json: bool) -> None:
 @click.option("--prompts", is_flag=True, help="Add each prompt, as is done on a terminal.")
 @click.option(
     "--table",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    metavar="PLACE",
     help="With -o: the table that was submitted, to which the answers are added.",
 )
+@options.table_options
 @options.client_options
 def results(
     batch: str,
-    output: Path | None,
-    table: Path | None,
+    output: str | None,
+    table: str | None,
     url: str | None,
     as_json: bool,
     **which: Any,
@@ -107,13 +109,18 @@ def results(
 
     They are JSONL, except on a terminal without --json.
     """
+    reading = {name: which.pop(name, None) for name in ("encoding", "sheet")}
+    rows = open_table(table, **reading) if table else None
+    if output:
+        options.check_output(output, rows)
     job = get_batch(batch, base_url=url)
     is_watched = sys.stdout.isatty() and not (as_json or output)
-    lines = job._lines(**which | {"prompts": which["prompts"] or is_watched})
+    which["prompts"] |= is_watched
+    lines = job._lines(**which)
     if table or (output and is_table_file(output)):
         if not output or (which["order"], which["start"], which["wait"]) != ("input", 0, True):
             raise click.UsageError("A table is written to -o, whole and in input order.")
-        job.save(output, merged=which["merged"], table=table, prompts=which["prompts"])
+        job.save(output, merged=which["merged"], table=rows, prompts=which["prompts"])
     elif output:
         save_lines(lines, output)
     elif not is_watched:
@@ -166,9 +173,7 @@ def extend(batch: str, window: str, url: str | None, as_json: bool) -> None:
 @click.command()
 @options.batch_argument
 @options.deadline_option
-@click.option(
-    "--window", "completion_window", metavar="DURATION", help="Longer, counted from its creation."
-)
+@options.window_option
 @options.class_option
 @options.client_options
 def update(batch: str, url: str | None, as_json: bool, **changes: Any) -> None:
@@ -213,10 +218,10 @@ def delete(batch: str, with_input: bool, url: str | None, as_json: bool) -> None
         click.echo(f"Deleted {job.id}.")
 
 
-def _submit(url: str | None, file: Path, output: Path | None, choices: dict[str, Any]) -> Job:
-    if output and output.exists() and str(file) != "-" and output.samefile(file):
-        raise click.UsageError(f"The results would overwrite the requests in {file}.")
+def _submit(url: str | None, file: str, output: str | None, choices: dict[str, Any]) -> Job:
     requests, prompt, keywords = options.sdk_arguments(file, choices)
+    if output:
+        options.check_output(output, requests)
     if job := _to_reuse(url, earlier := keywords.pop("reuse", None), keywords.get("name")):
         if prompt is None and METADATA_KEY in metadata_of(job.status()):
             raise click.UsageError(f"{earlier} was made from a table. Give its --prompt again.")
@@ -236,7 +241,7 @@ def _to_reuse(url: str | None, earlier: str | None, name: str | None) -> Job | N
         raise
 
 
-def _announce(job: Job, wait: bool, output: Path | None, as_json: bool) -> None:
+def _announce(job: Job, wait: bool, output: str | None, as_json: bool) -> None:
     if not as_json:
         click.echo(job.id)
     now, bad_rows, wait = job._overall(), 0, wait or bool(job._until_valid)
@@ -250,7 +255,7 @@ def _announce(job: Job, wait: bool, output: Path | None, as_json: bool) -> None:
         _conclude(now, bad_rows)
 
 
-def _follow(job: Job, output: Path | None) -> tuple[Status, int]:
+def _follow(job: Job, output: str | None) -> tuple[Status, int]:
     """How it ended with its retries, and how many rows of the saved table have no answer."""
     ended = job._settle()
     if ended.state == "failed":

@@ -14,8 +14,10 @@ from slackwater._connection import DEFAULT_URL
 from slackwater._deadline import resolve
 from slackwater._errors import SlackwaterError
 from slackwater._keywords import BadKeyword
-from slackwater._tables.opening import TABLE_SUFFIXES
-from slackwater._tables.saving import check_format
+from slackwater._tables.opening import TABLE_SUFFIXES, open_table
+from slackwater._tables.places import is_single_file
+from slackwater._tables.saving import check_format, check_target
+from slackwater._tables.table import Table
 from slackwater._text import printable_lines
 
 Function = Callable[..., Any]
@@ -112,6 +114,7 @@ client_options = stacked(
 file_argument = click.argument(
     "file", type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path)
 )
+source_argument = click.argument("file")
 batch_argument = click.argument("batch")
 endpoint_option = click.option(
     "--endpoint", metavar="ROUTE", help="Such as /v1/embeddings. By default that of the first line."
@@ -126,6 +129,12 @@ deadline_option = _if_given(
     convert=_deadline,
     help="When the results are needed, such as 09:00, '09:00 Europe/Berlin' or 8h.",
 )
+window_option = click.option(
+    "--window",
+    "completion_window",
+    metavar="DURATION",
+    help="What is unfinished so long after submission expires. By default 24h past any --by.",
+)
 class_option = click.option(
     "--queue-class", metavar="CLASS", help="Such as review, batch or background."
 )
@@ -139,14 +148,18 @@ wait_option = click.option("--wait", is_flag=True, help="Follow the batch to its
 output_option = click.option(
     "-o",
     "--output",
-    type=click.Path(dir_okay=False, writable=True, readable=False, path_type=Path),
-    callback=writable,
-    help="Write the results to this .jsonl, .json, .csv, .tsv or .parquet file at the end.",
+    metavar="PLACE",
+    help="Write the results to this .jsonl, .csv, .parquet or .xlsx file, folder or URL.",
+)
+table_options = stacked(
+    _if_given("--encoding", metavar="NAME", help="Of a table that is not UTF-8, such as cp1252."),
+    _if_given("--sheet", metavar="NAME", help="Of a workbook."),
 )
 request_options = stacked(
     endpoint_option,
     click.option("--model", help="For each line that names none."),
     _if_given("--prompt", metavar="TEMPLATE", help="For a table: a prompt with {column} in it."),
+    table_options,
     _if_given("--system", metavar="TEXT", help="For a table: the system prompt."),
     _if_given(
         "--schema",
@@ -173,12 +186,7 @@ submit_options = stacked(
     name_option,
     deadline_option,
     until_valid_option,
-    click.option(
-        "--window",
-        "completion_window",
-        metavar="DURATION",
-        help="What is unfinished after this long expires. By default 24h, counted from any --by.",
-    ),
+    window_option,
     click.option(
         "--metadata",
         multiple=True,
@@ -189,16 +197,31 @@ submit_options = stacked(
 )
 
 
-def sdk_arguments(file: Path, choices: dict[str, Any]) -> tuple[Any, str | None, dict[str, Any]]:
-    """The requests, the prompt and the keywords that FILE and `request_options` stand for."""
-    keywords = dict(choices)
-    prompt, params = keywords.pop("prompt", None), keywords.pop("params", {})
-    if prompt is None and (file.suffix.lower() in TABLE_SUFFIXES and not _is_json(file)):
+def sdk_arguments(file: str, choices: dict[str, Any]) -> tuple[Any, str | None, dict[str, Any]]:
+    """The requests or table, the prompt and the keywords for FILE and `request_options`."""
+    keywords = {key: value for key, value in choices.items() if value is not None}
+    prompt, keywords = keywords.pop("prompt", None), keywords.pop("params", {}) | keywords
+    if is_single_file(file) and not (file == "-" or Path(file).expanduser().exists()):
+        raise click.BadParameter(f"{file!r} does not exist.", param_hint="FILE")
+    if prompt is not None:
+        reading = {name: keywords.pop(name, None) for name in ("encoding", "sheet")}
+        return open_table(file, **reading), prompt, keywords
+    path = Path(file).expanduser()
+    if not is_single_file(file) or (path.suffix.lower() in TABLE_SUFFIXES and not _is_json(path)):
         raise click.UsageError("A table needs a prompt, such as --prompt 'Classify: {text}'")
-    if prompt is None and keywords.keys() & {"system", "response_format"}:
-        raise click.UsageError("--system and --schema go with a table and its --prompt.")
-    given = {key: value for key, value in keywords.items() if value is not None}
-    return sys.stdin.buffer if str(file) == "-" and not prompt else file, prompt, params | given
+    if choices.keys() & {"system", "response_format", "encoding", "sheet"}:
+        raise click.UsageError(
+            "--system, --schema, --encoding and --sheet need a table's --prompt."
+        )
+    return sys.stdin.buffer if file == "-" else path, None, keywords
+
+
+def check_output(output: str, source: object = None) -> None:
+    """Found out now, rather than when the batch has run for hours."""
+    try:
+        check_target(output, source if isinstance(source, Table | Path) else None)
+    except (ValueError, OSError, ModuleNotFoundError) as error:
+        raise click.BadParameter(printable_lines(error), param_hint="-o") from error
 
 
 def _is_json(file: Path) -> bool:

@@ -83,8 +83,9 @@ def test_a_name_attaches_a_second_run_but_never_to_other_requests():
     assert submit_batch(["one"], name="a name/with?odd&signs", max_tokens=1).id == job.id
     assert get_batch("a name/with?odd&signs").id == get_batch(job.id).id == job.id
     assert pickle.loads(pickle.dumps(job)).wait().completed == 1
-    with pytest.raises(SlackwaterError, match="has other requests"):
-        submit_batch(["two"], name="a name/with?odd&signs", max_tokens=1)
+    other = submit_batch(["two"], name="a name/with?odd&signs", max_tokens=1)
+    assert get_batch("a name/with?odd&signs").id == other.id != job.id
+    assert other.wait().completed == 1 and job.status().name is None
     with pytest.raises(SlackwaterError, match="No batch has the id or name 'batch_7'"):
         get_batch("batch_7")
 

@@ -133,7 +133,7 @@ def test_shared_parameters_reach_the_rows_of_a_file():
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_file_in_any_form_takes_a_model_and_keeps_its_line_numbers(layout):
     rows = [request_line(name, model=None) for name in "abc"]
-    content = gzip.compress(LAYOUTS[layout](rows).encode("utf-16"))
+    content = gzip.compress(LAYOUTS[layout](rows).encode("utf-8-sig"))
     before, _ = read(content)
     after, problems = read(uploaded(io.BytesIO(content), model="m"))
     assert (len(after), problems) == (3, [])

@@ -14,7 +14,7 @@ import pyarrow.parquet
 import pytest
 from aiohttp import web
 
-from slackwater import SlackwaterError, _creation, get_batch, submit_batch, submit_table
+from slackwater import _creation, get_batch, submit_batch, submit_table
 from tests.support.engine import SimEngine, error
 from tests.support.stack import Stack, wait_until
 
@@ -74,20 +74,19 @@ def test_a_name_attaches_with_a_table_that_gives_the_same_requests():
     assert again.id == first.id and again.to_table()[0]["answer"] == "Re: a"
 
 
-def test_a_rerun_asks_again_when_the_order_of_fields_or_the_weights_change(engine):
+def test_a_rerun_asks_again_when_the_order_of_fields_or_the_weights_change(engine, caplog):
     job = ask(rows_of("a"), response_format=SCHEMA, name="weights")
     assert job.to_table()[0]["verdict"] == "0"
     flipped = {"properties": dict(reversed(SCHEMA["properties"].items()))}
     assert job.rerun(rows_of("a"), response_format=flipped).to_table()[0]["verdict"] == "1"
 
     engine.card = {"root": "/models/newer"}
-    with pytest.raises(SlackwaterError, match="'test-model' has other weights now"):
-        ask(rows_of("a"), response_format=SCHEMA, name="weights")
+    assert ask(rows_of("a"), response_format=SCHEMA, name="weights").wait().id != job.id
+    assert "'test-model' has other weights now" in caplog.text
     newer = job.rerun(rows_of("a"))
     assert newer.wait().reused == 0 and newer.rerun(rows_of("a")).wait().reused == 1
     engine.card = {}
     assert newer.rerun(rows_of("a")).wait().reused == 0
-    assert ask(rows_of("a"), response_format=SCHEMA, name="weights").id == job.id
 
 
 def test_a_token_limit_that_the_contract_adds_is_part_of_the_key(stack):
@@ -107,7 +106,7 @@ def test_a_token_limit_that_the_contract_adds_is_part_of_the_key(stack):
     wait_until(lambda: "short" not in stack.http.get("/dashboard/viewer").json()["classes"])
 
 
-def test_a_name_does_not_attach_after_its_alias_or_endpoint_changed(tmp_path):
+def test_a_name_does_not_attach_after_its_alias_or_endpoint_changed(tmp_path, caplog):
     def submit(service, endpoint="/v1/embeddings"):
         return submit_batch(path, base_url=service.url, name="n", endpoint=endpoint)
 
@@ -117,13 +116,14 @@ def test_a_name_does_not_attach_after_its_alias_or_endpoint_changed(tmp_path):
         with Stack(tmp_path, engine.url, "--alias", "gpt=test-model") as service:
             job = submit(service)
             assert job.wait().completed and submit(service).id == job.id
-            with pytest.raises(SlackwaterError, match="ran /v1/embeddings and not /v1/classify"):
-                submit(service, "/v1/classify")
-        with (
-            Stack(tmp_path, engine.url, "--alias", "gpt=second") as service,
-            pytest.raises(SlackwaterError, match="'gpt' stood for the model 'test-model', not 's"),
-        ):
-            submit(service)
+            other = submit(service, "/v1/classify")
+            assert "ran /v1/embeddings and not /v1/classify" in caplog.text
+            wait_until(lambda: other.status().done)
+            job = submit(service)
+            job.wait()
+        with Stack(tmp_path, engine.url, "--alias", "gpt=second") as service:
+            assert submit(service).id != job.id
+            assert "'gpt' stood for the model 'test-model', not 's" in caplog.text
 
 
 @pytest.mark.parametrize("meanwhile", ["submit", "delete", "cancel"])
