@@ -1,11 +1,12 @@
 """How much batch work engines will do, going by what they have done. This does no I/O."""
 
 import math
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from operator import mul, sub
 from statistics import fmean
 from typing import NamedTuple
 
@@ -106,12 +107,16 @@ class Engines(NamedTuple):
     holds: Sequence[tuple[float, float]] = ()
     """From when to when the timetable holds batch work, in order."""
 
-    def rate_at(self, moment: float, now: float) -> float:
-        held = bisect_right(self.holds, (moment, math.inf))
-        if held and moment < self.holds[held - 1][1]:
-            return 0.0
-        factor = 1 + (self.surprise - 1) * math.exp((now - moment) / _SURPRISE_SECONDS)
-        return self.replicas * self.week.rate_at(moment) * factor
+    def rates_at(self, moments: Sequence[float], now: float) -> list[float]:
+        """`moments` are in order."""
+        hourly, excess = self.week.rates, self.surprise - 1
+        rates = [self.replicas * hourly[int(at // HOUR) % WEEK_HOURS] for at in moments]
+        for n in range(bisect_left(moments, now + 8 * _SURPRISE_SECONDS)):
+            rates[n] *= 1 + excess * math.exp((now - moments[n]) / _SURPRISE_SECONDS)
+        for start, end in self.holds:
+            for n in range(bisect_left(moments, start), bisect_left(moments, end)):
+                rates[n] = 0.0
+        return rates
 
 
 class Capacity:
@@ -122,10 +127,9 @@ class Capacity:
         edges = {now, now + 300, now + 900, *range(first_hour, int(now) + HORIZON_SECONDS, HOUR)}
         edges |= {edge for group in engines for hold in group.holds for edge in hold if edge > now}
         self._times = sorted(edges)
-        steps = (
-            (end - start) * sum(group.rate_at((start + end) / 2, now) for group in engines)
-            for start, end in pairwise(self._times)
-        )
+        middles = [(start + end) / 2 for start, end in pairwise(self._times)]
+        rates = map(sum, zip(*(group.rates_at(middles, now) for group in engines), strict=True))
+        steps = map(mul, rates, map(sub, self._times[1:], self._times))
         self._work = list(accumulate(steps, initial=0.0))
         self.now = now
         self.mean_rate = self._work[-1] / (self._times[-1] - now)

@@ -52,17 +52,8 @@ def periods_by_source(session: Session, step: int, since: float) -> dict[str, li
         .where(Sample.step == step, Sample.start >= int(since))
         .group_by(Sample.start, Sample.backend)
     )
-    found = defaultdict(list)
-    for (
-        name,
-        start,
-        seconds,
-        busy_s,
-        prompt,
-        output,
-        answers,
-        chat_s,
-    ) in session.connection().execute(query):
+    found, rows = defaultdict(list), session.connection().execute(query)
+    for name, start, seconds, busy_s, prompt, output, answers, chat_s in rows:
         if seconds:
             period = Period(start, seconds, busy_s, prompt, output, answers, chat_s / seconds)
             found[names_of(name)[1]].append(period)

@@ -4,6 +4,7 @@ from enum import IntEnum
 from typing import Any
 
 from sqlalchemy import (
+    BigInteger,
     ForeignKey,
     Index,
     Integer,
@@ -175,7 +176,7 @@ class BatchForecast(Base):
     __tablename__ = "forecasts"
 
     batch_number: Mapped[int] = mapped_column(
-        ForeignKey(Batch.number, ondelete="CASCADE"), primary_key=True
+        BigInteger, ForeignKey(Batch.number, ondelete="CASCADE"), primary_key=True
     )
     earliest_at: Mapped[float | None]
     expected_at: Mapped[float | None]
