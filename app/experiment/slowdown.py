@@ -22,7 +22,7 @@ LEAST_CHATS = {50: 20, 95: 60}
 LEAST_BLOCKS = 3
 MOST_BLOCKS = 500
 """Older ones are left out, which bounds the time."""
-_DRAWS = 400
+_DRAWS, _TAIL = 400, 0.025
 # An interval that is not closed within so many bins, a factor of 160, says nothing.
 _WIDEST = 256
 # Where chat alone is over an absolute bound, batch work may still cost it what cannot be measured.
@@ -83,32 +83,38 @@ class Slowdown(BaseModel):
         return min(over) if over else max(1.0, for_tails, *under)
 
 
-def measure(blocks: Sequence[Block], tail: float = 0.025) -> Slowdown:
-    """`tail` is the chance that the truth is beyond each end of an interval."""
-    blocks = blocks[-MOST_BLOCKS:]
-    clocks = sorted({block.clock for block in blocks}, key=list(Clock).index)
-    found = Slowdown(clocks=clocks, blocks=len(blocks))
-    for latency in LATENCIES:
-        if not (timed := [block for block in blocks if latency in block.chats]):
-            continue
-        table = _Table(timed, latency)
-        *_, ttft_s, tpot_s = bounds = timed[-1].bounds
-        found.chats = max(found.chats, round(table.batch_chats))
-        found.control_chats = max(found.control_chats, round(table.control_chats))
-        for percent in PERCENTILES:
-            most_s = (ttft_s if latency == "ttft" else tpot_s) if percent == 95 else None
-            setattr(
-                found,
-                f"{latency}_p{percent}",
-                table.compare(percent, tail, bounds.slowdown, most_s),
-            )
-    return found
+class Comparison:
+    """Blocks, made ready once to be measured with intervals of any width."""
+
+    def __init__(self, blocks: Sequence[Block]) -> None:
+        self._blocks = blocks = blocks[-MOST_BLOCKS:]
+        timed = {name: [block for block in blocks if name in block.chats] for name in LATENCIES}
+        self._tables = {name: _Table(some, name) for name, some in timed.items() if some}
+
+    def measure(self, tail: float = _TAIL) -> Slowdown:
+        """`tail` is the chance that the truth is beyond each end of an interval."""
+        clocks = sorted({block.clock for block in self._blocks}, key=list(Clock).index)
+        found = Slowdown(clocks=clocks, blocks=len(self._blocks))
+        for latency, table in self._tables.items():
+            slowdown, ttft_s, tpot_s = table.bounds
+            found.chats = max(found.chats, round(table.batch_chats))
+            found.control_chats = max(found.control_chats, round(table.control_chats))
+            for percent in PERCENTILES:
+                most_s = (ttft_s if latency == "ttft" else tpot_s) if percent == 95 else None
+                ratio = table.compare(percent, tail, slowdown, most_s)
+                setattr(found, f"{latency}_p{percent}", ratio)
+        return found
+
+
+def measure(blocks: Sequence[Block], tail: float = _TAIL) -> Slowdown:
+    return Comparison(blocks).measure(tail)
 
 
 class _Table:
     """One latency's histograms, summed for the real draw of control windows and for others."""
 
     def __init__(self, blocks: list[Block], latency: Latency) -> None:
+        self.bounds = blocks[-1].bounds
         numbers = set[int]().union(*(bins for block in blocks for bins in block.chats[latency]))
         self._least, rng = min(numbers), np.random.default_rng(0)
         # It is indexed by the window's real arm, its arm in the draw, the draw, and the bin.

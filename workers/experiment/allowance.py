@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from math import log, sqrt
 
 from app.experiment.blocks import Block, Timed
-from app.experiment.slowdown import Ratio, Slowdown, measure
+from app.experiment.slowdown import Comparison, Ratio, Slowdown, measure
 
 KEPT_BLOCKS = 100
 # At the least, work all but stops near chat. At the most, it gets twice what is predicted.
@@ -58,14 +58,15 @@ class Allowance:
         self._blocks.append(block)
         blocks, was_urgent = list(self._blocks), self._urgent
         self._urgent, has_enough = max(0, self._urgent - 1), len(blocks) >= _ENOUGH_BLOCKS
-        self.slowdown, likely = measure(blocks), measure(blocks, _LIKELY)
+        whole = Comparison(blocks)
+        self.slowdown, likely = whole.measure(), whole.measure(_LIKELY)
         if was_urgent:
             lately = measure(blocks[was_urgent - _URGENT_BLOCKS - 1 :], _LIKELY)
         else:
             lately = likely if has_enough else Slowdown()
         evidence = self.slowdown.bounded() + measure(blocks[-_ENOUGH_BLOCKS:]).bounded()
         evidence = [*filter(_is_narrow, evidence + lately.bounded())]
-        evidence += measure(blocks, _CERTAIN).bounded()
+        evidence += whole.measure(_CERTAIN).bounded()
         if cuts := [_AIM * (f.most - 1) / (f.low - 1) for f in evidence if f.low > f.most]:
             self.restart(moment, self.value * max(min(cuts), _DEEPEST_CUT))
             self._urgent = _URGENT_BLOCKS if min(cuts) < _URGENT_CUT else 0
