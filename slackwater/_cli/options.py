@@ -16,7 +16,7 @@ from slackwater._errors import SlackwaterError
 from slackwater._keywords import BadKeyword
 from slackwater._tables.opening import TABLE_SUFFIXES, open_table
 from slackwater._tables.places import is_single_file
-from slackwater._tables.saving import check_format, check_target
+from slackwater._tables.saving import check_target
 from slackwater._tables.table import Table
 from slackwater._text import printable_lines
 
@@ -52,15 +52,6 @@ def writable_folder(ctx: click.Context, param: click.Parameter, path: Path | Non
     """Found out now, rather than when the batch has run for hours."""
     if path and not path.exists() and not os.access(path.parent, os.W_OK):
         raise click.BadParameter(f"cannot write to the folder {path.parent}")
-    return path
-
-
-def writable(ctx: click.Context, param: click.Parameter, path: Path | None) -> Path | None:
-    writable_folder(ctx, param, path)
-    try:
-        check_format(path or Path())
-    except (ValueError, ModuleNotFoundError) as error:
-        raise click.BadParameter(str(error)) from error
     return path
 
 
@@ -110,9 +101,6 @@ client_options = stacked(
     ),
     click.option("--json", "as_json", is_flag=True, help="Print JSON."),
     reports_errors,
-)
-file_argument = click.argument(
-    "file", type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path)
 )
 source_argument = click.argument("file")
 batch_argument = click.argument("batch")

@@ -13,7 +13,8 @@ import click
 
 from app.settings import Settings
 from slackwater._cli.jobs import run_file
-from slackwater._cli.options import file_argument, submit_options, writable
+from slackwater._cli.options import check_output, source_argument, submit_options
+from slackwater._tables.places import is_single_file
 from workers.cli.api import address_of, listen
 from workers.cli.backends import backend_option
 from workers.cli.options import data_dir_option, job_options, start_logging, take_settings
@@ -26,22 +27,21 @@ _STOP_SECONDS = 4.5
 
 
 @click.command()
-@file_argument
+@source_argument
 @backend_option
 @click.option(
     "-o",
     "--output",
     required=True,
-    type=click.Path(dir_okay=False, writable=True, readable=False, path_type=Path),
-    callback=writable,
-    help="The .jsonl, .csv, .tsv or .parquet file for the results, failures included.",
+    metavar="PLACE",
+    help="The .jsonl, .csv, .parquet or .xlsx file, folder or URL for the results.",
 )
 @submit_options
 @contract_option
 @data_dir_option
 @job_options
 def run(
-    file: Path, addresses: tuple[str, ...], output: Path, contract: Path | None, **options: Any
+    file: str, addresses: tuple[str, ...], output: str, contract: Path | None, **options: Any
 ) -> None:
     """Run FILE from start to finish, on a service of its own.
 
@@ -49,6 +49,8 @@ def run(
     """
     if not addresses:
         raise click.UsageError("Name a vLLM server: --backend http://localhost:8000")
+    if is_single_file(output):  # The parts of a folder depend on the table, which is read later.
+        check_output(output)
     start_logging(logging.WARNING)
     settings = take_settings(options)
     name = _name_of_run(file, output, addresses, options)
@@ -71,7 +73,7 @@ def run(
             finished = not isinstance(error.__cause__, OSError)
             raise
         finally:
-            if finished or not file.is_file():
+            if finished or _is_pipe(file):
                 shutil.rmtree(settings.data_dir, ignore_errors=True)
             else:
                 message = f"The same command carries on from what is saved in {settings.data_dir}"
@@ -79,7 +81,7 @@ def run(
 
 
 def _run_on_stack(
-    settings: Settings, backends: int, file: Path, output: Path, options: dict[str, Any]
+    settings: Settings, backends: int, file: str, output: str, options: dict[str, Any]
 ) -> None:
     with listen(settings.host, 0) as listener:
         parts = stack_parts(settings, listener, backends, dispatchers=backends)
@@ -91,12 +93,17 @@ def _run_on_stack(
 
 
 def _name_of_run(
-    file: Path, output: Path, addresses: tuple[str, ...], options: dict[str, Any]
+    file: str, output: str, addresses: tuple[str, ...], options: dict[str, Any]
 ) -> str:
     """The same for the same command on an unchanged file. A pipe cannot be recognised."""
-    if not file.is_file():
+    if _is_pipe(file):
         return secrets.token_hex(8)
-    found = file.stat()
-    paths = file.resolve(), output.absolute()
-    identity = paths, found.st_size, found.st_mtime_ns, addresses, sorted(options.items())
+    found = Path(file).stat() if Path(file).is_file() else None
+    version = found and (found.st_size, found.st_mtime_ns)
+    paths = Path(file).resolve(), Path(output).absolute()
+    identity = paths, *(version or ()), addresses, sorted(options.items())
     return hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]
+
+
+def _is_pipe(file: str) -> bool:
+    return is_single_file(file) and not Path(file).is_file()
