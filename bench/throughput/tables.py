@@ -10,21 +10,28 @@ from bench.throughput.usage import peak_megabytes
 from slackwater import submit_table
 from slackwater._extras import require
 
+_FILES = 100
+_PARTITIONS = 10
+
 
 def tickets(rows: int, folder: Path) -> Path:
-    path = folder / f"tickets-{rows}.parquet"
-    texts = [
-        f"Ticket {n} says that the tide table for port {n * 7919} is wrong. " * 3
-        for n in range(rows)
-    ]
-    table = require("pyarrow").table({"id": range(rows), "text": texts})
-    require("pyarrow.parquet").write_table(table, path)
-    return path
+    """A folder of Parquet files in Hive partitions."""
+    root = folder / f"tickets-{rows}"
+    for part in range(_FILES):
+        ids = range(rows * part // _FILES, rows * (part + 1) // _FILES)
+        texts = [
+            f"Ticket {n} says that the tide table for port {n * 7919} is wrong. " * 3 for n in ids
+        ]
+        path = root / f"day={part * _PARTITIONS // _FILES}" / f"part-{part}.parquet"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        table = require("pyarrow").table({"id": ids, "text": texts})
+        require("pyarrow.parquet").write_table(table, path)
+    return root
 
 
 def label(url: str, path: Path, rows: int, max_tokens: int) -> tuple[float, float]:
     """The seconds that it took, and the peak of this process's memory."""
-    started, out = time.monotonic(), path.with_name("labelled.parquet")
+    started, out = time.monotonic(), f"{path}-labelled/"
     job = submit_table(path, "Classify: {text}", max_tokens=max_tokens, base_url=url)
     job.wait(progress=False)
     job.save(out)

@@ -7,14 +7,18 @@ from collections.abc import Iterator
 from slackwater._reading.problems import Refusal
 from slackwater._reading.unpacking import peek
 
-_NOT_TEXT = re.compile(rb"(?i)[^{]*\{?\x00|PAR1|%PDF|\s*<(!doctype|html|\?xml)")
+_NOT_TEXT = re.compile(rb"(?i)[^{]*\x00|PAR1|%PDF|\s*<(!doctype|html|\?xml)")
 
 
 def utf8_text(chunks: Iterator[bytes]) -> Iterator[bytes]:
     """The text with each CRLF and CR as LF. Neither can stand inside a JSON string."""
     head, chunks = peek(chunks)
+    if 0 in head[:4]:
+        raise Refusal(
+            "invalid_encoding", "This is not UTF-8, but perhaps UTF-16. Save it as UTF-8."
+        )
     if _NOT_TEXT.match(head):
-        message = "This is UTF-16, HTML, or binary data such as Parquet. Save it as JSONL in UTF-8."
+        message = "This is HTML, or binary data such as Parquet or Excel. Send JSONL."
         raise Refusal("invalid_file", message)
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     for chunk in chunks:

@@ -13,6 +13,7 @@ from slackwater._tables.cells import cell_text
 from slackwater._tables.csv_layout import Layout, layouts, records, width, with_quoting
 from slackwater._tables.files import BadFile, File, FileTable
 from slackwater._tables.inference import typed_batches
+from slackwater._tables.summaries import noting_summaries
 from slackwater._tables.table import MOST_COLUMNS, Record, Table, require_unique
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
@@ -39,15 +40,19 @@ class CsvTable(FileTable):
 
     def rows(self, columns: Sequence[str]) -> Iterator[Record]:
         require_unique(self.columns)
+        yield from islice(noting_summaries(self._records(), f"{self.file.name}, line"), self.first)
+
+    def _records(self) -> Iterator[tuple[int, Record]]:
         layout = self._layout
-        for line, cells in islice(islice(records(self.file, layout), 1, None), self.first):
+        for line, cells in islice(records(self.file, layout), 1, None):
             if len(cells) < len(self.columns) or width(cells) > len(self.columns):
                 raise BadFile(
                     f"{self.file.name}, line {line}: the row has {len(cells)} cells, and the "
-                    f"header in line {layout.header_line} has {len(self.columns)}. A cell that "
-                    f"holds {layout.separator!r} or a line break needs double quotes around it."
+                    f"header in line {layout.header_line} has {len(self.columns)}. It starts with "
+                    f"{cells[0]!r:.30}. Delete it if it is not data. A cell that holds "
+                    f"{layout.separator!r} or a line break needs double quotes around it."
                 )
-            yield dict(zip(self.columns, cells, strict=False))
+            yield line, dict(zip(self.columns, cells, strict=False))
 
     def arrow_batches(self) -> Iterator[Any]:
         schema = require("pyarrow").schema(dict.fromkeys(self.columns, "str"))

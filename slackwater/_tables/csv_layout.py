@@ -22,6 +22,7 @@ _LONGEST_ROW = 32 << 20
 _MOST_SEPARATORS = 1_000_000
 
 _QUOTED_TEXT = re.compile(r'"[^"]*"?|\'')
+_QUOTED = "\ue000"
 _QUOTED_CELL = re.compile(r'"[^"]*"')
 _BAD_BYTE = re.compile("[\udc80-\udcff\0]")
 
@@ -55,8 +56,12 @@ def records(file: File, layout: Layout, strict: bool = True) -> Iterator[tuple[i
                     f"{file.name}, line {start}: the row is too large. It may have "
                     f"{_LONGEST_ROW:,} characters, of which {_MOST_SEPARATORS:,} separators."
                 )
-            if _BAD_BYTE.search(line):
-                raise file.wrong_encoding(f"{file.name}, line {number}")
+            if bad := _BAD_BYTE.search(line):
+                place = f"{file.name}, line {number}"
+                # UTF-16 has a NUL in its first line.
+                if bad[0] == "\0" and number > 1:
+                    raise BadFile(f"{place} holds a NUL character, so the file may be damaged.")
+                raise file.wrong_encoding(place)
             # A quotation mark in a title must not swallow the header.
             yield line if number >= layout.header_line else "\n"
 
@@ -91,11 +96,12 @@ def layouts(file: File) -> list[Layout]:
     A line above a table may be its title, or the header of one column whose cells hold commas.
     """
     with file.text() as text:
-        sample = re.split(r"\r\n?|\n", _QUOTED_TEXT.sub("x", text.read(_SAMPLE_CHARACTERS)))
+        sample = re.split(r"\r\n?|\n", _QUOTED_TEXT.sub(_QUOTED, text.read(_SAMPLE_CHARACTERS)))
     lines = [line for line in sample if set(line) & set(_SEPARATORS)][:_SAMPLE_ROWS]
     has_tabs = _is_named_for_tabs(file) and any("\t" in line for line in lines[:2])
     separator = "\t" if has_tabs else _sniffed(lines) or ","
-    spaced = all(line.count(separator) == line.count(f"{separator} ") for line in lines)
+    is_tight = re.compile(f"{re.escape(separator)}(?![ {_QUOTED}])").search
+    spaced = not any(map(is_tight, lines)) and all(f"{separator} " in line for line in lines[:1])
     split = Layout(separator, spaced=spaced)
     sampled = islice(records(file, split, strict=False), _SAMPLE_ROWS)
     rows = [(line, len(cells), width(cells)) for line, cells in sampled]

@@ -73,6 +73,8 @@ class File:
         except (BadFile, ImportError, FileNotFoundError):
             raise
         except Exception as error:  # Damage can make a format's library raise anything.
+            if isinstance(error.__cause__, BadFile):  # as openpyxl wraps it
+                raise error.__cause__ from None
             raise BadFile(f"{self.name} cannot be read as {kind}: {error}") from error
 
     def wrong_encoding(self, place: str) -> "BadFile":

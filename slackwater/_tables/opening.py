@@ -84,8 +84,9 @@ def _read(file: File, sheet: str | None) -> Table:
 
 def _open_place(place: Place, encoding: str, sheet: str | None) -> Table:
     if not (place.is_glob() or place.is_folder()):
-        with (opener := place.opener(place.path))():
-            pass  # A misspelt folder should be missing, and not wrongly named.
+        with (opener := place.opener(place.path))() as content:
+            if not content.read(1):
+                raise ValueError(f"{place.name} is empty.")
         table = _read(File(opener, place.name.rpartition("/")[2], encoding), sheet)
         table.paths = frozenset([place.path])
         return table
@@ -96,14 +97,12 @@ def _open_place(place: Place, encoding: str, sheet: str | None) -> Table:
             f"{place.name} is a Delta table, whose files may hold deleted rows. Read it with a "
             "library for Delta, and pass the rows."
         )
-    paths = data_files(sizes)
+    # Spark writes an empty text file for a part that has no rows. In other formats that is damage.
+    binary = (*PARQUET_SUFFIXES, XLSX_SUFFIX)
+    paths = data_files(path for path, size in sizes.items() if size or format_of(path) in binary)
     _require_one_format(place.name, paths)
-    parts = []
-    for path in paths:
-        # Spark writes an empty text file for a part that has no rows.
-        if sizes[path] or format_of(path) in (*PARQUET_SUFFIXES, XLSX_SUFFIX):
-            file = File(place.opener(f"{root}/{path}"), path, encoding)
-            parts.append(Part(path, _read(file, sheet)))
+    files = (File(place.opener(f"{root}/{path}"), path, encoding) for path in paths)
+    parts = [Part(file.name, _read(file, sheet)) for file in files]
     if not (parts := [part for part in parts if part.table.columns]):
         raise FileNotFoundError(f"{place.name} has no {_FORMATS} file with anything in it.")
     table = PartsTable(parts, place.name)

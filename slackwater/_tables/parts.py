@@ -1,7 +1,7 @@
 """A table in several files, as Spark, DuckDB and pyarrow write one."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,7 +21,7 @@ _NOT_DATA = re.compile(
 _COLUMNS_LISTED = 5
 
 
-def data_files(sizes: Mapping[str, int]) -> list[str]:
+def data_files(paths: Iterable[str]) -> list[str]:
     """In the order of their rows: a folder's own files first, and part-2 before part-10."""
 
     def order(path: str) -> tuple[list[list[str]], list[str], str]:
@@ -31,7 +31,7 @@ def data_files(sizes: Mapping[str, int]) -> list[str]:
         )
         return folders, name, path
 
-    return sorted((path for path in sizes if not _NOT_DATA.search(path)), key=order)
+    return sorted((path for path in paths if not _NOT_DATA.search(path)), key=order)
 
 
 @dataclass(frozen=True)

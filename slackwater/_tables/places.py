@@ -130,13 +130,17 @@ class Remote:
         return bool(_WILDCARD.search(self.path))
 
     def files(self, root: str, pattern: str) -> dict[str, int]:
-        translate = require("fsspec.utils").glob_translate
-        matches = re.compile("|".join(map(translate, [pattern, f"{pattern}/**"]))).match
         with self._naming_faults():
-            listed = self.filesystem.find(root, detail=True)
-        sizes = {path[len(root) :].lstrip("/"): info["size"] for path, info in listed.items()}
+            if pattern == "*":  # One listing does for a whole folder.
+                listed = self.filesystem.find(root, detail=True)
+            else:
+                listed = self.filesystem.glob(f"{root}/{pattern}", detail=True)
+                for path in [path for path, info in listed.items() if info["type"] == "directory"]:
+                    listed |= self.filesystem.find(path, detail=True)
         return {
-            path: size for path, size in sizes.items() if path[-1:].strip("/") and matches(path)
+            path[len(root) :].lstrip("/"): info["size"]
+            for path, info in listed.items()
+            if info["type"] == "file" and not path.endswith("/")
         }
 
     def opener(self, path: str) -> Callable[[], IO[bytes]]:

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import zip_longest
 from typing import Any, TypeAlias
 
@@ -28,9 +28,14 @@ def columns_used(table: Table, prompt: Prompt, system: str | None) -> list[str]:
             f"The system prompt is the same for all rows, so {{{named[0]}}} would not be filled "
             "in. Move it to the prompt."
         )
-    if not isinstance(prompt, str):
-        return table.columns
-    if not (used := placeholders(prompt)):
+    used = _columns_named(table, prompt) if isinstance(prompt, str) else table.columns
+    if next(table.rows(used), None) is None:
+        raise ValueError("The table has no rows, only the names of its columns.")
+    return used
+
+
+def _columns_named(table: Table, prompt: str) -> list[str]:
+    if not (used := [_spelling(name, table.columns) for name in placeholders(prompt)]):
         raise ValueError(
             f"The prompt names no column, so all rows would get the same answer. Name one in "
             f"braces, as in {{{table.columns[-1]}}}."
@@ -43,7 +48,15 @@ def columns_used(table: Table, prompt: Prompt, system: str | None) -> list[str]:
     # Its cells would name files of the server's.
     if is_upload and any(match[2] for match in _PLACEHOLDER.finditer(prompt)):
         raise ValueError("An uploaded table cannot have images. Use `slackwater submit` for it.")
-    return used
+    return list(dict.fromkeys(used))
+
+
+def _spelling(name: str, columns: Collection[str]) -> str:
+    """The column that is meant, which may differ in case if no other one does."""
+    if name in columns:
+        return name
+    alike = [column for column in columns if str(column).casefold() == name.casefold()]
+    return alike[0] if len(alike) == 1 else name
 
 
 def request_of(
@@ -81,7 +94,7 @@ def _filled(template: str, row: Record, place: str, endpoint: str | None) -> Row
     # One pass over the template, so that braces in a cell stay text.
     for match in _PLACEHOLDER.finditer(template):
         texts[-1] += template[end : match.start()]
-        name, end = match[1], match.end()
+        name, end = match[1] and _spelling(match[1], row), match.end()
         try:
             if not match[2]:
                 texts[-1] += match[0][0] if name is None else cell_text(row[name])

@@ -23,6 +23,7 @@ class Table(ABC):
     """What a message calls it when a column is missing."""
     sheets: Sequence[str] = ()
     """All those of its workbook, if it is in one."""
+    sheet: str | None = None
     paths: frozenset[str] = frozenset()
     """Of the files that it is read from."""
 

@@ -2,8 +2,7 @@
 
 import re
 import warnings
-import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from copy import copy
 from dataclasses import dataclass
@@ -15,7 +14,9 @@ from typing import IO, Any
 from slackwater._extras import require
 from slackwater._tables.cells import cell_text
 from slackwater._tables.files import BadFile, File, FileTable
+from slackwater._tables.summaries import noting_summaries
 from slackwater._tables.table import MOST_COLUMNS, Record, Table, require_unique
+from slackwater._tables.unzipping import BoundedZip
 
 _MOST_ROWS = 1_048_576
 _LONGEST_CELL = 32_767
@@ -40,13 +41,13 @@ class _Header:
 class WorkbookTable(FileTable):
     def __init__(self, file: File, sheet: str | None = None) -> None:
         self.file, self._headers = file, list[_Header]()
-        with _workbook(file) as book:
+        with _workbook(file, results=True) as book:
             self.sheets = [found.title for found in book.worksheets]
             if sheet is not None and sheet not in self.sheets:
                 raise BadFile(f"{file.name} has no sheet {sheet!r}. It has {_listed(self.sheets)}.")
             for found in book.worksheets:
                 if found.title == sheet or (sheet is None and found.sheet_state == "visible"):
-                    with closing(_rows(file, found, strict=False)) as rows:
+                    with closing(_rows(file, found, shares=len(self.sheets))) as rows:
                         self._headers += _headers(found.title, list(islice(rows, _SAMPLE_ROWS)))
         if not self._headers:
             raise BadFile(f"{file.name} is empty.")
@@ -55,7 +56,8 @@ class WorkbookTable(FileTable):
 
     def having(self, columns: Sequence[str]) -> Table:
         table = copy(self)
-        table._choose(next(iter(self._headers_with(columns)), self._header), columns)
+        if headers := self._headers_with(columns):
+            table._choose(headers[0], columns)
         return table
 
     def rows(self, columns: Sequence[str]) -> Iterator[Record]:
@@ -65,17 +67,21 @@ class WorkbookTable(FileTable):
                 f"{self.file.name} has these columns in several sheets: {_listed(sheets)}. Name "
                 "the one to read (sheet= or --sheet)."
             )
+        rows = noting_summaries(self._records(), f"{self.file.name}, sheet {self.sheet!r}, row")
+        yield from islice(rows, self.first)
+
+    def _records(self) -> Iterator[tuple[int, Record]]:
         header = self._header
         with _workbook(self.file) as book, closing(_rows(self.file, book[header.sheet])) as rows:
-            for number, cells in islice((row for row in rows if row[0] > header.row), self.first):
+            for number, cells in (row for row in rows if row[0] > header.row):
                 if outside := cells.keys() - header.names.keys():
                     place = _place(self.file, header.sheet, number, min(outside))
                     raise BadFile(f"{place}: its column has no name in row {header.row}.")
-                yield {name: cells.get(column) for column, name in header.names.items()}
+                yield number, {name: cells.get(column) for column, name in header.names.items()}
 
     def _choose(self, header: _Header, wanted: Sequence[str]) -> None:
         self._header, self.columns = header, list(header.names.values())
-        self._wanted = wanted or self.columns
+        self.sheet, self._wanted = header.sheet, wanted or self.columns
         self.label = f"The header in row {header.row} of {self.file.name}, sheet {header.sheet!r},"
 
     def _headers_with(self, columns: Sequence[str]) -> list[_Header]:
@@ -103,24 +109,25 @@ def _headers(sheet: str, rows: list[tuple[int, _Cells]]) -> Iterator[_Header]:
 @contextmanager
 def _workbook(file: File, results: bool = False) -> Iterator[Any]:
     """With `results`, a formula's cell holds what it last gave."""
-    openpyxl = require("openpyxl")
+    excel = require("openpyxl.reader.excel")
     with file.naming_faults("an .xlsx workbook without a password"), file.open() as content:
-        if sum(entry.file_size for entry in zipfile.ZipFile(content).infolist()) > file.max_bytes:
-            raise BadFile(f"Unpacked, {file.name} is larger than {file.max_bytes:,} bytes.")
+        reader = excel.ExcelReader(content, read_only=True, data_only=results, keep_links=False)
+        if file.is_upload:
+            reader.archive = BoundedZip(content, file)
         # It warns of the styles and extensions that it would drop when saving.
         with warnings.catch_warnings(action="ignore"):
-            book = openpyxl.load_workbook(content, True, data_only=results, keep_links=False)
-        with closing(book):
-            yield book
+            reader.read()
+        yield reader.wb
 
 
-def _rows(file: File, sheet: Any, strict: bool = True) -> Any:
-    """Each row that is not empty, with its number."""
+def _rows(file: File, sheet: Any, shares: int = 1) -> Generator[tuple[int, _Cells], None, None]:
+    """Each row that is not empty, with its number. The sheet gets one of `shares` of the limit."""
     with ExitStack() as stack:
         results, spanned = None, 0
         for number, row in _numbered(sheet):
             # A far row or column costs the file nothing, but every cell before it is visited.
-            if number > _MOST_ROWS or (spanned := spanned + len(row)) > file.max_bytes // 4:
+            spanned += len(row) + 1
+            if number > _MOST_ROWS or spanned * shares > file.max_bytes // 4:
                 raise BadFile(f"{file.name}, sheet {sheet.title!r} spans too many cells.")
             if formulas := [cell for cell in row if cell.data_type == "f"]:
                 # Only a second reading has results, and it cannot tell a lost one from a blank.
@@ -130,7 +137,7 @@ def _rows(file: File, sheet: Any, strict: bool = True) -> Any:
                 row = next(cells for at, cells in results if at == number)
             for formula in formulas:
                 result = row[formula.column - 1]
-                if strict and result.value is None and result.data_type == "n":
+                if result.value is None and result.data_type == "n":
                     raise BadFile(
                         f"{_place(file, sheet.title, number, formula.column)}: this formula was "
                         "never calculated. Open the workbook in a spreadsheet, and save it."

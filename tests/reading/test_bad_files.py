@@ -140,7 +140,7 @@ def test_rows_lost_in_compression_are_noticed(compress):
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32-le"])
 def test_utf16_is_refused_by_name(encoding):
     [problem] = read('{"custom_id": "a", "body": {}}\n'.encode(encoding))[1]
-    assert problem.code == "invalid_file" and "UTF-16" in problem.message
+    assert problem.code == "invalid_encoding" and "UTF-16" in problem.message
 
 
 def test_a_failing_stream_is_not_blamed_on_the_file():

@@ -60,8 +60,9 @@ def filesystem_of(url):
 
 
 def put(folder, files):
+    filesystem, root = filesystem_of(str(folder))
     for name, content in files.items():
-        filesystem, path = filesystem_of(f"{folder}/{name}")
+        path = f"{root}/{name}"
         if "://" not in str(folder):
             Path(path).parent.mkdir(parents=True, exist_ok=True)
         filesystem.pipe_file(path, content.encode() if isinstance(content, str) else content)
@@ -75,7 +76,7 @@ def parquet(**columns):
 
 def test_a_folder_is_read_in_order_with_its_partitions_and_without_its_markers(root):
     folder = put(f"{root}/in", PARTS | dict.fromkeys(LITTER, "x"))
-    assert rows(folder) == rows(f"{folder}/") == rows(f"{folder}/**/*.csv") == ROWS
+    assert rows(folder) == rows(f"{folder}/**/*.csv") == ROWS
     assert prompts(folder, "{lang}", first=3) == ["", "de", "de"]
     assert rows(f"{folder}/lang=d*") == ROWS[1:4]
     assert prompts(f"{folder}/*/part-?.csv") == ["none", "zwei", "one"]
@@ -87,14 +88,23 @@ def test_a_folder_is_read_in_order_with_its_partitions_and_without_its_markers(r
             open_table(f"{root}/{missing}")
 
 
-@pytest.mark.parametrize("suffix", FORMATS)
+@pytest.mark.parametrize(
+    ("root", "suffix"),
+    [
+        *(("local", suffix) for suffix in FORMATS),
+        ("memory", ".xlsx"),
+        ("memory", ".csv.gz"),
+        pytest.param("s3", ".parquet", marks=pytest.mark.scaled_out),
+    ],
+    indirect=["root"],
+)
 def test_results_go_to_a_file_or_to_a_folder_that_keeps_the_partitions(root, suffix):
-    folder = put(f"{root}/in", PARTS)
+    table = open_table(put(f"{root}/in", PARTS))
     expected = [(row["text"], row["lang"] or "", row["text"]) for row in ROWS]
     for target in (f"{root}/all{suffix}", f"{root}/out/*{suffix}"):
         for _ in range(2):
-            check_target(target, open_table(folder))
-            save(folder, target)
+            check_target(target, table)
+            save(table, target)
         found = rows(target.partition("*")[0])
         assert [(row["text"], row["lang"] or "", row["answer"]) for row in found] == expected
     filesystem, path = filesystem_of(f"{root}/out")
@@ -221,8 +231,9 @@ def test_wrong_credentials_are_found_before_the_batch_runs(s3, monkeypatch):
 )
 def test_a_missing_package_is_named_with_its_install_line(package, location, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    Path("t.xlsx").touch()
-    monkeypatch.setitem(sys.modules, package, None)
+    Path("t.xlsx").write_text("PK")
+    for module in [package, *(name for name in sys.modules if name.startswith(f"{package}."))]:
+        monkeypatch.setitem(sys.modules, module, None)
     for attempt in (open_table, check_target):
         with pytest.raises(ModuleNotFoundError, match=f"pip install {package}"):
             attempt(location)

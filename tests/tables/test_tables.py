@@ -211,7 +211,7 @@ async def test_a_function_makes_the_prompt_and_no_column_is_overwritten():
 @pytest.mark.parametrize(
     ("table", "prompt", "options", "message"),
     [
-        (RECORDS, "{Text}", {}, "no column 'Text'. Did you mean 'text'? Its columns are 'id'"),
+        (RECORDS, "{txt}", {}, "no column 'txt'. Did you mean 'text'? Its columns are 'id'"),
         (RECORDS, '{text} as {"a": 1}', {}, "For a brace itself, write {{ or }}"),
         (RECORDS, "Classify", {}, "names no column"),
         (RECORDS, "{text}", {"system": "For {id}"}, "{id} would not be filled in"),
@@ -260,7 +260,7 @@ def test_the_commands_take_a_table(asked, tmp_path):
 
     asked.clear()
     run(f"submit in.csv {how} --reuse cli --wait", 3)
-    assert prompts(asked) == ["Read: poison"]
+    assert prompts(asked) == ["Read: nonsense", "Read: poison"]
     run("results cli --table in.csv -o out.csv")
     with (tmp_path / "out.csv").open() as file:
         assert [row["id"] for row in csv.DictReader(file)] == ["000", "001", "002", "003"]
