@@ -6,6 +6,7 @@ python -m bench.packing http://localhost:8000
 import asyncio
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -33,7 +34,7 @@ def main(backend: str, rows: int, words: int) -> None:
         def single(texts: list[str]) -> None:
             _finish(submit_batch(texts, endpoint=EMBEDDINGS, base_url=ours.url))
 
-        senders = {
+        senders: dict[str, Callable[[list[str]], None]] = {
             "A table, packed": packed,
             "A request for each row": single,
             "A script that packs": lambda texts: asyncio.run(_script(backend, texts)),
