@@ -242,6 +242,6 @@ def test_asking_again_changes_a_greedy_request_and_keeps_its_images():
     once = asked_again(body | {"seed": 7}, why)
     twice = asked_again(once, why)
     assert [(sent["temperature"], sent["seed"]) for sent in (once, twice)] == [(0.5, 8), (1, 9)]
-    assert "top_k" not in once and once["messages"] == twice["messages"]
-    assert re.fullmatch(r"What is \[image\]\n\n.*Too big\.", prompt_of(once))
+    assert "top_k" not in once and twice["messages"] == body["messages"]
+    assert re.fullmatch(r"What is \[image\]\n\n.*Too big\.\n", prompt_of(once))
     assert asked_again({"prompt": "1, 2,"}, why) == {"prompt": "1, 2,", "temperature": 1}
