@@ -9,6 +9,7 @@ import orjson
 
 from app.inputs.reading.bodies import normalised
 from app.inputs.reading.endpoints import ENDPOINTS, canonical_endpoint, endpoint_implied_by
+from slackwater._fields import SKIP_FIELD
 from slackwater._reading.problems import Problem, Refusal, quoted
 from slackwater._reading.values import kind_of, parse
 
@@ -17,6 +18,13 @@ _MODELS_LISTED = 20
 _LONGEST_MODEL_NAME = 1024
 _LONGEST_CUSTOM_ID = 65_536
 _LARGEST_EXACT_FLOAT = 2**53
+# A body needs one of its route's fields. The routes that are left out have too many spellings.
+_NEEDED = {
+    "/v1/chat/completions": ("messages",),
+    "/v1/completions": ("prompt", "prompt_embeds"),
+    "/v1/embeddings": ("input", "messages"),
+    "/v1/responses": ("input", "previous_input_messages"),
+}
 
 
 @dataclass(slots=True)
@@ -92,6 +100,11 @@ class Envelopes:
             message = f"The method must be POST, not {quoted(str(method))}."
             raise Refusal("invalid_request", message, "method")
         endpoint = self._endpoint_of(row.get("url"), body)
+        needed = _NEEDED.get(endpoint, ())
+        if needed and body.keys().isdisjoint((*needed, SKIP_FIELD)):
+            found = f" It has {', '.join(map(quoted, list(body)[:8]))}." if body else ""
+            message = f'The body has no "{needed[0]}", which {endpoint} needs.{found}'
+            raise Refusal("invalid_request", message, f"body.{needed[0]}")
         model = body.get("model", row.get("model"))
         if model is not None and not isinstance(model, str):
             message = f"The model must be a string, not {kind_of(model)}."
