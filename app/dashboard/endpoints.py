@@ -9,26 +9,25 @@ from pydantic import BaseModel
 
 from app.access.auth import Authenticated, Operator, authenticate
 from app.access.caller import LOCAL_CALLER
-from app.batches.repository import Show, list_batches
-from app.batches.schemas import BatchObject
-from app.batches.view import describe
+from app.backends.repository import served_models
 from app.contract.live import contract_of, live_contract
 from app.contract.parsing import differences
 from app.contract.permissions import job_classes, permitted_class
 from app.contract.versions import find_version
-from app.dashboard.tables import MAX_TABLE_BYTES
+from app.dashboard import batches
 from app.dashboard.timeline import Timeline, timeline
+from app.dashboard.uploads import MAX_TABLE_BYTES
 from app.files.endpoints import download_file
 from app.files.quotas import stored_bytes
 from app.history.endpoints import Since
 from app.http.dependencies import ServicesDep
 from app.http.errors import ApiError
-from app.http.shapes import Cursor, Name, Page
+from app.http.shapes import Name
 from app.observability.queues import Depth, queue_depths
 
 router = APIRouter(prefix="/dashboard", include_in_schema=False)
+router.include_router(batches.router)
 
-_PAGE_ROWS = 25
 _VERSION = version("slackwater")
 VersionNumber = Annotated[int, Query(ge=0, lt=2**31)]
 
@@ -41,6 +40,8 @@ class Viewer(BaseModel):
     classes: dict[str, str]
     """What each is for."""
     default_class: str | None
+    models: list[str]
+    retention_seconds: int
     max_file_bytes: int
     max_table_bytes: int
     version: str
@@ -58,6 +59,8 @@ def viewer(
         return None
     contract = live_contract(services).current()
     classes = {name: contract.classes[name].intent for name in job_classes(contract, caller)}
+    with services.db.read() as session:
+        models = sorted(served_models(session))
     return Viewer(
         name=caller.name,
         tenant=caller.tenant,
@@ -65,6 +68,8 @@ def viewer(
         has_key=caller is not LOCAL_CALLER,
         classes=classes,
         default_class=permitted_class(contract, caller, None, "") if classes else None,
+        models=[name for name in models if caller.models is None or name in caller.models],
+        retention_seconds=int(services.settings.retention_days * 86400),
         max_file_bytes=services.settings.max_file_bytes,
         max_table_bytes=min(MAX_TABLE_BYTES, services.settings.max_file_bytes),
         version=_VERSION,
@@ -81,21 +86,6 @@ def backend_timeline(services: ServicesDep, _: Operator, backend: Name, since: S
 def queues(services: ServicesDep, _: Operator) -> list[Depth]:
     with services.db.read() as session:
         return queue_depths(session, live_contract(services).current())
-
-
-@router.get("/batches")
-def search_batches(
-    services: ServicesDep,
-    caller: Authenticated,
-    show: Show = "all",
-    search: Cursor = "",
-    after: Cursor = "",
-) -> Page[BatchObject]:
-    with services.db.read() as session:
-        batches = list_batches(
-            session, caller.tenant, after=after, limit=_PAGE_ROWS + 1, show=show, search=search
-        )
-        return Page[BatchObject].of(describe(services, session, batches), _PAGE_ROWS)
 
 
 @router.get("/storage")

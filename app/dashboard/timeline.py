@@ -27,9 +27,8 @@ _SERIES: dict[str, Callable[[Sums], float | None]] = {
     "tpot": lambda sums: sums.ratio("tpot_sum", "tpot_count"),
     "open": lambda sums: sums.ratio("open_seconds", "seconds"),
     "chats": lambda sums: sums.ratio("chat_open_seconds", "seconds"),
-    "generated": lambda sums: sums.ratio("output_tokens", "seconds"),
-    "read": lambda sums: sums.ratio("input_tokens", "seconds"),
 }
+_RATES = {"generated": "output_tokens", "read": "input_tokens"}
 
 
 class ReasonSeries(BaseModel):
@@ -84,7 +83,8 @@ def timeline(session: Session, backend: str, since: str) -> Timeline:
     return Timeline(
         start=start,
         width=width,
-        series={name: [_short(of(one)) for one in points] for name, of in _SERIES.items()},
+        series={name: [_short(of(one)) for one in points] for name, of in _SERIES.items()}
+        | {name: _token_rates(points, figure) for name, figure in _RATES.items()},
         reasons=[_shares(reason, found, points) for reason, found in sorted(by_reason.items())],
         episodes=listed,
         episodes_left_out=left_out,
@@ -99,6 +99,25 @@ def _axis(span: Span, earliest: int | None) -> tuple[int, int]:
     start = min(earliest or span.start, max(int(span.end - shortest), span.start))
     width = span.step * math.ceil((span.end - start) / span.step / _MOST_POINTS)
     return start // width * width, width
+
+
+def _token_rates(points: list[Sums], figure: str) -> list[float | None]:
+    """Tokens are counted when an answer ends, so they are spread back over the time that it ran.
+
+    The rate is unknown while no answer of those that are open has ended.
+    """
+    rates: list[float | None] = [None] * len(points)
+    running: list[int] = []
+    for index, point in enumerate(points):
+        if point["seconds"]:
+            running.append(index)
+        if point[figure] or (point["seconds"] and not point["open_seconds"]):
+            busy = sum(points[at]["open_seconds"] for at in running)
+            for at in running:
+                share = points[at]["open_seconds"] / busy if busy else 1.0
+                rates[at] = _short(point[figure] * share / points[at]["seconds"])
+            running = []
+    return rates
 
 
 def _short(value: float | None) -> float | None:

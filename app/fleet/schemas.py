@@ -15,6 +15,9 @@ from app.history.reasons import Kind, kind_of
 from app.infra.db import now
 from app.ledger.intake import ramp_limit
 
+# A worker reports on every backend at least each 5 s.
+_STALE_SECONDS = 20.0
+
 State = Literal["active", "ramping", "held", "draining", "drained"]
 
 
@@ -30,7 +33,7 @@ class BackendObject(BaseModel):
     )
     engine: str | None = Field(description="As its list of models shows. Null until it has one.")
     models: list[str]
-    reachable: bool | None = Field(description="Null until it has been asked.")
+    reachable: bool | None = Field(description="Null unless a worker has asked it lately.")
     dispatching: bool
     reason: str | None = Field(description="Why no more is being sent.")
     kind: Kind | None = Field(description="What sort of reason that is.")
@@ -42,8 +45,10 @@ class BackendObject(BaseModel):
     @classmethod
     def of(cls, backend: Backend, now: float) -> Self:
         status = backend.status or {}
+        if now - (backend.status_at or now) > _STALE_SECONDS:
+            status = {"reason": "no_worker", "message": "no worker has reported on it lately"}
         reason, message = status.get("reason"), status.get("message")
-        if not backend.known_down:
+        if status.get("reachable") is not False:
             reason, message = stand_down(backend) or (reason, message)
         return cls(
             name=backend.name,

@@ -77,20 +77,16 @@ def print_result(result: Result, err: bool = False) -> None:
     if result.embedding is not None:
         lines.append(f"{len(result.embedding)} dimensions")
     elif result.text is not None:
-        lines.append(_one_line(result.text))
+        lines.append(printable(result.text.rstrip()))
     elif not result.error:
         lines.append(printable(json.dumps(result.body)))
     if result.error:
         lines.append(click.style(f"error: {printable(result.error)}", fg="red"))
-    prompt = _one_line(result.prompt or "")
+    prompt = result.prompt or ""
     if len(prompt) > 2 * _PROMPT_END_CHARACTERS:
         prompt = f"{prompt[:_PROMPT_END_CHARACTERS]} [...] {prompt[-_PROMPT_END_CHARACTERS:]}"
-    head = f"{click.style(printable(result.custom_id), bold=True)}  {prompt}"
+    head = f"{click.style(printable(result.custom_id), bold=True)}  {printable(prompt)}"
     click.echo("\n  -> ".join([head.rstrip(), *lines]), err=err)
-
-
-def _one_line(text: str) -> str:
-    return printable(" ".join(text.split()))
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:

@@ -1,5 +1,10 @@
+import io
+from contextlib import closing
+
+import openpyxl
 import pytest
 
+from app.infra.db import Database
 from bench.engine.profiles import CPU
 from tests.support.engine import SimEngine
 from tests.support.stack import Stack
@@ -58,3 +63,25 @@ def page(browser, stack, complaints):
         page.on("pageerror", lambda error: complaints.append(error.stack))
         page.on("request", on_request)
         yield page
+
+
+@pytest.fixture
+def db(stack):
+    with closing(Database(stack.settings.database)) as opened:
+        yield opened
+
+
+@pytest.fixture
+def workbook():
+    """Makes the content of a workbook from each sheet's rows."""
+
+    def make(**sheets):
+        book, content = openpyxl.Workbook(write_only=True), io.BytesIO()
+        for name, rows in sheets.items():
+            sheet = book.create_sheet(name)
+            for row in rows:
+                sheet.append(row)
+        book.save(content)
+        return content.getvalue()
+
+    return make

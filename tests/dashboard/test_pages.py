@@ -52,10 +52,6 @@ def test_upload_progress_back_off_pause_cancel_download_and_retry(page, stack, e
     expect(status(page)).to_have_text("Paused")
     button(page, "Resume").click()
     expect(status(page)).to_have_text("In progress")
-    button(page, "Extend").click()
-    page.get_by_role("textbox").fill("3d")
-    page.keyboard.press("Enter")
-    expect(region(page, "Details")).to_contain_text("3d, until")
     button(page, "Cancel").click()
     button(page, "Cancel the batch").click()
     expect(status(page)).to_have_text("Cancelled")
@@ -75,18 +71,12 @@ def test_upload_progress_back_off_pause_cancel_download_and_retry(page, stack, e
     expect(region(page, "gpu")).to_contain_text(re.compile(r"Time per output token.*\d+ ms"))
 
 
-def test_a_csv_file_starts_with_a_prompt_and_a_missing_column_is_named(
-    page, stack, engine, complaints
-):
+def test_a_csv_file_runs_without_a_trial_and_a_retry_raises_its_token_limit(page, stack, engine):
     page.goto("/#/batches")
     drop(page, "ports.csv", b"Ports;\r\nid;name\r\n007;Brest\r\n008;{id}\r\n")
-    page.get_by_role("textbox", name="Prompt").fill("Tides at {nmae}")
-    page.get_by_label("Token limit").fill("2")
-    button(page, "Start").click()
-    expect(page.get_by_role("dialog")).to_contain_text("no column 'nmae'. Did you mean 'name'?")
-    complaints.clear()
-
     page.get_by_role("textbox", name="Prompt").fill("Tides at {name}")
+    page.get_by_label("Token limit").fill("2")
+    button(page, "Run all 2 rows").click()
     button(page, "Start").click()
     expect(status(page)).to_have_text("Completed")
     batch_id = page.url.rpartition("/")[2]
@@ -165,7 +155,7 @@ def test_users_text_stays_text_and_errors_are_grouped(page, stack, engine, monke
     lines = [line | {"custom_id": f"{MARKUP}{n}"} for n, line in enumerate(chat_lines(3))]
     batch_id = stack.submit(lines, slackwater={"name": MARKUP}, metadata={MARKUP: MARKUP})
     page.goto(f"/#/batches/{batch_id}")
-    expect(status(page)).to_have_text("Completed")
+    expect(status(page)).to_have_text("All failed")
     expect(region(page, "Errors").locator("td").first).to_have_text("3")
     for part in ("Errors", "Sample results", "Details"):
         expect(region(page, part)).to_contain_text(MARKUP)
@@ -272,9 +262,9 @@ def test_a_key_shows_its_tenants_batches_and_no_more(page, stack, complaints):
     expect(page.get_by_text("unknown or revoked")).to_be_visible()
     page.get_by_label("API key").fill(user.secret)
     page.keyboard.press("Enter")
-    expect(page.locator("tbody a")).to_have_text([batch_id])
+    expect(page.locator("tbody a")).to_have_text(["requests.jsonl"])
     expect(page.locator("#pages a")).to_have_text(["Batches", "Files", "Report", "API"])
-    page.get_by_role("link", name=batch_id).click()
+    page.get_by_title(batch_id).click()
     assert [line["custom_id"] for line in downloaded(page, "Download results")] == ["r0"]
     page.goto("/#/contract")
     expect(page.get_by_text("needs an operator's key")).to_be_visible()

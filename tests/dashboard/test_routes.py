@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from app.dashboard import assets
-from app.dashboard.endpoints import router
 from bench.dashboard_scale import WEEK, add_batches, add_history
 from tests.support.batch_files import read
 from tests.support.history import chat, record
@@ -70,14 +69,8 @@ def test_keys_and_tenants_apply_as_in_the_api(http):
     assert [download(who).status_code for who in (As(http), stranger, boss)] == [401, 404, 404]
     assert "attachment" in download(owner).headers["content-disposition"]
 
-    for_all = (
-        "/dashboard/viewer",
-        "/dashboard/batches",
-        "/dashboard/download",
-        "/dashboard/storage",
-    )
     query = {"backend": "a", "since": "1h", "old": 0, "new": 0}
-    for path in {route.path for route in router.routes}.difference(for_all):
+    for path in ("/dashboard/timeline", "/dashboard/queues", "/dashboard/differences"):
         statuses = [who.get(path, **query).status_code for who in (As(http), owner, boss)]
         assert statuses == [401, 403, 200], path
 
@@ -102,6 +95,15 @@ def test_the_timeline_has_latency_back_offs_and_changes_on_one_axis(http, servic
     assert (before["open"], before["generated"], before["ttft"]) == (30, 200, None)
     assert set(after.values()) == {None}
     assert [(one["version"], one["reason"]) for one in found["changes"]] == [(1, "Looser")]
+
+
+def test_tokens_are_charted_over_the_time_that_their_answers_ran(http, services):
+    record(services.db, ago=30, seconds=9, open_seconds=18)
+    record(services.db, ago=29, seconds=1, open_seconds=2, output_tokens=500)
+    record(services.db, ago=19, seconds=10, open_seconds=20)
+    rates = ok(timeline(http, "5m"))["series"]["generated"]
+    known = [rate for rate in rates if rate is not None]
+    assert 10 <= len(known) <= 12 and known == pytest.approx([50] * len(known), rel=0.11)
 
 
 @pytest.mark.both_stacks

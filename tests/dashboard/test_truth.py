@@ -2,7 +2,6 @@
 
 import re
 import time
-from contextlib import closing
 from datetime import datetime
 
 import pytest
@@ -11,7 +10,6 @@ from sqlalchemy import update
 
 from app.access.caller import LOCAL_CALLER
 from app.fleet import controls, registry
-from app.infra.db import Database
 from app.ledger.models import Batch, Suspect
 from bench.dashboard_scale import add_batches
 from tests.support.engine import SimEngine
@@ -23,12 +21,6 @@ from tests.support.stack import chat_lines, jsonl, wait_until
 pytestmark = [pytest.mark.browser, pytest.mark.both_stacks, pytest.mark.timeout(240)]
 
 DAY = 86400
-
-
-@pytest.fixture
-def db(stack):
-    with closing(Database(stack.settings.database)) as opened:
-        yield opened
 
 
 def listed(stack, what="batches"):
@@ -95,7 +87,7 @@ def test_a_stopped_batch_has_no_forecast_and_what_was_not_run_has_not_failed(pag
     ok(stack.http.post(f"/v1/batches/{retry_id}/cancel"))
     button(page, "Delete").click()
     button(page, "Delete the batch").click()
-    expect(page.locator("tbody a").first).to_have_text(batch_id)
+    expect(page.locator("tbody a").first).to_have_attribute("title", batch_id)
     ok(stack.http.post("/slackwater/v1/release"))
 
 
@@ -143,12 +135,12 @@ def test_a_batch_is_found_by_any_of_its_names_and_the_list_keeps_its_place(page,
     file = ok(stack.http.post("/v1/files", files=content, data={"purpose": "batch"}))
     body = {"input_file_id": file["id"], "slackwater": {"name": "Évaluation"}}
     source = stack.wait(ok(stack.http.post("/v1/batches", json=body))["id"])
-    retry = ok(stack.http.post(f"/slackwater/v1/batches/{source['id']}/retry"))
+    ok(stack.http.post(f"/slackwater/v1/batches/{source['id']}/retry"))
     add_batches(db, 100)
     for sought in ("tides.json", "évaluation", "e\u0301valuation"):
         page.goto("/#/files")
         page.goto(f"/#/batches?search={sought}")
-        expect(page.locator("tbody a")).to_have_text([retry["id"], "Évaluation"])
+        expect(page.locator("tbody a")).to_have_text(["Tides.jsonl (retry)", "Évaluation"])
 
     page.get_by_role("searchbox").fill("job-")
     for leave in (page.go_back, page.locator("a.back").click):
@@ -219,8 +211,8 @@ def test_tenants_have_their_own_files_and_classes_and_an_operator_stops_their_ba
     sign_in(boss)
     page.goto("/#/tenants")
     page.get_by_role("link", name="research").click()
-    expect(page.locator("tbody a.name")).to_have_text([batch_id])
-    page.get_by_role("link", name=batch_id).click()
+    expect(page.locator("tbody a.name")).to_have_text(["requests.jsonl"])
+    page.get_by_role("link", name="requests.jsonl").click()
     expect(status(page)).to_have_text("Held after a crash")
     expect(page.locator("tbody")).to_contain_text("r1")
     button(page, "Fail these requests").click()

@@ -47,6 +47,7 @@ def print_impact_report(whole: ImpactReport) -> None:
         click.echo()
         columns = "TENANT", "ANSWERED", "FAILED", "TOKENS IN", "TOKENS OUT", "ENGINE-HOURS"
         print_table([columns, *map(_tenant, whole.tenants)])
+        click.echo("Flex requests are among these. Answers reused from an earlier batch are not.")
     if whole.flex:
         click.echo()
         head = "ANSWERED", "FAILED", "REFUSED", "WITHDRAWN", "TOKENS", "MEAN WAIT", "OVER 10 S"

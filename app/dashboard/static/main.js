@@ -12,12 +12,14 @@ import { overview } from "./pages/overview.js";
 import { reference } from "./pages/reference.js";
 import { report } from "./pages/report.js";
 import { signIn } from "./pages/sign-in.js";
+import { table } from "./pages/table.js";
 import { tenantBatch, tenants } from "./pages/tenants.js";
 import { acceptDrops } from "./parts/submission.js";
 
 const PAGES = [
   { path: "/", title: "Overview", show: overview, needs: "operator" },
   { path: "/batches", title: "Batches", show: batches, showOne: batch, needs: "key" },
+  { path: "/tables", title: "Table", showOne: table, needs: "key" },
   { path: "/files", title: "Files", show: files, needs: "key" },
   { path: "/tenants", title: "Tenants", show: tenants, showOne: tenantBatch, needs: "operator" },
   { path: "/contract", title: "Contract", show: contract, needs: "operator" },
@@ -35,16 +37,13 @@ function route() {
   const path = wanted || "/";
   const query = Object.fromEntries(new URLSearchParams(search));
   if (path === "/" && viewer && !viewer.operator) return location.replace("#/batches");
-  if (view?.path === path && !view.refused) {
-    view.query = query;
-    return view.refresh();
-  }
+  if (view?.path === path && !view.refused) return view.moveTo(query);
   if (view) root.focus({ preventScroll: true });
   leave();
   view = new View(root, viewer, path, query);
 
   const [, first, id] = path.split("/");
-  const page = PAGES.find((one) => one.path === `/${first}` && (!id || one.showOne));
+  const page = PAGES.find((one) => one.path === `/${first}` && (id ? one.showOne : one.show));
   drawNavigation(page);
   if (!page) return view.refuse("Not found", "The dashboard has no page at this address.");
   view.title = page.title;
@@ -67,7 +66,8 @@ function leave() {
 function drawNavigation(current) {
   const link = (page) =>
     h("a", { href: `#${page.path}`, "aria-current": page === current && "page" }, page.title);
-  patch(document.getElementById("pages"), PAGES.filter((page) => !mayNotSee(page)).map(link));
+  const listed = PAGES.filter((page) => page.show && !mayNotSee(page));
+  patch(document.getElementById("pages"), listed.map(link));
 }
 
 function drawAccount() {
@@ -100,6 +100,14 @@ async function identify() {
   route();
 }
 
+/** The first click may have put another button, or a dialog, under the pointer. */
+function ignoreSecondClick(event) {
+  if (event.detail < 2 || !event.target.closest("button, a.button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
+document.addEventListener("click", ignoreSecondClick, { capture: true });
 document.getElementById("skip").onclick = () => root.focus();
 window.addEventListener("hashchange", route);
 window.addEventListener("keychange", identify);

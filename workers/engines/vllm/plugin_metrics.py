@@ -55,12 +55,11 @@ def parse_plugin(page: str) -> PluginSample | None:
         key=lambda labels: ranks.get(labels.get("engine"), {}).get("active") != 0,
         default={},
     )
-    version, release, reason = (
+    release, reason = (
         "".join(filter(str.isprintable, info.get(name, "")[:_LONGEST_LABEL]))
-        for name in ("version", "release", "reason")
+        for name in ("release", "reason")
     )
-    found = plugin_sample(list(ranks.values()), ttft, tpot)
-    return replace(found, version=version, release=release, reason=reason)
+    return replace(plugin_sample(list(ranks.values()), ttft, tpot), release=release, reason=reason)
 
 
 def plugin_sample(ranks: list[dict[str, float]], ttft: Histogram, tpot: Histogram) -> PluginSample:

@@ -3,6 +3,8 @@ import { h } from "./dom.js";
 
 const KEY = "slackwater.key";
 const PATIENCE_MS = 20_000;
+const TURN_MS = 1000;
+const MOST_TURNS = 60;
 
 export class ApiError extends Error {
   /** A status of 0 means that nothing answered. */
@@ -10,17 +12,21 @@ export class ApiError extends Error {
     const fallback = status ? `The service answered ${status}.` : "The service does not answer.";
     super(body?.error?.message ?? fallback);
     this.status = status;
+    this.code = body?.error?.code;
   }
 }
 
 /** The key is forgotten when the tab closes. */
 export function setKey(key) {
   if (key) sessionStorage.setItem(KEY, key);
-  else sessionStorage.removeItem(KEY);
+  // What a user has typed and where they have been goes with their key.
+  else sessionStorage.clear();
 }
 
+export const getKey = () => sessionStorage.getItem(KEY);
+
 function authorization() {
-  const key = sessionStorage.getItem(KEY);
+  const key = getKey();
   return key ? { Authorization: `Bearer ${key}` } : {};
 }
 
@@ -42,16 +48,29 @@ export function remove(path) {
   return call(path, { method: "DELETE", headers: authorization() });
 }
 
-export function post(path, body = {}, more = {}) {
+const sending = (method) => (path, body = {}, more = {}) => {
   const headers = { ...authorization(), ...more, "Content-Type": "application/json" };
-  return call(path, { method: "POST", headers, body: JSON.stringify(body) });
+  return call(path, { method, headers, body: JSON.stringify(body) });
+};
+export const [post, change] = [sending("POST"), sending("PATCH")];
+
+/** The service reads one table at a time, so this asks again until its turn has come. */
+export async function whenFree(attempt) {
+  for (let left = MOST_TURNS; ; left--) {
+    try {
+      return await attempt();
+    } catch (error) {
+      if (error.code !== "busy" || !left) throw error;
+    }
+    await new Promise((resolve) => setTimeout(resolve, TURN_MS));
+  }
 }
 
-async function call(path, options) {
+async function call(path, options, read = "json") {
   const reply = await fetch(path, { ...options, cache: "no-store" }).catch(() => {
     throw new ApiError(0);
   });
-  const body = await reply.json().catch(() => undefined);
+  const body = await reply[reply.ok ? read : "json"]().catch(() => undefined);
   if (!reply.ok || body === undefined) throw new ApiError(reply.status, body);
   return body;
 }
@@ -77,10 +96,17 @@ export function upload(file, more, onProgress, signal) {
   });
 }
 
+/** For a file that the service makes when it is asked, and that may be refused. */
+export async function downloadMade(path, filename) {
+  const href = URL.createObjectURL(await call(path, { headers: authorization() }, "blob"));
+  h("a", { href, download: filename }).click();
+  setTimeout(() => URL.revokeObjectURL(href), PATIENCE_MS);
+}
+
 export async function download(fileId) {
   // A form that is refused would replace the page, so find out first.
   await get(`v1/files/${encodeURIComponent(fileId)}`);
-  const fields = { file_id: fileId, key: sessionStorage.getItem(KEY) ?? "" };
+  const fields = { file_id: fileId, key: getKey() ?? "" };
   const form = h(
     "form",
     { method: "post", action: "dashboard/download", hidden: true },

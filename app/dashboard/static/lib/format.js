@@ -5,6 +5,7 @@ const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignific
 const DAY = { month: "short", day: "numeric" };
 const TIME = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
 const timeOfDay = new Intl.DateTimeFormat("en", { ...TIME, second: "2-digit" });
+const minuteOfDay = new Intl.DateTimeFormat("en", TIME);
 const dayAndTime = new Intl.DateTimeFormat("en", { ...DAY, ...TIME });
 const dateAndTime = new Intl.DateTimeFormat("en", { ...DAY, ...TIME, year: "numeric" });
 
@@ -55,10 +56,11 @@ export function bytes(size) {
 export const fullMoment = (seconds) => dateAndTime.format(seconds * 1000);
 
 /** It leaves out what today's date makes plain. */
-export function moment(seconds) {
+export function moment(seconds, toTheSecond = true) {
   const [date, today] = [new Date(seconds * 1000), new Date()];
   if (date.getFullYear() !== today.getFullYear()) return fullMoment(seconds);
-  return (date.toDateString() === today.toDateString() ? timeOfDay : dayAndTime).format(date);
+  if (date.toDateString() !== today.toDateString()) return dayAndTime.format(date);
+  return (toTheSecond ? timeOfDay : minuteOfDay).format(date);
 }
 
 export function excerpt(text, length) {

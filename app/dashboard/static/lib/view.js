@@ -4,8 +4,21 @@ import { empty, prose, toast } from "./widgets.js";
 
 const RETRY_MS = 2000;
 const outage = document.getElementById("outage");
-const places = new Map();
-const addresses = new Map();
+const MOST_REMEMBERED = 50;
+
+/** A small map that outlives a reload, and goes when the tab closes. */
+export function remembered(name) {
+  const entries = () => JSON.parse(sessionStorage.getItem(`slackwater.${name}`)) ?? [];
+  return {
+    get: (key) => new Map(entries()).get(key),
+    set(key, value) {
+      const kept = entries().filter(([other]) => other !== key).slice(-MOST_REMEMBERED);
+      sessionStorage.setItem(`slackwater.${name}`, JSON.stringify([...kept, [key, value]]));
+    },
+  };
+}
+
+const [places, addresses] = [remembered("places"), remembered("addresses")];
 history.scrollRestoration = "manual";
 
 /** The address at which a page was last left, with its filters. */
@@ -21,15 +34,34 @@ export class View {
 
   constructor(root, viewer, path, query) {
     Object.assign(this, { root, viewer, path, query, signal: this.#ended.signal });
+    window.addEventListener("pagehide", () => this.#notePlace(), { signal: this.signal });
   }
 
   get #address() {
     return this.with({ after: this.query.after });
   }
 
-  end() {
+  #notePlace() {
     addresses.set(this.path, this.#address);
-    places.set(this.#address, scrollY);
+    if (this.#drawn) places.set(this.#address, scrollY);
+  }
+
+  /** Go to another query. Another page of a list has a place of its own. */
+  moveTo(query) {
+    this.#notePlace();
+    this.#drawn &&= query.after === this.query.after;
+    this.query = query;
+    this.refresh();
+  }
+
+  /** The attributes of a link to the top of another page of this list. */
+  pageLink(after) {
+    const href = this.with({ after });
+    return { href, onclick: () => places.set(href, 0) };
+  }
+
+  end() {
+    this.#notePlace();
     this.#ended.abort();
     patch(outage);
     this.#wake();
@@ -75,7 +107,7 @@ export class View {
     }
   }
 
-  /** A click handler that runs `action`, says how it went and redraws. It ignores a double click. */
+  /** A click handler that runs `action`, says how it went and redraws. One runs at a time. */
   act(action) {
     return async () => {
       if (this.#acting) return;

@@ -60,11 +60,11 @@ export function table(columns, rows, { stack = false } = {}) {
 }
 
 /** Links, so that a choice is in the address and in the browser's history. */
-export function choices(view, label, name, options, chosen) {
+export function choices(view, label, name, options, chosen, alongside = {}) {
   const link = ([value, text]) =>
     h(
       "a",
-      { href: view.with({ [name]: value }), "aria-current": value === chosen && "true" },
+      { href: view.with({ [name]: value, ...alongside[value] }), "aria-current": value === chosen && "true" },
       text,
     );
   return h("nav.choices", { "aria-label": label }, Object.entries(options).map(link));
@@ -87,7 +87,7 @@ export function toast(tone, text) {
 
 /** Links to the newest page of a list, and to the next older one. */
 export function pager(view, label, { has_more: more, last_id: last }) {
-  const link = (text, after) => h("a.button", { href: view.with({ after }), "data-key": text }, text);
+  const link = (text, after) => h("a.button", { ...view.pageLink(after), "data-key": text }, text);
   const links = [view.query.after && link("Newest", null), more && link("Older", last)];
   return links.some(Boolean) && h("nav.controls.pager", { "aria-label": label }, links);
 }
@@ -99,6 +99,7 @@ export const button = (label, onclick, kind, key = label) =>
 /**
  * `action` gets the form's fields. If it throws, the dialog stays and says why. Once it has begun,
  * the dialog can be closed only if there is an `onDismiss` to undo it. One dialog is open at a time.
+ * Returns its form.
  */
 export function ask({ title, content, confirm, dismiss = "Close", danger, action, onDismiss }) {
   if (document.querySelector("dialog")) return;
@@ -131,4 +132,5 @@ export function ask({ title, content, confirm, dismiss = "Close", danger, action
   );
   document.body.append(dialog);
   dialog.showModal();
+  return dialog.firstChild;
 }

@@ -1,49 +1,37 @@
 import { get } from "../lib/api.js";
 import { h, patch } from "../lib/dom.js";
-import { count, excerpt, moment, plural, sentence } from "../lib/format.js";
+import { compact, count, moment, sentence } from "../lib/format.js";
 import { lastAddress } from "../lib/view.js";
 import { card, facts, heading, notice, prose, table } from "../lib/widgets.js";
 import { actions } from "../parts/batch-actions.js";
 import { hasEnded, statusPill } from "../parts/batch-state.js";
 import { progress } from "../parts/progress.js";
+import { loadSamples, sampleList } from "../parts/samples.js";
 import { loadSuspects, suspectsCard } from "../parts/suspects.js";
-
-const SAMPLES = 10;
+import { loadTitles, titleOf } from "../parts/titles.js";
 
 export function batch(view, id) {
-  let samples = { rows: [] };
+  let samples;
 
   async function load() {
     const found = await get(`v1/batches/${encodeURIComponent(id)}`);
-    const { completed, failed } = found.request_counts;
-    // Each reading of results goes into the audit log, so only new ones are asked for.
-    if (samples.rows.length < Math.min(SAMPLES, completed + failed) && !samples.gone) {
-      const query = { order: "finished", limit: SAMPLES };
-      samples = await get(`slackwater/v1/batches/${found.id}/results`, query).then(
-        (page) => ({
-          rows: page.data,
-          gone: page.done && !page.data.length && "They have been deleted.",
-        }),
-        (error) => (error.status === 410 ? { rows: [], gone: error.message } : samples),
-      );
-    }
-    return [found, await loadSuspects(view, found)];
+    const [kept] = await Promise.all([get(`dashboard/batches/${found.id}`), loadTitles([found.id])]);
+    samples = kept.has_results ? await loadSamples(found, samples) : [];
+    return [found, kept, await loadSuspects(view, found)];
   }
 
-  view.keepFresh(load, ([found, suspects]) => {
-    const { name, warnings } = found.slackwater;
-    view.title = name ?? found.id;
+  view.keepFresh(load, ([found, kept, suspects]) => {
+    const { warnings, forecast } = found.slackwater;
+    // The forecast has its own place on the page.
+    const others = warnings.filter((warning) => !(forecast?.reason && warning.includes(forecast.reason)));
+    view.title = titleOf(found.id);
     patch(
       view.root,
       h("a.back", { href: lastAddress("/batches") }, "Batches"),
-      heading(
-        [h("span", { class: !name && "id" }, name ?? found.id), statusPill(found)],
-        null,
-        actions(view, found),
-      ),
+      heading([h("span", titleOf(found.id)), statusPill(found)], null, actions(view, found, kept)),
       h(
         "div.rows",
-        warnings.map((warning) => notice("warn", prose(sentence(warning)))),
+        others.map((warning) => notice("warn", prose(sentence(warning)))),
       ),
       h(
         "div.columns",
@@ -53,9 +41,9 @@ export function batch(view, id) {
           suspects && suspectsCard(view, suspects),
           problems(found),
           errors(found),
-          results(found, samples),
+          results(found, kept, samples),
         ),
-        details(found),
+        details(found, kept),
       ),
     );
     return hasEnded(found) ? Infinity : 1000;
@@ -92,43 +80,17 @@ function errors(batch) {
   );
 }
 
-function results(batch, { rows, gone }) {
+function results(batch, kept, samples) {
   if (!batch.request_counts.total) return null;
-  const item = (row) => {
-    const failed = row.error || row.response.status_code >= 300;
-    const summary = [
-      h("span.id", excerpt(row.custom_id, 80)),
-      h("span.answer", { class: failed && "failed" }, excerpt(gist(row), 300)),
-    ];
-    return h(
-      "details",
-      { "data-key": row.id },
-      h("summary", summary),
-      h("pre", { tabindex: 0 }, excerpt(JSON.stringify(row, null, 2), 20_000)),
-    );
-  };
-  return card(
-    "Sample results",
-    rows.length
-      ? h("div.samples", rows.map(item))
-      : h("p.muted", gone || "The first results show here as they finish."),
-  );
+  const isLeft = [batch.output_file_id, batch.error_file_id].some((id) => kept.file_ids.includes(id));
+  const gone = isLeft
+    ? "These went with the result file that was deleted. The other can still be downloaded."
+    : "The results have been deleted.";
+  const note = kept.has_results ? "The first results show here as they finish." : gone;
+  return card("Sample results", samples.length ? sampleList(samples) : h("p.muted", note));
 }
 
-/** The answer's text, whichever endpoint gave it. */
-function gist({ error, response }) {
-  const body = response?.body;
-  const [choice, vector] = [body?.choices?.[0], body?.data?.[0]?.embedding];
-  const text =
-    (error ?? body?.error)?.message ??
-    choice?.message?.content ??
-    choice?.text ??
-    body?.output?.at?.(-1)?.content?.[0]?.text ??
-    (Array.isArray(vector) ? `A vector of ${plural(vector.length, "dimension")}` : null);
-  return typeof text === "string" ? text : JSON.stringify(choice?.message ?? body);
-}
-
-function details(batch) {
+function details(batch, { table: source, has_source: hasSource }) {
   const {
     queue_class: queueClass,
     models,
@@ -138,14 +100,18 @@ function details(batch) {
   } = batch.slackwater;
   const pairs = (object) =>
     object && Object.entries(object).map(([key, value]) => h("div", `${key}: ${value}`));
-  const { queue_class: _, ...metadata } = batch.metadata ?? {};
+  const isOurs = (key) => ["queue_class", "deadline"].includes(key) || key.startsWith("slackwater_");
+  const metadata = Object.fromEntries(Object.entries(batch.metadata ?? {}).filter(([key]) => !isOurs(key)));
+  const { input_tokens: input, output_tokens: output } = batch.usage;
   return card(
     "Details",
     facts(
       ["Id", h("span.id", batch.id)],
+      ["Table", source && h("a", { href: `#/tables/${source.id}` }, source.filename)],
       ["Class", queueClass],
       ["Model", models.join(", ")],
       ["Endpoint", batch.endpoint],
+      ["Tokens", `${compact(input)} in, ${compact(output)} out`],
       ["Created", moment(batch.created_at)],
       [
         "Window",
@@ -153,7 +119,10 @@ function details(batch) {
           ? batch.completion_window
           : `${batch.completion_window}, until ${moment(batch.expires_at)}`,
       ],
-      ["Retry of", retryOf && h("a.id", { href: `#/batches/${retryOf}` }, retryOf)],
+      retryOf && [
+        "Retry of",
+        hasSource ? h("a.id", { href: `#/batches/${retryOf}` }, retryOf) : "a batch that has been deleted",
+      ],
       ["Its class was full", pairs(admission)],
       ["Contract", `version ${[...new Set([versions[0], versions.at(-1)])].join(" to ")}`],
       Object.keys(metadata).length > 0 && ["Metadata", pairs(metadata)],

@@ -2,6 +2,7 @@ import { download, get, remove } from "../lib/api.js";
 import { h, patch } from "../lib/dom.js";
 import { bytes, moment } from "../lib/format.js";
 import { ask, button, empty, heading, pager, table } from "../lib/widgets.js";
+import { isTable } from "../parts/submission.js";
 
 const ROWS = 25;
 const COLUMNS = [["File", "lead"], ["Size", "number"], "Stored", "Expires", "Actions"];
@@ -29,8 +30,10 @@ export function files(view) {
 function row(view, { id, filename, purpose, bytes: size, created_at: stored, expires_at: expiry }) {
   const isResult = purpose === "batch_output";
   const consequence = isResult
-    ? "Its batch's results can no longer be read or retried from."
-    : "Its batches run to the end, but cannot be retried.";
+    ? "Its batch's results can then be read only from its other result file, if it has one."
+    : isTable(filename)
+      ? "Its batches keep their answers, but can no longer join them to it."
+      : "Its batches run to the end, but cannot be retried.";
   const erase = () =>
     ask({
       title: "Delete this file?",
@@ -49,6 +52,7 @@ function row(view, { id, filename, purpose, bytes: size, created_at: stored, exp
       moment(expiry),
       h(
         "div.controls",
+        isTable(filename) && h("a.button", { href: `#/tables/${id}` }, "Open"),
         button("Download", view.act(() => download(id))),
         button("Delete", erase, "risky"),
       ),

@@ -5,6 +5,7 @@ import { bar, card, choices, empty, heading, notice, prose } from "../lib/widget
 import { backendSummary, backendTable, holdSwitch } from "../parts/backends.js";
 import { impactStats, slowdownStats } from "../parts/impact.js";
 import { KINDS, Timeline } from "../parts/timeline.js";
+import { loadTitles, titleOf } from "../parts/titles.js";
 
 const SPANS = {
   "5m": "5 min",
@@ -46,6 +47,7 @@ export function overview(view) {
       ),
     );
     const backend = fleet.data.find((one) => one.name === view.query.backend) ?? fleet.data[0];
+    await loadTitles(suspects.data.map((batch) => batch.batch_id));
     const past = backend && (await history(backend.name, since));
     return { since, fleet, queues, suspects: suspects.data, backend, past };
   }
@@ -78,17 +80,14 @@ export function overview(view) {
 }
 
 function notices(fleet, suspects) {
-  const suspected = ({ batch_id: id, tenant, held }) =>
-    notice(
-      held ? "bad" : "warn",
-      h(
-        "b",
-        held
-          ? "A batch is held: it may crash the engine. "
-          : "Some requests may crash the engine. ",
-      ),
-      ["It is ", h("a.id", { href: `#/tenants/${id}` }, id), ` of the tenant ${tenant}.`],
-    );
+  const suspected = ({ batch_id: id, tenant, held, suspects: requests }) => {
+    const batch = [h("a", { href: `#/tenants/${id}` }, titleOf(id)), `, of the tenant ${tenant}`];
+    // One crash says nothing about the requests that happened to be open.
+    const open = `A backend stopped answering while it had ${plural(requests, "request")} of `;
+    return held
+      ? notice("bad", h("b", "A batch is held: it may crash the engine. "), "It is ", batch, ".")
+      : notice("quiet", open, batch, ". They run again, a few at a time.");
+  };
   const exempt = fleet.data.filter((one) => one.state !== "held").map((one) => one.name);
   return h(
     "div.rows",
@@ -97,7 +96,8 @@ function notices(fleet, suspects) {
       notice(
         "held",
         h("b", `Batch work is held${exempt.length ? `, except on ${exempt.join(", ")}` : ""}. `),
-        "Nothing is sent, also after a restart, and chat is still watched. Batches' windows keep running.",
+        `Nothing is sent${exempt.length ? " to the other backends" : ""}, also after a restart, and `,
+        "chat is still watched. Batches' windows keep running.",
       ),
     fleet.dispatcher_slots === 0 &&
       notice(

@@ -1,5 +1,5 @@
 // The API reference: Swagger UI, on the service's own OpenAPI document.
-import { get } from "../lib/api.js";
+import { get, getKey } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 
 let loading;
@@ -14,6 +14,15 @@ function swagger() {
   }));
 }
 
+/** "Try it out" fills in every field, and would otherwise take the shortest expiry allowed. */
+function suggestExpiry({ paths, components }, seconds) {
+  const upload = paths["/v1/files"].post.requestBody.content["multipart/form-data"].schema;
+  const { ExpiresAfter: others } = components.schemas;
+  for (const field of [upload.properties["expires_after[seconds]"], others.properties.seconds]) {
+    field.default = Math.min(seconds, field.maximum);
+  }
+}
+
 export function reference(view) {
   const domNode = h("div.card.reference");
   view.keepFresh(
@@ -23,8 +32,15 @@ export function reference(view) {
       if (domNode.isConnected) return Infinity;
       view.root.replaceChildren(domNode);
       // "Try it out" must keep a proxy's prefix.
-      const servers = [{ url: new URL(".", location.href).href.replace(/\/$/, "") }];
-      SwaggerUIBundle({ domNode, spec: { ...api, servers }, defaultModelsExpandDepth: -1 });
+      const url = new URL(".", location.href).href.replace(/\/$/, "");
+      api.info.description = api.info.description.replace(/^URL=.*/m, () => `URL=${url}`);
+      if (view.viewer) suggestExpiry(api, view.viewer.retention_seconds);
+      const ui = SwaggerUIBundle({
+        domNode,
+        spec: { ...api, servers: [{ url }] },
+        defaultModelsExpandDepth: -1,
+        onComplete: () => getKey() && ui.preauthorizeApiKey("HTTPBearer", getKey()),
+      });
       return Infinity;
     },
   );

@@ -67,7 +67,10 @@ function tenantCard(tenants) {
   });
   const figures = ["Answered", "Failed", "Tokens in", "Tokens out", "Engine-hours"];
   const columns = ["Tenant", ...figures.map((name) => [name, "number"])];
-  return card("By tenant", table(columns, tenants.map(row)));
+  const note =
+    "These count what the engines ran, so they can differ from the result files: flex requests " +
+    "are among them, and answers that were reused from an earlier batch are not.";
+  return card("By tenant", table(columns, tenants.map(row)), h("p.muted.method", note));
 }
 
 function flexCard(classes) {

@@ -8,6 +8,7 @@ import { cancelButton, pauseButton } from "../parts/batch-actions.js";
 import { hasEnded, isActive, statusPill } from "../parts/batch-state.js";
 import { progress } from "../parts/progress.js";
 import { loadSuspects, suspectsCard } from "../parts/suspects.js";
+import { loadTitles, titleOf } from "../parts/titles.js";
 import { batchList } from "./batches.js";
 
 const ROUTE = "slackwater/v1/tenants/batches";
@@ -17,6 +18,7 @@ export function tenants(view) {
     title: "Every tenant's batches",
     subtitle: "Prompts and results are not shown. What you do here goes into the audit log.",
     route: ROUTE,
+    findBy: "name, tenant or id",
     none: () => empty("No batches yet"),
   });
 }
@@ -25,12 +27,13 @@ export function tenantBatch(view, id) {
   const path = `${ROUTE}/${encodeURIComponent(id)}`;
   async function load() {
     const batch = await get(path);
+    await loadTitles([batch.id]);
     return [batch, await loadSuspects(view, batch)];
   }
 
   view.keepFresh(load, ([batch, suspects]) => {
-    const { name, models, queue_class: queueClass, paused_by: pausers } = batch.slackwater;
-    view.title = name ?? batch.id;
+    const { models, queue_class: queueClass, paused_by: pausers } = batch.slackwater;
+    view.title = titleOf(batch.id);
     const details = facts(
       ["Tenant", batch.tenant],
       ["Id", h("span.id", batch.id)],
@@ -44,7 +47,7 @@ export function tenantBatch(view, id) {
       view.root,
       h("a.back", { href: lastAddress("/tenants") }, "Tenants"),
       heading(
-        [h("span", { class: !name && "id" }, name ?? batch.id), statusPill(batch)],
+        [h("span", titleOf(batch.id)), statusPill(batch)],
         null,
         isActive(batch) && [
           pauseButton(view, path, pausers.includes("operator")),

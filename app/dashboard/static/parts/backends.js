@@ -41,8 +41,8 @@ function releases(view, { name, group, stops }) {
 }
 
 function statePill({ state, reachable, dispatching, reason, kind }) {
-  if (reachable === null) return pill("quiet", "Not reached yet");
-  if (!reachable || (dispatching && kind === "trouble")) {
+  if (reachable === null && kind !== "held") return pill("quiet", reason ? "Unknown" : "Not reached yet");
+  if (reachable === false || (dispatching && kind === "trouble")) {
     return pill("bad", TROUBLES[reason] ?? "Failing");
   }
   if (kind === "held") return pill("held", sentence(state));

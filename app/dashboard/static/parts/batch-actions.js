@@ -1,9 +1,13 @@
-import { download, once, post, remove } from "../lib/api.js";
+import { change, download, downloadMade, get, once, post, remove, whenFree } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { plural } from "../lib/format.js";
 import { lastAddress } from "../lib/view.js";
 import { ask, button, field } from "../lib/widgets.js";
 import { hasEnded, isActive } from "./batch-state.js";
+import { options } from "./question.js";
+import { scheduleFields, scheduleOf } from "./schedule.js";
+
+const FORMATS = { xlsx: "Workbook (.xlsx), in which text stays text", csv: "CSV" };
 
 export function pauseButton(view, path, paused) {
   const onclick = view.act(async () => {
@@ -28,40 +32,37 @@ export function cancelButton(view, path) {
   return button("Cancel", confirm, "risky");
 }
 
-/** What a batch's owner can do with it. */
-export function actions(view, batch) {
+/** What a batch's owner can do with it. `kept` says which of its files are still there. */
+export function actions(view, batch, kept) {
   const ours = `slackwater/v1/batches/${batch.id}`;
   const { paused_by: pausers, retried_by: retriedBy, truncated } = batch.slackwater;
-  const change = (path, body) => post(path, body).then(() => view.refresh());
+  const { failed } = batch.request_counts;
 
-  const extend = () =>
+  const reschedule = view.act(async () => {
     ask({
-      title: "Give it more time",
-      content: field(
-        "Window",
-        h("input", { name: "completion_window", value: batch.completion_window, required: true }),
-        "The whole of it, from the batch's creation: up to 30d.",
-      ),
-      confirm: "Extend",
-      action: (fields) => change(`${ours}/extend`, fields),
+      title: "Change the schedule",
+      content: scheduleFields((await get("dashboard/viewer")) ?? view.viewer, batch),
+      confirm: "Save",
+      action: (fields) => change(ours, scheduleOf(fields, batch)).then(() => view.refresh()),
     });
-  const retry = (key) =>
+  });
+
+  function retry(key) {
+    // To the service a new limit also means that the answers which hit the old one are repeated.
+    const limit = h("input", { name: "max_tokens", type: "number", min: 1, disabled: failed > 0 });
+    const onchange = (event) => (limit.disabled = !event.target.checked);
     ask({
       title: "Retry in a new batch",
       content: [
-        h("p", `${plural(batch.request_counts.failed, "request")} failed or never ran.`),
-        truncated > 0 &&
+        h("p", `${plural(failed, "request")} failed or never ran.`),
+        truncated > 0 && [
           h(
             "label.check",
-            h("input", { type: "checkbox", name: "truncated" }),
+            h("input", { type: "checkbox", name: "truncated", checked: !failed, onchange }),
             `Also repeat ${plural(truncated, "answer")} that hit the token limit`,
           ),
-        truncated > 0 &&
-          field(
-            "New token limit",
-            h("input", { name: "max_tokens", type: "number", min: 1 }),
-            "Optional. With the same limit, they will probably be cut short again.",
-          ),
+          field("New token limit", limit, "With the same limit, they will probably be cut short again."),
+        ],
       ],
       confirm: "Retry",
       async action(fields) {
@@ -71,6 +72,21 @@ export function actions(view, batch) {
         };
         const next = await post(`${ours}/retry`, wanted, key);
         location.hash = `#/batches/${next.id}`;
+      },
+    });
+  }
+
+  const saveTable = () =>
+    ask({
+      title: "Download your table",
+      content: [
+        h("p", "It has your own columns and the answers. A last column says why a row has none."),
+        field("Format", h("select", { name: "suffix" }, options(FORMATS))),
+      ],
+      confirm: "Download",
+      action({ suffix }) {
+        const filename = kept.table.filename.replace(/\.\w+$/, `-answers.${suffix}`);
+        return whenFree(() => downloadMade(`dashboard/batches/${batch.id}/table?suffix=${suffix}`, filename));
       },
     });
 
@@ -97,19 +113,22 @@ export function actions(view, batch) {
   if (isActive(batch)) {
     return [
       !pausers.includes("operator") && pauseButton(view, ours, pausers.includes("owner")),
-      button("Extend", extend),
+      button("Reschedule", reschedule),
       cancelButton(view, `v1/batches/${batch.id}`),
     ];
   }
   if (!hasEnded(batch)) return [];
   const save = (label, fileId, kind) =>
-    fileId && button(label, view.act(() => download(fileId)), kind);
+    kept.file_ids.includes(fileId) && button(label, view.act(() => download(fileId)), kind);
+  const mayRetry = failed + truncated > 0 && kept.file_ids.includes(batch.input_file_id);
+  const hasTable = kept.table && kept.has_results && batch.request_counts.total > 0;
   return [
     button("Delete", erase, "risky"),
     retriedBy
       ? h("a.button", { href: `#/batches/${retriedBy}`, "data-key": "retried" }, "Open its retry")
-      : batch.request_counts.failed + truncated > 0 && button("Retry", () => retry(once())),
+      : mayRetry && button("Retry", () => retry(once())),
     save("Download errors", batch.error_file_id),
-    save("Download results", batch.output_file_id, "primary"),
+    save("Download results", batch.output_file_id, !hasTable && "primary"),
+    hasTable && button("Download table", saveTable, "primary"),
   ];
 }

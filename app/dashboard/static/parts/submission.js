@@ -1,9 +1,11 @@
-// Upload a file and start a batch, from a button or by dropping the file on any page.
-import { get } from "../lib/api.js";
+// Upload a file, from a button or by dropping it on any page.
+import { once, upload } from "../lib/api.js";
 import { h, patch } from "../lib/dom.js";
 import { bytes } from "../lib/format.js";
-import { ask, bar, field, toast } from "../lib/widgets.js";
-import { Start } from "./start.js";
+import { ask, bar, toast } from "../lib/widgets.js";
+import { askToStart } from "./start.js";
+
+export const isTable = (filename) => /\.(csv|tsv|xlsx)$/i.test(filename);
 
 export function dropZone(view) {
   const onchange = () => {
@@ -15,8 +17,8 @@ export function dropZone(view) {
     "div.drop-zone",
     h(
       "div",
-      h("b", "Drop a JSONL or CSV file here to run it"),
-      h("p.muted", "Requests as in OpenAI's Batch API, or a table with a prompt for its rows."),
+      h("b", "Drop a file here to run it"),
+      h("p.muted", "A CSV file or a workbook, to ask of each row. Or JSONL, as in OpenAI's Batch API."),
     ),
     h("button.primary", { onclick: () => picker.click() }, "Choose a file"),
     picker,
@@ -35,67 +37,39 @@ export function acceptDrops(currentViewer) {
   }
 }
 
-async function offer(known, files) {
-  if (!known) return toast("bad", "Sign in before you drop a file.");
-  if (files.length > 1) return toast("bad", "A batch is one file. Drop them one at a time.");
+function offer(viewer, files) {
   const [file] = files;
   if (!file) return;
-  // The contract may have changed the classes since the page was loaded.
-  const viewer = (await get("dashboard/viewer").catch(() => null)) ?? known;
-  const isTable = /\.[ct]sv$/i.test(file.name);
-  const limit = isTable ? viewer.max_table_bytes : viewer.max_file_bytes;
-  if (file.size > limit) {
-    return toast("bad", `The file has ${bytes(file.size)}, and the limit is ${bytes(limit)}.`);
-  }
-  const progress = h("div");
-  const start = new Start(file, isTable, (share) =>
-    patch(
-      progress,
-      bar(
-        { role: "progressbar", "aria-label": "Upload", "aria-valuenow": Math.round(100 * share) },
-        ["batch", share],
-      ),
-    ),
-  );
+  const refusal = refusalOf(viewer, files);
+  if (refusal) return toast("bad", refusal);
+
+  const [key, progress] = [once(), h("div")];
+  const subject = h("div", h("p", h("b", file.name), h("span.muted", ` ${bytes(file.size)}`)), progress);
+  const show = (share) => {
+    const attributes = { role: "progressbar", "aria-label": "Upload" };
+    patch(progress, bar({ ...attributes, "aria-valuenow": Math.round(100 * share) }, ["batch", share]));
+  };
+  const store = async (signal) => ({ file_id: (await upload(file, key, show, signal)).id });
+  if (!isTable(file.name)) return askToStart(viewer, subject, store);
+
+  const dismissed = new AbortController();
   ask({
-    title: "Start a batch",
-    content: [
-      h("p", h("b", file.name), h("span.muted", ` ${bytes(file.size)}`)),
-      ...(isTable ? promptFields() : []),
-      field(
-        "Name",
-        h("input", { name: "name", maxlength: 255, autocomplete: "off" }),
-        "Optional, and unique in your tenant.",
-      ),
-      classField(viewer),
-      field("Window", h("input", { name: "window", value: "24h", required: true })),
-      progress,
-    ],
-    confirm: "Start",
-    async action(fields) {
-      location.hash = `#/batches/${await start.send(fields)}`;
+    title: "Upload a table",
+    content: subject,
+    confirm: "Upload",
+    async action() {
+      location.hash = `#/tables/${(await store(dismissed.signal)).file_id}`;
     },
-    onDismiss: () => start.undo().catch((error) => toast("bad", error.message)),
-  });
+    onDismiss: () => dismissed.abort(),
+  })?.requestSubmit();
 }
 
-function classField({ classes, default_class: chosen }) {
-  const option = ([name, intent]) =>
-    h("option", { value: name, selected: name === chosen }, intent ? `${name}: ${intent}` : name);
-  return field("Class", h("select", { name: "queue_class" }, Object.entries(classes).map(option)));
-}
-
-function promptFields() {
-  return [
-    field(
-      "Prompt",
-      h("textarea", { name: "prompt", rows: 4, required: true, placeholder: "Classify: {text}" }),
-      "Each row gets this prompt, with its cells in place of the column names in braces.",
-    ),
-    h(
-      "div.pair",
-      field("Model", h("input", { name: "model", placeholder: "The only one served" })),
-      field("Token limit", h("input", { name: "max_tokens", type: "number", min: 1, value: 256 })),
-    ),
-  ];
+function refusalOf(viewer, [file, another]) {
+  if (!viewer) return "Sign in before you drop a file.";
+  if (another) return "A batch is one file. Drop them one at a time.";
+  if (/\.(xls|xlsb|xlsm|ods|numbers)$/i.test(file.name)) {
+    return `Save ${file.name} as .xlsx or .csv, and drop that.`;
+  }
+  const limit = isTable(file.name) ? viewer.max_table_bytes : viewer.max_file_bytes;
+  if (file.size > limit) return `The file has ${bytes(file.size)}, and the limit is ${bytes(limit)}.`;
 }

@@ -1,0 +1,122 @@
+"""A batch's answers as columns: a few beside their prompts, or all beside the uploaded table."""
+
+import codecs
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import IO, Any
+
+from pydantic import BaseModel
+
+from app.dashboard.uploads import open_upload
+from app.files.models import File
+from app.infra.services import Services
+from app.ledger.exchanges import read_bodies, read_prompts
+from app.ledger.models import Batch
+from app.ledger.results import PAGE_ROWS, read_results
+from slackwater._lines import Line, overlay
+from slackwater._schema import AnswerSchema, parse_results
+from slackwater._tables.answers import AnswerColumns
+from slackwater._tables.cells import cell_text
+from slackwater._tables.fingerprint import METADATA_KEY, Fingerprint
+from slackwater._tables.saving import write_table
+from slackwater._tables.stages import EarlierErrors
+
+SHEET_KEY, ENCODING_KEY = "slackwater_sheet", "slackwater_encoding"
+"""In a batch's metadata, these say how its table was read."""
+
+_SAMPLES = 10
+_CHARACTERS_SHOWN = 10_000
+
+
+class Sample(BaseModel):
+    custom_id: str
+    prompt: str | None
+    answer: dict[str, str]
+    error: str | None
+    result: str
+    """Its line in the result file."""
+
+
+def excerpt(text: str, length: int = _CHARACTERS_SHOWN) -> str:
+    """JSON can spell half of a character, which a reply cannot hold."""
+    return text[:length].encode(errors="replace").decode() + "…" * (len(text) > length)
+
+
+def samples(services: Services, batch: Batch) -> list[Sample]:
+    """Those that finished first, in the order of the file."""
+    results, _ = read_results(services, batch, "finished", 0, _SAMPLES)
+    prompts = read_prompts(services, batch, "finished", 0, len(results))
+    bodies = read_bodies(services, batch, "finished", 0, len(results)) or [{}] * len(results)
+    lines = [json.loads(result.line) for result in results]
+    exchanges = sorted(
+        zip(lines, bodies, prompts, strict=False), key=lambda found: found[0]["slackwater"]["index"]
+    )
+    return [_sample(batch.endpoint, *exchange) for exchange in exchanges]
+
+
+def _sample(endpoint: str, line: Line, body: dict[str, Any], prompt: str | None) -> Sample:
+    [result] = parse_results([line], schema := _schema_in(body))
+    [row] = AnswerColumns(endpoint, schema, [], None).rows([result])
+    *cells, (_, error) = row.items()
+    answer = {name: _shown(cell) for name, cell in cells if cell is not None}
+    if vectors := result.embeddings:
+        many = "A vector" if len(vectors) == 1 else f"{len(vectors):,} vectors"
+        answer, error = {"answer": f"{many} of {len(vectors[0]):,} dimensions"}, None
+    return Sample(
+        custom_id=excerpt(result.custom_id, 80),
+        prompt=prompt and excerpt(prompt),
+        # An answer that broke its schema has no fields.
+        answer=answer or ({"answer": excerpt(result.text)} if result.text else {}),
+        error=error and excerpt(error),
+        result=excerpt(json.dumps(line, indent=2, ensure_ascii=False)),
+    )
+
+
+def _shown(cell: Any) -> str:
+    return excerpt(cell_text(cell))
+
+
+def _schema_in(body: dict[str, Any]) -> AnswerSchema | None:
+    # The engine has refused a broken one too, and each row says so.
+    with suppress(ValueError, TypeError, KeyError):
+        return AnswerSchema.in_body(body)
+    return None
+
+
+def write_joined(
+    services: Services, lineage: Sequence[Batch], file: File, out: IO[bytes], suffix: str
+) -> None:
+    """Write the table with each row's latest outcome. `lineage` is a batch and then its retries."""
+    first, metadata = lineage[0], lineage[0].user_metadata or {}
+    sheet, encoding = metadata.get(SHEET_KEY), metadata.get(ENCODING_KEY)
+    table = open_upload(services.storage, file, sheet=sheet, encoding=encoding)
+    sent = Fingerprint(**json.loads(metadata[METADATA_KEY]))
+    table = table.having(sent.names(table))
+    table = table.head(sent.rows) if sent.head else table
+    if cause := sent.mismatch(table):
+        raise ValueError(cause)
+
+    lines = _lines(services, first)
+    for retry in lineage[1:]:
+        lines = overlay(lines, _lines(services, retry))
+    schema = _schema_in(next(iter(read_bodies(services, first, "input", 0, 1)), {}))
+    errors = EarlierErrors(table.columns).column if sent.shares_errors else None
+    new = AnswerColumns(first.endpoint, schema, table.columns, None, errors)
+    results = parse_results(lines, schema)
+    if errors:
+        answers = new.rows(results, (cell_text(row.get(errors)) for row in table.rows([errors])))
+    else:
+        answers = new.rows(results)
+    if suffix == ".csv":
+        # Without this mark, Excel takes the file to be in the machine's own code page.
+        out.write(codecs.BOM_UTF8)
+    write_table(table, new, answers, out, suffix)
+
+
+def _lines(services: Services, batch: Batch) -> Iterator[Line]:
+    start, has_more = 0, True
+    while has_more:
+        results, has_more = read_results(services, batch, "input", start, PAGE_ROWS)
+        yield from (json.loads(result.line) for result in results)
+        start += len(results)

@@ -1,0 +1,81 @@
+"""Reads an uploaded table. That happens in the API's own process, so all of it has limits."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from app.files.models import File
+from app.http.errors import ApiError, InvalidRequest
+from app.infra.storage import Storage
+from slackwater._tables.opening import read_upload
+from slackwater._tables.table import Record, Table
+
+MAX_TABLE_BYTES = 32 * 1024**2
+MAX_UNPACKED_BYTES = 2 * MAX_TABLE_BYTES
+MAX_CELLS = 5_000_000
+ELSEWHERE = "Submit it with `slackwater submit FILE --prompt`."
+
+_turn = threading.Lock()
+
+
+@contextmanager
+def reading_tables() -> Iterator[None]:
+    """Take this process's one turn at tables, and answer a fault in one with a 400."""
+    if not _turn.acquire(blocking=False):
+        raise ApiError(429, "Another table is being read. Try again shortly.", code="busy")
+    try:
+        yield
+    except ValueError as error:
+        raise InvalidRequest(str(error)) from error
+    except FileNotFoundError as error:
+        raise ApiError(404, "A file was deleted while it was being read.") from error
+    finally:
+        _turn.release()
+
+
+def open_upload(
+    storage: Storage, file: File, *, sheet: str | None, encoding: str | None, repeats: int = 1
+) -> Table:
+    """`repeats` is how often a prompt may hold one cell."""
+    if file.bytes > MAX_TABLE_BYTES:
+        raise ValueError(f"The table is larger than {MAX_TABLE_BYTES >> 20} MB. {ELSEWHERE}")
+    opener = partial(storage.open, file.key)
+    table = read_upload(
+        opener, file.filename, max_bytes=MAX_UNPACKED_BYTES, encoding=encoding, sheet=sheet
+    )
+    return _Limited(table, repeats)
+
+
+class _Limited(Table):
+    """A workbook's size says little: it stores a repeated text once, and no empty cell."""
+
+    def __init__(self, table: Table, repeats: int) -> None:
+        self._table, self._repeats = table, repeats
+        self.columns, self.label = table.columns, table.label
+        self.sheets, self.sheet = table.sheets, table.sheet
+
+    def rows(self, columns: Sequence[str]) -> Iterator[Record]:
+        characters = 0
+        for number, row in enumerate(self._table.rows(columns), 1):
+            size = sum(len(cell) for cell in row.values() if isinstance(cell, str))
+            if number * len(self.columns) > MAX_CELLS:
+                raise ValueError(f"The table has more than {MAX_CELLS:,} cells. {ELSEWHERE}")
+            if (characters := characters + size) > MAX_UNPACKED_BYTES:
+                most = MAX_UNPACKED_BYTES >> 20
+                raise ValueError(f"The table holds more than {most} MB of text. {ELSEWHERE}")
+            if size * self._repeats > MAX_UNPACKED_BYTES:
+                raise ValueError(
+                    f"The prompt repeats a column too often for so large a cell. {ELSEWHERE}"
+                )
+            yield row
+
+    def head(self, count: int) -> Table:
+        return _Limited(self._table.head(count), self._repeats)
+
+    def having(self, columns: Sequence[str]) -> Table:
+        return _Limited(self._table.having(columns), self._repeats)
+
+    def arrow_batches(self) -> Iterator[Any]:
+        return self._table.arrow_batches()
