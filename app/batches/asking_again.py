@@ -6,9 +6,9 @@ The model is told what was wrong, but is not shown its answer, which a small mod
 from typing import Any
 
 from app.ledger.outcomes import dig
-from slackwater._validity import INVALID, MISMATCH, TRUNCATED, WHITESPACE
+from slackwater._validity import MISMATCH, TRUNCATED, WHITESPACE
 
-_NOTE = "\n\nAn earlier answer to this was refused. "
+_NOTE = "\n\nAn earlier answer to this was refused. {}\n"
 _ADVICE = {
     TRUNCATED: "It was too long. Be brief.",
     WHITESPACE: "It never ended. Write the JSON on one line, with no whitespace.",
@@ -26,7 +26,7 @@ def asked_again(body: dict[str, Any], error: dict[str, str]) -> dict[str, Any]:
     if isinstance(seed := body.get("seed"), int) and seed >= 0:
         body["seed"] = (seed + 1) % 2**31
     fault = error["message"].removeprefix(MISMATCH)
-    note = _NOTE + (f"Avoid this: {fault}" if error["code"] == INVALID else _ADVICE[error["code"]])
+    note = _NOTE.format(_ADVICE.get(error["code"], f"Avoid this: {fault}"))
     # A completion's prompt ends where the answer begins, so there is no place in it for a note.
     field = "messages" if "messages" in body else "input"
     if isinstance(turns := body.get(field), str):
@@ -38,8 +38,13 @@ def asked_again(body: dict[str, Any], error: dict[str, str]) -> dict[str, Any]:
 
 
 def _noted(content: Any, note: str, field: str) -> Any:
-    """Earlier notes stay, so that mending one fault does not bring back another."""
+    """A note that has not helped is taken out, since naming a fault can draw a small model to it.
+
+    Notes on other faults stay, so that mending one does not bring back another.
+    """
     if isinstance(content, list):
         part = {"type": "text" if field == "messages" else "input_text", "text": note}
-        return content if part in content else [*content, part]
-    return content + note if isinstance(content, str) and note not in content else content
+        return [kept for kept in content if kept != part] if part in content else [*content, part]
+    if not isinstance(content, str):
+        return content
+    return content.replace(note, "") if note in content else content + note

@@ -1,6 +1,8 @@
 """A table's way through the SDK. A fresh process runs it, so that nothing pads its memory."""
 
+import json
 import os
+import tempfile
 import time
 from pathlib import Path
 
@@ -9,7 +11,14 @@ import click
 from bench.throughput.usage import peak_megabytes
 from slackwater import submit_table
 from slackwater._extras import require
+from slackwater._inputs import Template, write_requests
+from slackwater._rows import CHAT
+from slackwater._tables.answers import AnswerColumns
+from slackwater._tables.fingerprint import METADATA_KEY, Fingerprint
+from slackwater._tables.opening import open_table
+from slackwater._tables.saving import save_table
 
+_PROMPT = "Classify: {text}"
 _FILES = 100
 _PARTITIONS = 10
 
@@ -31,10 +40,27 @@ def tickets(rows: int, folder: Path) -> Path:
 
 def label(url: str, path: Path, rows: int, max_tokens: int) -> tuple[float, float]:
     """The seconds that it took, and the peak of this process's memory."""
-    started, out = time.monotonic(), f"{path}-labelled/"
-    job = submit_table(path, "Classify: {text}", max_tokens=max_tokens, base_url=url)
+    started = time.monotonic()
+    job = submit_table(path, _PROMPT, max_tokens=max_tokens, base_url=url)
     job.wait(progress=False)
-    job.save(out)
+    job.save(out := f"{path}-labelled/")
+    return _measured(started, out, rows)
+
+
+def label_alone(path: Path, rows: int) -> tuple[float, float]:
+    """The same for the client's own work on the table. The answers are made up, with no service."""
+    started, table = time.monotonic(), open_table(path)
+    with tempfile.TemporaryFile() as requests:
+        metadata = write_requests(table, Template({}, prompt=_PROMPT), None, requests.write)
+    if cause := Fingerprint(**json.loads(metadata[METADATA_KEY])).mismatch(table):
+        raise click.ClickException(cause)
+    new = AnswerColumns(CHAT, None, table.columns, None)
+    answers = ({"answer": f"Answer {n}", "error": None} for n in range(rows))
+    save_table(table, new, answers, out := f"{path}-labelled/")
+    return _measured(started, out, rows)
+
+
+def _measured(started: float, out: str, rows: int) -> tuple[float, float]:
     measured = time.monotonic() - started, peak_megabytes(os.getpid())
     answers = require("pyarrow.parquet").read_table(out, columns=["answer"])["answer"]
     if (answered := len(answers) - answers.null_count) != rows:

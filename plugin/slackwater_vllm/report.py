@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+VERSION = "0.1.0"
 METRIC_PREFIX = "slackwater_plugin_"
 REPORT_PREFIX = "slackwater-report:"
 """Marks a report on its way from the scheduler to the API server."""
 INFO = "info"
-"""The series that is 1 for the labels `release` and `reason` that hold now."""
+"""The series that is 1 for the labels `version`, `release` and `reason` that hold now."""
 BUCKET_SECONDS = tuple(float(f"{2 ** (n / 4) / 1000:.3g}") for n in range(61))
 """From 1 ms to 33 s. Each is 19% above the last, so a percentile is known to a few per cent."""
 

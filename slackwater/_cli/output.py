@@ -77,16 +77,20 @@ def print_result(result: Result, err: bool = False) -> None:
     if result.embedding is not None:
         lines.append(f"{len(result.embedding)} dimensions")
     elif result.text is not None:
-        lines.append(printable(result.text.rstrip()))
+        lines.append(_one_line(result.text))
     elif not result.error:
         lines.append(printable(json.dumps(result.body)))
     if result.error:
         lines.append(click.style(f"error: {printable(result.error)}", fg="red"))
-    prompt = result.prompt or ""
+    prompt = _one_line(result.prompt or "")
     if len(prompt) > 2 * _PROMPT_END_CHARACTERS:
         prompt = f"{prompt[:_PROMPT_END_CHARACTERS]} [...] {prompt[-_PROMPT_END_CHARACTERS:]}"
-    head = f"{click.style(printable(result.custom_id), bold=True)}  {printable(prompt)}"
+    head = f"{click.style(printable(result.custom_id), bold=True)}  {prompt}"
     click.echo("\n  -> ".join([head.rstrip(), *lines]), err=err)
+
+
+def _one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:

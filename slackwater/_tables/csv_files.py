@@ -23,7 +23,7 @@ _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
 class CsvTable(FileTable):
     def __init__(self, file: Any, layout: Any = None) -> None:
         if callable(file):  # The dashboard still passes an opener and a name.
-            file, layout = File(file, layout, is_upload=True), None
+            file, layout = File(file, layout), None
         self.file = file
         readings: list[Layout] = [layout] if layout else layouts(file)
         self._likeliest, *self._others = readings

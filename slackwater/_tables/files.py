@@ -38,7 +38,12 @@ class File:
     encoding: str = "utf-8"
     max_bytes: int = sys.maxsize
     """Of its content, once that is unpacked."""
-    is_upload: bool = False
+    path: str | None = None
+    """None for an upload, which someone else has sent to this machine."""
+
+    @property
+    def is_upload(self) -> bool:
+        return self.path is None
 
     def __post_init__(self) -> None:
         try:
@@ -91,6 +96,9 @@ class FileTable(Table):
     file: File
     first: int | None = None
     """How many of the file's rows it has, if not all."""
+
+    def paths(self) -> list[str]:
+        return [self.file.path] if self.file.path else []
 
     def head(self, count: int) -> Table:
         table = copy(self)

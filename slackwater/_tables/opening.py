@@ -69,7 +69,7 @@ def read_upload(
     """A table that someone sent to this machine. `max_bytes` bounds it once it is unpacked."""
     if format_of(name) in PARQUET_SUFFIXES:  # Nothing bounds what one of its pages unpacks to.
         raise ValueError(f"{name}: Parquet cannot be uploaded. Use `slackwater submit` for it.")
-    file = File(open_file, name, encoding or "utf-8", max_bytes, is_upload=True)
+    file = File(open_file, name, encoding or "utf-8", max_bytes)
     return _read(file, sheet) if format_of(name) in _READERS else CsvTable(file)
 
 
@@ -87,9 +87,8 @@ def _open_place(place: Place, encoding: str, sheet: str | None) -> Table:
         with (opener := place.opener(place.path))() as content:
             if not content.read(1):
                 raise ValueError(f"{place.name} is empty.")
-        table = _read(File(opener, place.name.rpartition("/")[2], encoding), sheet)
-        table.paths = frozenset([place.path])
-        return table
+        name = place.name.rpartition("/")[2]
+        return _read(File(opener, name, encoding, path=place.path), sheet)
     root, pattern = split_glob(place)
     sizes = place.files(root, pattern)
     if any(path.startswith("_delta_log/") for path in sizes):
@@ -101,13 +100,13 @@ def _open_place(place: Place, encoding: str, sheet: str | None) -> Table:
     binary = (*PARQUET_SUFFIXES, XLSX_SUFFIX)
     paths = data_files(path for path, size in sizes.items() if size or format_of(path) in binary)
     _require_one_format(place.name, paths)
-    files = (File(place.opener(f"{root}/{path}"), path, encoding) for path in paths)
-    parts = [Part(file.name, _read(file, sheet)) for file in files]
+    parts = []
+    for name in paths:
+        file = File(place.opener(path := f"{root}/{name}"), name, encoding, path=path)
+        parts.append(Part(name, _read(file, sheet)))
     if not (parts := [part for part in parts if part.table.columns]):
         raise FileNotFoundError(f"{place.name} has no {_FORMATS} file with anything in it.")
-    table = PartsTable(parts, place.name)
-    table.paths = frozenset(f"{root}/{path}" for path in paths)
-    return table
+    return PartsTable(parts, place.name)
 
 
 def _require_one_format(name: str, paths: list[str]) -> None:

@@ -57,6 +57,9 @@ class PartsTable(Table):
         super().__init__(parts[0].columns)
         self.label, self.parts = name, list(parts)
 
+    def paths(self) -> list[str]:
+        return [path for part in self.parts for path in part.table.paths()]
+
     def having(self, columns: Sequence[str]) -> Table:
         parts = [
             replace(part, table=part.table.having([c for c in columns if c not in part.partition]))

@@ -17,6 +17,8 @@ from slackwater._extras import require
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://")
 _WILDCARD = re.compile(r"[*?[]")
+# A URL's user and query may hold a password or a signature, which no message should show.
+_SECRETS = re.compile(r"(?<=//)[^/\s]*@|\?\S+")
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "http": "aiohttp", "https": "aiohttp"}
 _READ_BYTES = 1 << 20
 # S3 takes 10,000 parts, so a file may have 160 GB.
@@ -45,8 +47,7 @@ def place_of(location: str | os.PathLike[str], *, shared: bool = False) -> "Plac
     except ImportError as error:
         raise ModuleNotFoundError(f"{url[0]} needs another package: {error}") from error
     if url[1] in ("http", "https"):
-        # A query or a user's name may hold a secret, which no message should show.
-        return Download(re.sub(r"(?<=//)[^/]*@|[?#].*", "", text), path, filesystem)
+        return Download(_SECRETS.sub("", text), path, filesystem)
     return Remote(text, path, filesystem)
 
 
@@ -183,7 +184,7 @@ class Remote:
         except FileNotFoundError as error:
             raise FileNotFoundError(f"{self.name} was not found.") from error
         except Exception as error:  # Each store's library has exceptions of its own.
-            raise OSError(f"{self.name}: {str(error).replace(self.path, self.name)}") from error
+            raise OSError(f"{self.name}: {_SECRETS.sub('', str(error))}") from error
 
 
 class Download(Remote):

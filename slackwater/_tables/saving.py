@@ -130,7 +130,7 @@ def check_target(location: Location, source: Table | Location | None = None) -> 
         pieces = source.pieces(typed=False) if isinstance(source, Table) else [("", None)]
         names = target.names(folder for folder, _ in pieces)
     if source is not None:
-        paths = source.paths if isinstance(source, Table) else [str(Path(source).expanduser())]
+        paths = source.paths() if isinstance(source, Table) else [str(Path(source).expanduser())]
         target.check_sources(names, paths)
     if target.has_parts:
         target.check_others(names)
@@ -155,7 +155,7 @@ def save_table(
     target = _Target(location)
     pieces = table.pieces(target.format in PARQUET_SUFFIXES) if target.has_parts else [("", table)]
     parts = ((folder, partial(write_table, piece, new, answers)) for folder, piece in pieces)
-    target.write(parts, table.paths)
+    target.write(parts, table.paths())
 
 
 def save_answers(new: AnswerColumns, answers: Iterator[Record], location: Location) -> None:

@@ -24,8 +24,6 @@ class Table(ABC):
     sheets: Sequence[str] = ()
     """All those of its workbook, if it is in one."""
     sheet: str | None = None
-    paths: frozenset[str] = frozenset()
-    """Of the files that it is read from."""
 
     def __init__(self, columns: Iterable[str]) -> None:
         self.columns = list(columns)
@@ -41,6 +39,10 @@ class Table(ABC):
     @abstractmethod
     def arrow_batches(self) -> Iterator[Any]:
         """All of its rows and columns."""
+
+    def paths(self) -> list[str]:
+        """Of the files that it is read from."""
+        return []
 
     def having(self, columns: Sequence[str]) -> "Table":
         """Of a file that can be read in several ways, the reading that has these columns."""

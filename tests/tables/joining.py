@@ -23,9 +23,9 @@ def rows(source, **options):
     return list(table.rows(table.columns))
 
 
-def save(source, target, prompt="{text}"):
-    table = open_table(source)
+def save(source, target):
+    table = open_table(source).having(["text"])
     new = AnswerColumns("/v1/chat/completions", None, table.columns, None)
     blank = dict.fromkeys(new.kinds)
-    answers = (blank | {"answer": text} for text in prompts(table, prompt))
+    answers = (blank | {"answer": text} for text in prompts(table))
     save_table(table, new, answers, target)

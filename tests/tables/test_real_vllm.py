@@ -5,14 +5,18 @@ import re
 import subprocess
 import sys
 
+import fsspec
 import httpx2
+import jsonschema
 import pandas
+import pyarrow.parquet
 import pytest
 from pydantic import BaseModel, Field
 
-from slackwater import submit_batch, submit_table
+from slackwater import list_batches, submit_batch, submit_table
 from slackwater._fields import FIELDS
 from tests.support.manual import blocks
+from tests.support.servers import S3
 from tests.support.stack import Stack, clean_environment
 
 pytestmark = pytest.mark.real_vllm
@@ -66,6 +70,41 @@ def test_a_backfill_goes_from_parquet_to_parquet(vllm_embed_url, tmp_path, monke
     first, second, third = pandas.read_parquet("vectors.parquet")["embedding"]
     assert first.shape == (384,) and first.dtype == "float32"
     assert first @ third == pytest.approx(1, abs=1e-3) and first @ second < 0.8
+
+
+def test_one_command_takes_a_folder_in_a_bucket_to_a_table_of_valid_rows(
+    vllm_url, tmp_path, monkeypatch
+):
+    kinds = {"enum": ["bug", "billing", "question", "praise"]}
+    # The grammar ignores `not`, and left to itself the model gives the same label twice.
+    twice = [{"properties": {n: {"const": k} for n in ("first", "second")}} for k in kinds["enum"]]
+    schema = {"type": "object", "properties": {"first": kinds, "second": kinds}}
+    schema["not"] = {"anyOf": twice}
+    (schema_file := tmp_path / "labels.json").write_text(json.dumps(schema))
+    texts = ["The printer is on fire.", "I was charged twice.", "Thanks!", "Where is my invoice?"]
+    tickets = pyarrow.table({"day": ["mon", "mon", "tue", "tue"], "text": texts})
+
+    with S3() as s3, Stack(tmp_path, vllm_url) as stack:
+        variables = s3.env | {"AWS_EC2_METADATA_DISABLED": "true", "SLACKWATER_URL": stack.url}
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        bucket, root = fsspec.url_to_fs(url := s3.new_folder(), skip_instance_cache=True)
+        pyarrow.parquet.write_to_dataset(tickets, f"{root}/in", ["day"], filesystem=bucket)
+        command = [sys.executable, "-m", "slackwater", "submit", f"{url}/in", "-o", f"{url}/out/"]
+        command += ["--prompt", "Label this ticket: {text}", "--schema", schema_file]
+        command += ["--param", "temperature=0", "--param", "seed=1", "--max-tokens", "40"]
+        subprocess.run(
+            [*command, "--until-valid", "20"], env=clean_environment(**variables), check=True
+        )
+        bucket.invalidate_cache()
+        rows = pyarrow.parquet.read_table(f"{root}/out", filesystem=bucket).to_pylist()
+        *retries, original = list_batches()
+
+    assert original.invalid and retries[-1].total == original.failed and not retries[0].failed
+    assert [{"day": row["day"], "text": row["text"]} for row in rows] == tickets.to_pylist()
+    for row in rows:
+        assert row["error"] is None
+        jsonschema.validate({name: row[name] for name in ("first", "second")}, schema)
 
 
 def run_apart(line):

@@ -5,6 +5,7 @@ from typing import Any
 
 from app.backends.engines import OTHER, VLLM, recognise, unmasked
 from slackwater_vllm.settings import KEY_VARIABLE
+from slackwater_vllm.report import VERSION
 from workers.doctor.findings import Level, Report
 from workers.doctor.target import Target
 from workers.engines.load import WORKERS_ROUTE, parse_workers, worker_urls
@@ -146,6 +147,12 @@ async def check_tokenizer(target: Target, model: str, report: Report) -> None:
 
 def _check_plugin(plugin: PluginSample | None, report: Report) -> None:
     report.has_plugin = plugin is not None and plugin.active is not False
+    if plugin and plugin.version not in ("", VERSION):
+        report.add(
+            Level.WARNING,
+            f"The plugin's version is {plugin.version}, and this one is {VERSION}.",
+            _PLUGIN_FIX,
+        )
     if plugin is None:
         report.add(
             Level.NOTE,
@@ -164,8 +171,9 @@ def _check_plugin(plugin: PluginSample | None, report: Report) -> None:
         release = f" in vLLM {plugin.release}" if plugin.release else ""
         report.add(
             Level.OK,
-            f"Slackwater's plugin is active{release}, and paces batch work from inside. Now the "
-            f"engine has {plugin.chat_requests} chat and {plugin.batch_requests} batch requests.",
+            f"Slackwater's plugin is active{release}, at version {plugin.version}, and paces batch "
+            f"work from inside. Now the engine has {plugin.chat_requests} chat and "
+            f"{plugin.batch_requests} batch requests.",
         )
         if plugin.admission_only:
             report.add(Level.WARNING, f"{plugin.shortfall}. Batches get less of the engine.")

@@ -51,7 +51,9 @@ class PluginSample:
     max_queued_requests: int = 0
     max_queued_tokens: int = 0
     """These two are the queue limits of vLLM's API server, or 0 for none."""
+    version: str = ""
     release: str = ""
+    """The plugin's own, and vLLM's."""
     reason: str = ""
     """Why it is off, or only admits."""
 

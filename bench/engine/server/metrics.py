@@ -6,7 +6,7 @@ from dataclasses import asdict
 from itertools import accumulate
 
 from bench.engine.server.live import LiveEngine
-from slackwater_vllm.report import BUCKET_SECONDS, GAUGES, INFO, METRIC_PREFIX
+from slackwater_vllm.report import BUCKET_SECONDS, GAUGES, INFO, METRIC_PREFIX, VERSION
 from workers.engines.vllm.plugin_metrics import COST_GAUGES
 from workers.governor.signals import PluginSample
 
@@ -61,7 +61,8 @@ def _plugin_lines(plugin: PluginSample) -> Iterator[str]:
     gauges["active"] = -1 if plugin.active is None else plugin.active
     for name in GAUGES if plugin.active else ["active"]:
         yield f'{METRIC_PREFIX}{name}{{engine="0"}} {float(gauges.get(name) or 0)}'
-    labels = f'engine="0",release={json.dumps(plugin.release)},reason={json.dumps(plugin.reason)}'
+    said = {"engine": "0", "version": VERSION, "release": plugin.release, "reason": plugin.reason}
+    labels = ",".join(f"{name}={json.dumps(value)}" for name, value in said.items())
     yield f"{METRIC_PREFIX}{INFO}{{{labels}}} 1.0"
     for name, latency in (("ttft", plugin.ttft), ("tpot", plugin.tpot)):
         stem = f"{METRIC_PREFIX}chat_{name}"

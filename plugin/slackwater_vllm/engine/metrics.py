@@ -15,6 +15,7 @@ from slackwater_vllm.report import (
     INFO,
     METRIC_PREFIX,
     REPORT_PREFIX,
+    VERSION,
     Report,
 )
 
@@ -80,8 +81,8 @@ class StatLogger(StatLoggerBase):  # type: ignore[misc]
             _gauge(name).labels(self._rank).set(value)
         if report.reason != self._reason:
             if self._reason is not None:
-                _info().labels(self._rank, needs.release(), self._reason).set(0)
-            _info().labels(self._rank, needs.release(), report.reason).set(1)
+                _info().labels(self._rank, VERSION, needs.release(), self._reason).set(0)
+            _info().labels(self._rank, VERSION, needs.release(), report.reason).set(1)
             self._reason = report.reason
         for name, samples in report.latencies.items():
             for seconds in samples:
@@ -99,8 +100,8 @@ def _gauge(name: str) -> Gauge:
 
 @cache
 def _info() -> Gauge:
-    text = "vLLM's release, and why the plugin is off or only admits."
-    labels = ["engine", "release", "reason"]
+    text = "The plugin's version, vLLM's release, and why the plugin is off or only admits."
+    labels = ["engine", "version", "release", "reason"]
     return Gauge(METRIC_PREFIX + INFO, text, labels, multiprocess_mode="mostrecent")
 
 

@@ -12,6 +12,7 @@ from slackwater_vllm.engine import needs
 from slackwater_vllm.engine.metrics import StatLogger
 from slackwater_vllm.engine.pieces import CUT_METHOD
 from slackwater_vllm.engine.tracker import Tracker
+from slackwater_vllm.report import VERSION
 from tests.plugin.real.building import (
     HAS_OLD_RUNNER,
     HAS_QUEUE_LIMITS,
@@ -31,7 +32,7 @@ def published(name, **labels):
 
 
 def is_published(reason):
-    return published("info", release=vllm.__version__, reason=reason) == 1
+    return published("info", version=VERSION, release=vllm.__version__, reason=reason) == 1
 
 
 def is_stock(scheduler, setup):

@@ -55,11 +55,12 @@ def parse_plugin(page: str) -> PluginSample | None:
         key=lambda labels: ranks.get(labels.get("engine"), {}).get("active") != 0,
         default={},
     )
-    release, reason = (
+    version, release, reason = (
         "".join(filter(str.isprintable, info.get(name, "")[:_LONGEST_LABEL]))
-        for name in ("release", "reason")
+        for name in ("version", "release", "reason")
     )
-    return replace(plugin_sample(list(ranks.values()), ttft, tpot), release=release, reason=reason)
+    found = plugin_sample(list(ranks.values()), ttft, tpot)
+    return replace(found, version=version, release=release, reason=reason)
 
 
 def plugin_sample(ranks: list[dict[str, float]], ttft: Histogram, tpot: Histogram) -> PluginSample:
