@@ -4,8 +4,8 @@ from itertools import pairwise
 from typing import Any
 
 from app.backends.engines import OTHER, VLLM, recognise, unmasked
-from slackwater_vllm.settings import KEY_VARIABLE
 from slackwater_vllm.report import VERSION
+from slackwater_vllm.settings import KEY_VARIABLE
 from workers.doctor.findings import Level, Report
 from workers.doctor.target import Target
 from workers.engines.load import WORKERS_ROUTE, parse_workers, worker_urls
