@@ -21,12 +21,9 @@ _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
 
 
 class CsvTable(FileTable):
-    def __init__(self, file: Any, layout: Any = None) -> None:
-        if callable(file):  # The dashboard still passes an opener and a name.
-            file, layout = File(file, layout), None
+    def __init__(self, file: File, layout: Layout | None = None) -> None:
         self.file = file
-        readings: list[Layout] = [layout] if layout else layouts(file)
-        self._likeliest, *self._others = readings
+        self._likeliest, *self._others = [layout] if layout else layouts(file)
         self.label = f"The header in line {self._likeliest.header_line} of {file.name}"
         # Repeated names are refused only with the rows, since another reading may have none.
         self.columns = self._header(self._likeliest)

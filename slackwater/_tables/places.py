@@ -19,7 +19,7 @@ _URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://")
 _WILDCARD = re.compile(r"[*?[]")
 # A URL's user and query may hold a password or a signature, which no message should show.
 _SECRETS = re.compile(r"(?<=//)[^/\s]*@|\?\S+")
-_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "http": "aiohttp", "https": "aiohttp"}
+_PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "az": "adlfs", "http": "aiohttp", "https": "aiohttp"}
 _READ_BYTES = 1 << 20
 # S3 takes 10,000 parts, so a file may have 160 GB.
 _UPLOAD_PART_BYTES = 16 << 20

@@ -4,6 +4,7 @@ import zipfile
 from collections import Counter
 from functools import partial
 from typing import IO, Any
+from xml.parsers import expat
 
 from slackwater._tables.files import BadFile, File
 
@@ -14,6 +15,9 @@ _LARGEST_WHOLE_PART_BYTES = 1 << 20
 # For its size and for its rows. More means that many sheets share one part.
 _MOST_READINGS = 2
 _SCAN_BYTES = 1 << 20
+# Each takes up to 600 bytes. Once a row or a shared text is read, only its own element stays.
+_MOST_HELD_ELEMENTS = 400_000
+_EMPTIED = {f"http://schemas.openxmlformats.org/spreadsheetml/2006/main {n}" for n in ("row", "si")}
 
 
 class BoundedZip(zipfile.ZipFile):
@@ -36,11 +40,35 @@ class BoundedZip(zipfile.ZipFile):
             raise BadFile(f"{self._upload.name} is not packed as a spreadsheet packs it.")
         if self._readings[name] == 1:
             with super().open(name) as part:
-                for chunk in iter(partial(part.read, _SCAN_BYTES), b""):
-                    self._elements += chunk.count(b"<") - chunk.count(b"</")
+                self._scan(part, parse=self.getinfo(name).file_size > _LARGEST_WHOLE_PART_BYTES)
+        return super().open(name, *args, **kwargs)
+
+    def _scan(self, part: IO[bytes], parse: bool) -> None:
+        """Counts its elements, and those that openpyxl would hold in memory at once."""
+        held, held_before = 0, list[int]()
+
+        def start(name: str, attributes: dict[str, str]) -> None:
+            nonlocal held
+            held += 1 + len(attributes) // 4
+            held_before.append(held)
+            if held > _MOST_HELD_ELEMENTS:
+                raise self._too_large("it has too many rows, texts or formats")
+
+        def end(name: str) -> None:
+            nonlocal held
+            before = held_before.pop()
+            held = before if name in _EMPTIED else held
+
+        parser = expat.ParserCreate(namespace_separator=" ")
+        parser.StartElementHandler, parser.EndElementHandler = start, end
+        for chunk in iter(partial(part.read, _SCAN_BYTES), b""):
+            self._elements += chunk.count(b"<") - chunk.count(b"</")
             if self._elements > self._upload.max_bytes // _BYTES_PER_ELEMENT:
                 raise self._too_large("it has too many cells")
-        return super().open(name, *args, **kwargs)
+            if len(chunk) == _SCAN_BYTES and b"<" not in chunk:
+                raise self._too_large("it has a cell of over a megabyte")
+            if parse:
+                parser.Parse(chunk)
 
     def _too_large(self, cause: str) -> BadFile:
         return BadFile(

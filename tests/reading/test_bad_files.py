@@ -54,7 +54,7 @@ def with_body(text):
         (with_body(b'{"a": ' + b"9" * 5000 + b"}"), "digits"),
         (with_body(b'{"n": 1, "n": 2}'), '"n" appears twice'),
         (with_body(b'{"a": "caf\xe9"}'), "0xE9 is not UTF-8"),
-        (with_body(b'{"a": "\\ud83c"}'), "half of a character"),
+        (with_body(b'{"messages": [], "a": "\\ud83c"}'), "half of a character"),
         (with_body(b"[" * 101 + b"]" * 101), "100 levels"),
         (with_body(b"[" * 50_000), "100 levels"),
     ],
@@ -207,7 +207,9 @@ def test_a_request_of_countless_tiny_arrays_is_not_parsed():
 
 def test_repeats_are_found_among_ids_that_went_to_disk():
     ids = [f"id-{n}" for n in range(50_000)] + ["id-7", "id-49999", "id-7"]
-    _, problems = read(b"".join(b'{"custom_id":"%s","body":{}}\n' % i.encode() for i in ids))
+    _, problems = read(
+        b"".join(b'{"custom_id":"%s","body":{"messages":[]}}\n' % i.encode() for i in ids)
+    )
     assert [(problem.line, problem.message) for problem in problems] == [
         (50_001, 'The custom_id "id-7" is already used on line 8.'),
         (50_002, 'The custom_id "id-49999" is already used on line 50000.'),

@@ -130,12 +130,23 @@ def test_a_refused_workbook_leaves_no_rows_on_disk(tmp_path, monkeypatch):
     [
         ("<sheetData>", "<sheetData>" + " " * (9 << 20), SHEET, "unpacked, it has more than"),
         ("</row>", "<c/>" * 100_000 + "</row>", SHEET, "too many cells"),
+        ("</sheetData>", '<j a="" b="" c="" d=""/>' * 210_000 + "</sheetData>", SHEET, "formats"),
+        ("<sheetData>", "<sheetData>" + " " * (3 << 20), SHEET, "over a megabyte"),
         ("</sheetData>", '<row r="999999999"/></sheetData>', SHEET, "spans too many cells"),
         ("</sheetData>", '<row><c r="XFD4"/></row>' * 200 + "</sheetData>", SHEET, "spans too"),
         ("</cellXfs>", "<xf/>" * 220_000 + "</cellXfs>", "xl/styles.xml", "xl/styles.xml has"),
         ("(<sheet .*?>)", r"\1\1\1", "xl/workbook.xml", "is not packed as"),
     ],
-    ids=["bytes", "cells", "far row", "far columns", "styles", "one part in many sheets"],
+    ids=[
+        "bytes",
+        "cells",
+        "junk",
+        "one tag",
+        "far row",
+        "far columns",
+        "styles",
+        "one part in many sheets",
+    ],
 )
 def test_an_upload_that_unpacks_to_too_much_is_refused(old, new, part, message):
     def upload(path):
