@@ -85,7 +85,8 @@ def _first_fault(error: Exception) -> str:
     if not hasattr(error, "errors"):
         return str(error)
     fault = error.errors()[0]
-    return ": ".join(filter(None, [".".join(map(str, fault["loc"])), fault["msg"]]))
+    message = fault["msg"].removeprefix("Value error, ").removeprefix("Assertion failed, ")
+    return ": ".join(filter(None, [".".join(map(str, fault["loc"])), message]))
 
 
 def _bounded_fault(schema: Any, value: Any, characters: int) -> Any:

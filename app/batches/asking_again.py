@@ -26,7 +26,7 @@ def asked_again(body: dict[str, Any], error: dict[str, str]) -> dict[str, Any]:
     if isinstance(seed := body.get("seed"), int) and seed >= 0:
         body["seed"] = (seed + 1) % 2**31
     fault = error["message"].removeprefix(MISMATCH)
-    note = _NOTE.format(_ADVICE.get(error["code"], f"Avoid this: {fault}"))
+    note = _NOTE.format(_ADVICE.get(error["code"], f"The check said: {fault}"))
     # A completion's prompt ends where the answer begins, so there is no place in it for a note.
     field = "messages" if "messages" in body else "input"
     if isinstance(turns := body.get(field), str):
