@@ -10,7 +10,6 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from itertools import pairwise
 from typing import Any
 
 from tqdm import tqdm
@@ -218,22 +217,19 @@ class Job:
         truncated: bool = False,
         max_tokens: int | None = None,
         name: str | None = None,
+        deadline: Deadline | None = None,
         until_valid: int = 0,
     ) -> "Job":
         """Start a batch of the failed, invalid and unfinished requests, and `truncated` if asked.
 
         It goes on from the latest retry, and returns that one if it still runs or left nothing.
         `max_tokens` raises the token limit, and implies `truncated`. `until_valid` goes on for up
-        to so many retries in all, while the job is waited for.
+        to so many retries in all, while the job is waited for. Without a `deadline`, it keeps the
+        batch's while that is ahead.
         """
         _check_retries(until_valid)
-        chain = self._statuses.chain(self.id)
-        source = to_retry(chain)
-        if truncated or max_tokens:
-            # A plain retry leaves the truncated answers behind.
-            own = [status for status in chain if status.id >= self.id]
-            behind = (b for b, r in pairwise(own) if b.failed + b.truncated > r.total > 0)
-            source = next(behind, source)
+        due = None if deadline is None else as_sent(resolve(deadline))
+        source = to_retry(self._statuses.chain(self.id), bool(truncated or max_tokens))
         is_due = source.failed or (source.truncated and (truncated or max_tokens))
         job = copy.copy(self)
         job._until_valid, job._retries_left = until_valid, max(0, until_valid - 1)
@@ -250,6 +246,12 @@ class Job:
             name=name,
             replaces=namesake.id if namesake and is_earlier_retry else None,
         )["id"]
+        try:
+            if due:
+                job.update(deadline=due)
+        except SlackwaterError as error:
+            if error.status_code != 409:  # It has ended already.
+                raise
         return job
 
     def rerun(
@@ -287,12 +289,14 @@ class Job:
         span = timedelta(seconds=earlier.batch["expires_at"] - earlier.batch["created_at"])
         if deadline is None or resolve(deadline) < datetime.now(UTC) + span:
             completion_window = completion_window or earlier.batch["completion_window"]
+        # A batch that never started may have been given its route by a bad file.
+        endpoint = template.endpoint or (earlier.batch["endpoint"] if earlier.total else None)
         return start_job(
             self._connection,
             requests
             if template.prompt is None
             else open_table(requests, encoding=encoding, sheet=sheet),
-            replace(template, endpoint=template.endpoint or earlier.batch["endpoint"]),
+            replace(template, endpoint=endpoint),
             first,
             queue_class=queue_class or metadata_of(earlier).get("queue_class"),
             name=name,

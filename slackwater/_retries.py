@@ -91,9 +91,13 @@ def overall(chain: list[Status]) -> Status:
     )
 
 
-def to_retry(chain: list[Status]) -> Status:
-    """The latest batch, unless an earlier one has had answers refused since it was retried."""
-    return next((batch for batch, retry in pairwise(chain) if _left_out(batch, retry)), chain[-1])
+def to_retry(chain: list[Status], truncated: bool = False) -> Status:
+    """The latest batch, unless an earlier one has more to repeat than its retry took.
+
+    That is so if answers were refused since, or if the `truncated` are wanted and were left behind.
+    """
+    pairs = pairwise(chain)
+    return next((batch for batch, retry in pairs if _left_out(batch, retry, truncated)), chain[-1])
 
 
 def may_improve(status: Status) -> bool:
@@ -102,5 +106,5 @@ def may_improve(status: Status) -> bool:
     return status.state == "completed" and status.failed > refused
 
 
-def _left_out(batch: Status, retry: Status) -> int:
-    return max(0, batch.failed - retry.total) if retry.total else 0
+def _left_out(batch: Status, retry: Status, truncated: bool = False) -> int:
+    return max(0, batch.failed + truncated * batch.truncated - retry.total) if retry.total else 0

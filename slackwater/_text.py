@@ -51,10 +51,10 @@ def outlook(forecast: Forecast) -> str:
 
 def verdict(deadline: datetime, forecast: Forecast | None) -> str:
     """The deadline, whether it will be met, and if not why."""
-    said = [when(deadline)]
-    if forecast:
-        said.append(outlook(forecast) + (f" ({forecast.reason})" if forecast.reason else ""))
-    return ", ".join(said)
+    if not forecast:
+        return f"{when(deadline)}, no forecast yet"
+    reason = f" ({printable(forecast.reason)})" if forecast.reason else ""
+    return f"{when(deadline)}, {outlook(forecast)}{reason}"
 
 
 def state(status: Status) -> str:

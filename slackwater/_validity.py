@@ -1,11 +1,12 @@
 """Whether an answer is what its request asked for. The service and the SDK both go by this.
 
-The service checks schemas that any tenant may have written, so there a check takes time in
-proportion to the answer. What cannot be decided in that time passes, and is left to the SDK.
+The service checks schemas that any tenant may have written, so there a check has a time limit.
+What cannot be decided within it passes, and is left to the SDK.
 """
 
 import functools
 import json
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
@@ -24,10 +25,11 @@ _ENDLESS_WHITESPACE = (
 )
 # Indentation is deep if it is longer than this, and even then it has only one line break.
 _LONGEST_INDENT = 24
-# Each keyword of a schema that is applied to a value is one step. Ordinary schemas take less than
-# one for each character of the answer.
-_STEPS_AT_LEAST, _STEPS_PER_CHARACTER = 2000, 10
-_steps_left: ContextVar[Iterator[int]] = ContextVar("steps_left")
+# An ordinary check takes about a thousandth of this much processor time.
+_CHECK_SECONDS = 0.25
+# Compiling one cannot be interrupted.
+_MOST_PATTERNS = 64
+_give_up_at: ContextVar[float] = ContextVar("give_up_at")
 
 
 def format_in(body: Mapping[str, Any]) -> Any:
@@ -70,7 +72,7 @@ def bounded_check(schema: Any, result: Result) -> Problem | None:
     try:
         for text in result.choices or [None]:
             value = json.loads(text or "")
-            refuse(_bounded_fault(schema, value, len(text or "")))
+            refuse(_bounded_fault(schema, value))
     except (ValueError, RecursionError) as error:
         return problem_of(result, error)
     return None
@@ -89,12 +91,12 @@ def _first_fault(error: Exception) -> str:
     return ": ".join(filter(None, [".".join(map(str, fault["loc"])), message]))
 
 
-def _bounded_fault(schema: Any, value: Any, characters: int) -> Any:
-    _steps_left.set(iter(range(1, _STEPS_AT_LEAST + _STEPS_PER_CHARACTER * characters)))
+def _bounded_fault(schema: Any, value: Any) -> Any:
     try:
         validator = _validator(json.dumps(schema))
+        _give_up_at.set(time.thread_time() + _CHECK_SECONDS)
         return validator and next(validator.iter_errors(value), None)
-    except Exception:  # The steps ran out, or the schema is broken or refers to itself forever.
+    except Exception:  # The time ran out, or the schema is broken or refers to itself forever.
         return None
 
 
@@ -114,19 +116,21 @@ def _validator(schema_json: str) -> Any:
     # The library matches these with Python's `re`, which can take exponential time.
     if '"patternProperties"' in schema_json:
         return None
+    if schema_json.count('"pattern"') > _MOST_PATTERNS:
+        return None
     try:
         schema = json.loads(schema_json, object_hook=prepared)
     except pydantic_core.SchemaError:
         return None
     draft = jsonschema.validators.validator_for(json.loads(schema_json))
     keywords = {**draft.VALIDATORS, "pattern": _pattern, "uniqueItems": _unique_items}
-    counted = {name: functools.partial(_step, keyword) for name, keyword in keywords.items()}
-    checker = jsonschema.validators.extend(draft, counted)  # type: ignore[no-untyped-call]
+    timed = {name: functools.partial(_in_time, keyword) for name, keyword in keywords.items()}
+    checker = jsonschema.validators.extend(draft, timed)  # type: ignore[no-untyped-call]
     # With an empty registry, a `$ref` to a URL is never fetched.
     return checker(schema, registry=referencing.Registry())
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(_MOST_PATTERNS)
 def _regex(pattern: str) -> Any:
     """Pydantic's engine takes linear time, and so has no look-around."""
     from pydantic_core import SchemaValidator, core_schema
@@ -134,8 +138,8 @@ def _regex(pattern: str) -> Any:
     return SchemaValidator(core_schema.str_schema(pattern=pattern, regex_engine="rust-regex"))
 
 
-def _step(keyword: Callable[..., Any], *arguments: Any) -> Any:
-    if not next(_steps_left.get(), 0):
+def _in_time(keyword: Callable[..., Any], *arguments: Any) -> Any:
+    if time.thread_time() > _give_up_at.get():
         raise TimeoutError
     return keyword(*arguments)
 

@@ -190,6 +190,7 @@ def update(batch: str, url: str | None, as_json: bool, **changes: Any) -> None:
     "--max-tokens", type=click.IntRange(min=1), help="Raise their limit. It implies --truncated."
 )
 @options.name_option
+@options.deadline_option
 @options.until_valid_option
 @options.wait_option
 @options.client_options

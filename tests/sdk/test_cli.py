@@ -71,6 +71,8 @@ def test_some_failures_exit_with_3_and_a_retry_mends_them(stack, engine, tmp_pat
     retry = json.loads(run("retry some --wait --json").stdout)
     assert retry["request_counts"] == {"total": 1, "completed": 1, "failed": 0}
     assert custom_ids(run(f"results {retry['id']} --merged").stdout) == ["r0", "bad"]
+    run("submit - --name some -o out.jsonl", stdin=lines)
+    assert "Poisoned." not in (tmp_path / "out.jsonl").read_text()
 
 
 def test_a_total_loss_exits_with_1_and_is_loud(stack):

@@ -106,6 +106,9 @@ def test_a_batch_that_may_be_late_says_so_and_can_be_changed(stack, engine, capl
     assert "not one point in time" in run("update soon --by soon", 2).stderr
     job.cancel()
     job.wait()
+    retry = job.retry(deadline="30m").status()
+    assert retry.deadline.timestamp() == pytest.approx(time.time() + 1800, abs=120)
+    assert job.cancel().id == retry.id
 
 
 def test_a_check_says_whether_a_deadline_can_be_met(stack):
@@ -115,6 +118,6 @@ def test_a_check_says_whether_a_deadline_can_be_met(stack):
     assert estimate.forecast.earliest <= estimate.forecast.expected <= estimate.forecast.latest
     assert (estimate.forecast.outlook, estimate.remedies) == ("on_time", ())
     # The simulated engine needs minutes for these prompts, on any machine.
-    rows = [{"custom_id": n, "body": {"prompt": f"{n} " * 3000, "n": 8}} for n in range(1000, 1400)]
+    rows = [{"custom_id": n, "body": {"prompt": f"{n} " * 1400}} for n in range(1000, 1600)]
     report = run("check - --by 20s", 4, stdin=jsonl(rows)).stdout
     assert "Duration: " in report and ", LATE (" in report and "Move the deadline" in report

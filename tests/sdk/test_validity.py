@@ -77,10 +77,9 @@ def sent(bodies):
     return found
 
 
-@pytest.mark.parametrize("group_prefixes", [False, True])
-def test_a_retry_repeats_the_invalid_rows_and_no_others(asked, stack, group_prefixes):
+def test_a_retry_repeats_the_invalid_rows_and_no_others(asked, stack):
     rows = ["99 4", "2", "3 6", "blank 8"]
-    job = ask(*rows, group_prefixes=group_prefixes)
+    job = ask(*rows)
     status = job.wait()
     assert (status.completed, status.failed, status.invalid) == (1, 3, 3)
     batch = stack.openai.batches.retrieve(job.id)
@@ -105,11 +104,17 @@ def test_a_retry_repeats_the_invalid_rows_and_no_others(asked, stack, group_pref
 
 
 def test_an_invalid_answer_is_never_reused(asked):
-    job = ask("2", "3", "99")
+    # Grouping sends the last row second, so a place in the file is not a place in the queue.
+    rows = [f"2\n{'a' * 600}1", "3", "99", f"2\n{'a' * 600}2"]
+    job = ask(*rows, group_prefixes=True)
     job.wait()
+    results = list(get_batch(job.id).results())
+    assert [(result.prompt, bool(result.error)) for result in results] == [
+        (row, len(row) < 3) for row in rows
+    ]
     asked.clear()
-    status = job.rerun([{"x": text} for text in ("2", "3", "99")]).wait()
-    assert (status.reused, status.invalid, sent(asked)) == (1, 2, ["3", "99"])
+    status = job.rerun([{"x": text} for text in rows]).wait()
+    assert (status.reused, status.invalid, sent(asked)) == (2, 2, ["3", "99"])
 
 
 def test_until_valid_stops_when_all_are_or_at_its_limit(asked):
@@ -188,6 +193,8 @@ def test_the_manual_s_recurring_job_works_night_after_night(asked, stack, monkey
         ]
         return sent(asked)
 
+    Path("requests.jsonl").write_text('{"custom_id": "a", "body": {"prompt": "a"}}\n{oops')
+    run("submit requests.jsonl --name nightly --wait", 1)
     assert night("2", "99 4") == ["2", "99 4"]
     assert night("2", "99 4") == []
     assert night("99 4", "99 6") == ["99 6"]
