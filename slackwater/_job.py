@@ -291,6 +291,9 @@ class Job:
             completion_window = completion_window or earlier.batch["completion_window"]
         # A batch that never started may have been given its route by a bad file.
         endpoint = template.endpoint or (earlier.batch["endpoint"] if earlier.total else None)
+        # A full class may have moved it to another, which its owner did not ask for.
+        was_moved = earlier.batch["slackwater"]["admission"]
+        asked_class = metadata_of(earlier).get("queue_class") if was_moved else earlier.queue_class
         return start_job(
             self._connection,
             requests
@@ -298,7 +301,7 @@ class Job:
             else open_table(requests, encoding=encoding, sheet=sheet),
             replace(template, endpoint=endpoint),
             first,
-            queue_class=queue_class or metadata_of(earlier).get("queue_class"),
+            queue_class=queue_class or asked_class,
             name=name,
             deadline=deadline,
             completion_window=completion_window,
