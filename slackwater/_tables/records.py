@@ -7,7 +7,7 @@ from contextlib import closing
 from itertools import islice
 from typing import IO
 
-from slackwater._tables.files import BadFile, File, FileTable
+from slackwater._tables.files import BadFile, File, FileTable, format_of
 from slackwater._tables.table import MOST_COLUMNS, Record, Table
 
 log = logging.getLogger("slackwater")
@@ -24,6 +24,12 @@ class RecordsTable(FileTable):
             if len(self._counts) > MOST_COLUMNS:
                 raise BadFile(f"{file.name}, line {line}: a table may have {MOST_COLUMNS:,} keys.")
         self.columns = list(self._counts)
+        is_one_object = self._total == 1 and format_of(file.name) == ".json"
+        if is_one_object and all(isinstance(cell, dict | list) for cell in record.values()):
+            raise BadFile(
+                f"{file.name} is one object, which may hold whole columns or be a single row. Save "
+                'one record to a line as .jsonl: to_json(orient="records", lines=True) in pandas.'
+            )
 
     def having(self, columns: Sequence[str]) -> Table:
         for name in columns:

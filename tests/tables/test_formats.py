@@ -191,6 +191,7 @@ def test_a_column_of_records_has_a_type_that_fits_every_row():
     [
         ("t.jsonl", '{"text": "a"}\n["b"]', "t.jsonl, line 2: a record is a JSON object"),
         ("t.jsonl", '{"text": "a"}\n{"text": "b', "t.jsonl, line 2: Not valid JSON"),
+        ("t.json", '{"text": {"0": "a", "1": "b"}}', "t.json is one object, which may hold"),
         ("t.jsonl", "", "t.jsonl is empty"),
         ("t.xlsx", "id,text", "t.xlsx cannot be read as an .xlsx workbook"),
         ("t.csv", "id,text\n", "no rows, only the names of its columns"),
