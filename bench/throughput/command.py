@@ -19,7 +19,8 @@ _MEASUREMENTS: dict[str, Callable[[Plan], Iterator[Figure]]] = {
         *(speed.rate, speed.start, speed.polling, speed.recovery, speed.fleet, router.router),
         *(crowding.small, crowding.refusals),
         *(flex.flex, flex.waiting),
-        *(footprint.idle, footprint.large, footprint.scale, footprint.table, footprint.reader),
+        *(footprint.idle, footprint.large, footprint.scale, footprint.reader),
+        *(footprint.table, footprint.folder),
     )
 }
 _LISTING = "\n".join(f"{name:<9} {measure.__doc__}" for name, measure in _MEASUREMENTS.items())

@@ -26,7 +26,7 @@ def scale(plan: Plan) -> Iterator[Figure]:
 
 
 def table(plan: Plan) -> Iterator[Figure]:
-    """1,000,000 rows against 100,000, from one Parquet file to another."""
+    """1,000,000 rows against 100,000, from one folder of 100 Parquet files to another."""
     runs, spawn = [], multiprocessing.get_context("spawn")
     for rows in (plan.scaled(100_000), 10 * plan.scaled(100_000)):
         path = tables.tickets(rows, plan.folder)
@@ -38,6 +38,19 @@ def table(plan: Plan) -> Iterator[Figure]:
         yield Figure(f"{rows:,} rows", seconds, "s")
         yield Figure("  the client", peak, "MB")
         yield Figure("  the service's largest process", service_peak, "MB")
+    yield from _growth(*runs)
+
+
+def folder(plan: Plan) -> Iterator[Figure]:
+    """The client alone: 1,000,000 rows against 100,000, in 100 Parquet files."""
+    runs = []
+    for rows in (plan.scaled(100_000), 10 * plan.scaled(100_000)):
+        path = tables.tickets(rows, plan.folder)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
+            seconds, peak = fresh_process.submit(tables.label_alone, path, rows).result()
+        runs.append((seconds, peak))
+        yield Figure(f"{rows:,} rows", seconds, "s")
+        yield Figure("  the client", peak, "MB", at_most=_MOST_MEGABYTES)
     yield from _growth(*runs)
 
 
