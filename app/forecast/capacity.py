@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from operator import mul, sub
@@ -18,7 +19,8 @@ _OUTPUT_WEIGHT = 5
 # A surprise in the present rate has mostly faded after this long.
 _SURPRISE_SECONDS = HOUR
 _LEAST_SPREAD = 0.15
-_MOST_ARRIVALS = 0.75
+# New work shares with what is there, and so never takes all.
+_LEAST_LEFT = 0.2
 
 
 def work_of(input_tokens: float, output_tokens: float) -> float:
@@ -128,13 +130,22 @@ class Capacity:
         edges |= {edge for group in engines for hold in group.holds for edge in hold if edge > now}
         self._times = sorted(edges)
         middles = [(start + end) / 2 for start, end in pairwise(self._times)]
-        rates = map(sum, zip(*(group.rates_at(middles, now) for group in engines), strict=True))
-        steps = map(mul, rates, map(sub, self._times[1:], self._times))
-        self._work = list(accumulate(steps, initial=0.0))
+        by_group = [group.rates_at(middles, now) for group in engines]
+        self._set_rates(list(map(sum, zip(*by_group, strict=True))))
         self.now = now
-        self.mean_rate = self._work[-1] / (self._times[-1] - now)
         self.spread = fmean(group.week.spread for group in engines)
         self.held_from = min((group.holds[0][0] for group in engines if group.holds), default=None)
+
+    def _set_rates(self, rates: list[float]) -> None:
+        steps = map(mul, rates, map(sub, self._times[1:], self._times))
+        self._rates, self._work = rates, list(accumulate(steps, initial=0.0))
+        self.mean_rate = self._work[-1] / (self._times[-1] - self._times[0])
+
+    def beside(self, arrivals: float) -> "Capacity":
+        """What is left to the present queue if new work comes at this rate."""
+        left = copy(self)
+        left._set_rates([max(rate - arrivals, rate * _LEAST_LEFT) for rate in self._rates])
+        return left
 
     def work_by(self, moment: float) -> float:
         return _interpolate(self._times, self._work, moment, self.mean_rate)
@@ -143,11 +154,10 @@ class Capacity:
         return _interpolate(self._work, self._times, work, 1 / self.mean_rate)
 
 
-def arrivals(periods: Sequence[Period], under_way: float, capacity: Capacity) -> float:
-    """The part of the capacity that has gone to other work than the batches now under way."""
-    seconds = max(capacity.now - min((p.start for p in periods), default=math.inf), 24 * HOUR)
-    others = max(0.0, sum(period.work for period in periods) - under_way)
-    return min(others / (seconds * capacity.mean_rate or math.inf), _MOST_ARRIVALS)
+def arrivals(periods: Sequence[Period], under_way: float, now: float) -> float:
+    """The work a second that has been done for others than the batches now under way."""
+    seconds = max(now - min((period.start for period in periods), default=now), 24 * HOUR)
+    return max(0.0, sum(period.work for period in periods) - under_way) / seconds
 
 
 def _interpolate(xs: list[float], ys: list[float], x: float, last_slope: float) -> float:

@@ -22,6 +22,8 @@ DEBT_LIMIT_SECONDS = 8 * HOUR
 """A tenant may be ahead of its share by what the whole pool does in this long: a night's work."""
 # Making some jobs urgent can press others. Any that are left are found by the next forecast.
 _ROUNDS = 3
+# How much of the usual new work gets ahead of a job: as expected, and on a bad day.
+_ARRIVAL_FACTORS = 0.35, 2.0
 
 
 class Prospect(NamedTuple):
@@ -41,18 +43,19 @@ class Pool:
     """In the order of their arrival."""
     debts: Mapping[Account, float] = field(default_factory=dict)
     arrivals: float = 0.0
-    """The part of the capacity that new work has lately taken, and may take again."""
+    """The work a second that has lately come, and may come again."""
 
 
 def plan(pool: Pool) -> dict[Job, Prospect]:
     capacity, urgent = pool.capacity, set[Job]()
     positions = _positions(pool, urgent)
     promised = _promise(pool, positions)
+    usual, crowded = (capacity.beside(pool.arrivals * factor) for factor in _ARRIVAL_FACTORS)
     for _ in range(_ROUNDS):
         pressed = {
             job
             for job in promised.keys() - urgent
-            if job.was_urgent or _worst(pool, job, positions[job]) > capacity.work_by(job.due_at)
+            if job.was_urgent or _worst(pool, job, positions[job]) > crowded.work_by(job.due_at)
         }
         if not pressed:
             break
@@ -60,7 +63,7 @@ def plan(pool: Pool) -> dict[Job, Prospect]:
         positions = _positions(pool, urgent)
     return {
         job: Prospect(
-            _ends(pool, job, position, promised.get(job)),
+            _ends(pool, usual, crowded, job, position, promised.get(job)),
             urgent=job in urgent,
             late_work=min(job.work, max(0.0, position - capacity.work_by(job.due_at))),
         )
@@ -118,21 +121,27 @@ def _best(pool: Pool, job: Job, position: float) -> float:
     return position / (1 + math.hypot(pool.capacity.spread, job.spread))
 
 
-def _worst(pool: Pool, job: Job, position: float, arrivals: float = 1.0) -> float:
-    crowding = 1 - arrivals * pool.arrivals
-    return position * (1 + math.hypot(pool.capacity.spread, job.spread)) / crowding
+def _worst(pool: Pool, job: Job, position: float) -> float:
+    return position * (1 + math.hypot(pool.capacity.spread, job.spread))
 
 
-def _ends(pool: Pool, job: Job, position: float, if_urgent: float | None) -> Ends:
+def _ends(
+    pool: Pool,
+    usual: Capacity,
+    crowded: Capacity,
+    job: Job,
+    position: float,
+    if_urgent: float | None,
+) -> Ends:
     capacity, due_at = pool.capacity, job.due_at
     earliest = capacity.time_of(_best(pool, job, position))
-    expected = capacity.time_of(position / (1 - pool.arrivals / 2))
-    latest = capacity.time_of(_worst(pool, job, position))
+    expected = usual.time_of(position)
+    latest = crowded.time_of(_worst(pool, job, position))
     if if_urgent is not None:
         # New work cannot crowd out a promised job, which would become urgent first.
         expected = min(expected, max(due_at, capacity.time_of(if_urgent)))
-        latest = min(latest, max(due_at, capacity.time_of(_worst(pool, job, if_urgent, 0.0))))
-    if _worst(pool, job, job.work / job.reach, 0.0) <= capacity.work_by(due_at):
+        latest = min(latest, max(due_at, capacity.time_of(_worst(pool, job, if_urgent))))
+    if _worst(pool, job, job.work / job.reach) <= capacity.work_by(due_at):
         cause = Cause.QUEUE
     else:
         is_held = capacity.held_from is not None and capacity.held_from < due_at

@@ -28,7 +28,7 @@ _FIGURES = (
 )
 _OPEN_LANES = (
     select(Batch.number, Batch.queue_class, Batch.tenant, DUE_AT.label("due_at"))
-    .add_columns(Batch.total, (Batch.completed - Batch.reused).label("answers"))
+    .add_columns(Batch.deadline_at, Batch.total, (Batch.completed - Batch.reused).label("answers"))
     .add_columns(Batch.input_tokens, Batch.output_tokens)
     .add_columns(Batch.estimated_tokens, Batch.max_output_tokens)
     .add_columns(Batch.backend, Batch.admitted, Batch.paused, Batch.held_at)

@@ -28,6 +28,7 @@ class Job:
     work: float
     due_at: float
     """Its deadline, or the end of its window once that has passed."""
+    deadline: float
     spread: float = 0.0
     """Its real work is likely within a factor of `1 + spread`."""
     reach: float = 1.0
@@ -62,9 +63,12 @@ def kept_by(contract: Contract, jobs: Iterable[Job]) -> float:
     return min(1 - _LEAST_KEPT, sum(kept_share(contract.job_class(name)) for name in names))
 
 
-def cost_per_token(seconds_left: float) -> float:
-    """A tenant's batches share in inverse proportion to the time that each has left."""
-    return max(seconds_left, 1.0) / 86400
+def cost_per_token(seconds_left: float, seconds_to_deadline: float) -> float:
+    """A tenant's batches share in inverse proportion to the time that each has left.
+
+    One that has just missed its deadline is still wanted soon, and ever less so as time passes.
+    """
+    return max(min(seconds_left, abs(seconds_to_deadline)), 1.0) / 86400
 
 
 def play(
@@ -100,7 +104,7 @@ def _within_class(
     tenants = defaultdict(list)
     for job in jobs:
         if job.admitted:
-            weight = 1 / cost_per_token(job.due_at - now)
+            weight = 1 / cost_per_token(job.due_at - now, job.deadline - now)
             tenants[job.account].append(_Member([(job.work, job)], weight))
     shared = _fairly([_Member(_fairly(its), debt=debts[who]) for who, its in tenants.items()])
     return shared + _in_turn((j for j in jobs if not j.admitted), shared[-1][0] if shared else 0.0)

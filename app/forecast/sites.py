@@ -128,7 +128,7 @@ def read_sites(session: Session, contract: Contract, now: float) -> defaultdict[
                 else 1
             )
             debts = {k: v * scale for k, v in repository.debts_on(session, site.backends).items()}
-            site.pool = Pool(capacity, contract, [], debts, arrivals(periods, done, capacity))
+            site.pool = Pool(capacity, contract, [], debts, arrivals(periods, done, now))
     for row in lanes:
         site = sites[row.model or ""]
         stop = Cause.PAUSED if row.paused else Cause.CRASH_HOLD if row.held_at else None
@@ -158,6 +158,7 @@ def _job(row: Any, site: Site) -> Job:
         (row.queue_class, row.tenant),
         max(work, 1.0),
         row.due_at,
+        row.deadline_at or row.due_at,
         spread=work_spread(row.answers),
         admitted=row.admitted,
         was_urgent=bool(row.urgent),

@@ -41,6 +41,7 @@ from app.ledger.late_writes import discard_late_writes
 from app.ledger.leases import Lease, LeaseLost, hold
 from app.ledger.lifecycle import CLOSING, ENDED, Status
 from app.ledger.models import (
+    DEADLINE,
     DUE_AT,
     FILE_INDEX,
     IS_CLAIMED,
@@ -94,6 +95,7 @@ class OpenBatch:
     """It is not in the ledger, and stands for flex requests that come to the dispatcher unasked."""
     seconds_left: float = 86400.0
     """Until its deadline, or once that has passed, until the end of its window."""
+    seconds_to_deadline: float = 86400.0
     urgent: bool = False
     is_table: bool = False
     """It was made from a table's rows, so its requests are ours to pack."""
@@ -174,6 +176,7 @@ def open_batches(db: Database, backend: str, models: Collection[str]) -> list[Op
         select(Batch.id, Batch.number, Batch.tenant, Batch.queue_class, Batch.endpoint)
         .add_columns(Lane.number.label("lane"), Lane.model, unfinished.label("unfinished"))
         .add_columns((DUE_AT - NOW).label("seconds_left"), BatchForecast.urgent)
+        .add_columns((DEADLINE - NOW).label("seconds_to_deadline"))
         .add_columns(_IS_TABLE.label("is_table"))
         .join(Lane)
         .outerjoin(BatchForecast)
@@ -197,6 +200,7 @@ def open_batches(db: Database, backend: str, models: Collection[str]) -> list[Op
                 lanes={row.lane: row.model for row in lanes},
                 unfinished=sum(row.unfinished for row in lanes),
                 seconds_left=lanes[0].seconds_left,
+                seconds_to_deadline=lanes[0].seconds_to_deadline,
                 urgent=bool(lanes[0].urgent),
                 is_table=bool(lanes[0].is_table),
             )

@@ -274,6 +274,7 @@ class Suspect(Base):
     """Since when its backend has been unable to run it."""
 
 
+DEADLINE = func.coalesce(Batch.deadline_at, Batch.expires_at)
 DUE_AT = case((Batch.deadline_at > NOW, Batch.deadline_at), else_=Batch.expires_at)
 IS_KEPT = Batch.deleted_at.is_(None)
 FILE_INDEX = func.coalesce(Request.file_index, Request.position).label("file_order")

@@ -11,18 +11,17 @@ from app.backends.repository import served_models
 from app.forecast.models import Forecaster
 from app.infra.db import NOW
 from app.ledger.backlog import IS_ACTIVE
-from app.ledger.models import Batch, BatchForecast
+from app.ledger.models import DEADLINE, Batch, BatchForecast
 
 _DEMAND = {
     "backlog_engine_hours": "How long one engine without chat would take for the unfinished work.",
     "late_engine_hours": "The part of it that the present replicas would not do in time.",
 }
-_DEADLINE = func.coalesce(Batch.deadline_at, Batch.expires_at)
 _EXPECTED = func.coalesce(BatchForecast.expected_at, BatchForecast.earliest_at)
 # As in `Ends.outlook`.
 _OUTLOOK = case(
-    ((_DEADLINE < NOW) | (_EXPECTED > _DEADLINE), "late"),
-    (BatchForecast.latest_at <= _DEADLINE, "on_time"),
+    ((DEADLINE < NOW) | (_EXPECTED > DEADLINE), "late"),
+    (BatchForecast.latest_at <= DEADLINE, "on_time"),
     else_="at_risk",
 ).label("outlook")
 

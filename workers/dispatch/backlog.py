@@ -58,6 +58,7 @@ class Backlog:
         self._kinds: defaultdict[tuple[str, str], FairQueue] = defaultdict(FairQueue)
         self._batches: defaultdict[tuple[str, str, bool], FairQueue] = defaultdict(FairQueue)
         self.debts = Debts()
+        self._first_class = ""  # This is the most urgent that has work.
         # Each class is this many tokens behind its minimum share.
         self._deficits: defaultdict[str, float] = defaultdict(float)
 
@@ -85,10 +86,11 @@ class Backlog:
             self.queues[batch.id].batch = batch
         if before.keys() != self.queues.keys():
             self._forget_all_but(batches)
-        if self.debts.tokens and batches:
-            first = min(self.queues.values(), key=lambda queue: self.class_of(queue).priority)
-            name = first.batch.queue_class
-            self.debts.cancel_out({b.account for b in batches if b.queue_class == name})
+        if names := {batch.queue_class for batch in batches}:
+            first = self._first_class = min(
+                names, key=lambda n: self.contract.job_class(n).priority
+            )
+            self.debts.cancel_out({b.account for b in batches if b.queue_class == first})
         return [
             request
             for batch_id, queue in before.items()
@@ -147,7 +149,8 @@ class Backlog:
         newly_on_share = request.offered_on_share and not request.sent_on_share
         if request.charged_tokens is None or newly_on_share:
             self._raise_deficits(now, tokens, batch.urgent)
-            if request.offered_on_share and batch.account in self.debts.tokens:
+            is_debtor = request.offered_on_share and batch.account in self.debts.tokens
+            if is_debtor and name != self._first_class:
                 # The turns that a debtor gives up are its class's too, or no other class is repaid.
                 self._deficits[name] -= tokens * self.debts.cost_per_token(batch.account)
             elif not batch.urgent:
@@ -198,7 +201,7 @@ class Backlog:
             (
                 self._batches[*batch.account, batch.flex],
                 batch.id,
-                cost_per_token(batch.seconds_left),
+                _cost(batch),
             ),
         ]
 
@@ -301,7 +304,7 @@ class Backlog:
             for entry in entries:
                 if defers or entry.request is None or entry.request.charged_tokens is None:
                     tag = self._batches[name, batch.tenant, batch.flex].tag(batch.id)
-                    order = tag, cost_per_token(batch.seconds_left), chain([entry], entries)
+                    order = tag, _cost(batch), chain([entry], entries)
                     tenants[batch.tenant][batch.flex].append(order)
                     break
                 # A request that was closed goes first. It has paid, and its prompt may be cached.
@@ -319,6 +322,10 @@ class Backlog:
             )
 
         yield from _fairly(map(of_tenant, tenants))
+
+
+def _cost(batch: OpenBatch) -> float:
+    return cost_per_token(batch.seconds_left, batch.seconds_to_deadline)
 
 
 def _by_deadline(now: float, queues: list[BatchQueue]) -> Iterator[Entry]:

@@ -22,7 +22,7 @@ from app.forecast.sites import Site, combined, read_sites
 from app.infra.db import NOW, Database, now
 from app.infra.services import Services
 from app.ledger.backlog import IS_ACTIVE
-from app.ledger.models import Batch, BatchForecast
+from app.ledger.models import DEADLINE, Batch, BatchForecast
 from app.webhooks.outbox import announce
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ _WORTH_WRITING = 0.02
 _NOT_DEMAND = (Cause.PAUSED, Cause.HELD, Cause.CRASH_HOLD)
 _STORED = (
     select(Batch.number, Batch.id, Batch.tenant, Batch.created_at, Batch.deadline_at)
-    .add_columns(Batch.expires_at, *BatchForecast.__table__.columns)
+    .add_columns(DEADLINE.label("deadline"), *BatchForecast.__table__.columns)
     .outerjoin(BatchForecast)
     .where(IS_ACTIVE)
 )
@@ -110,7 +110,7 @@ def _prospects(sites: Iterable[Site]) -> tuple[dict[int, list[Prospect]], dict[s
 def _differs(old: Any, ends: Ends, moment: float) -> bool:
     if old.cause != ends.cause:
         return True
-    before, deadline = repository.stored_ends(old), old.deadline_at or old.expires_at
+    before, deadline = repository.stored_ends(old), old.deadline
     return before.outlook(deadline, moment) != ends.outlook(deadline, moment) or any(
         abs((then or 0) - (new or 0)) > max(1.0, _WORTH_WRITING * ((new or 0) - moment))
         for then, new in zip(before[:3], ends[:3], strict=True)
@@ -119,7 +119,7 @@ def _differs(old: Any, ends: Ends, moment: float) -> bool:
 
 def _calls_for_warning(old: Any, ends: Ends, moment: float) -> bool:
     """Each deadline has one warning when it is at risk, and one when it is likely to be missed."""
-    deadline = old.deadline_at or old.expires_at
+    deadline = old.deadline
     outlook = ends.outlook(deadline, moment)
     if old.warned_of == deadline:
         return outlook == "late" and not old.warned_late
@@ -135,8 +135,8 @@ def _save(db: Database, changes: list[tuple[Any, Ends, bool, bool]], moment: flo
             row = {"batch_number": old.number, **ends._asdict(), "urgent": urgent}
             row |= {"warned_of": old.warned_of, "warned_late": bool(old.warned_late)}
             if warns:
-                told = Forecast.of(ends, deadline := old.deadline_at or old.expires_at, moment)
-                row |= {"warned_of": deadline, "warned_late": told.outlook == "late"}
+                told = Forecast.of(ends, old.deadline, moment)
+                row |= {"warned_of": old.deadline, "warned_late": told.outlook == "late"}
                 _warn(session, old.tenant, old.id, told)
             rows.append(row)
         numbers = [old.number for old, *_ in changes]

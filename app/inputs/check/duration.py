@@ -42,7 +42,14 @@ class Trial:
                 if self.sites[model] is real:
                     work = work_of(load.input_tokens, load.expected_output(site.answer_tokens))
                     size = max(work * self.part, 1.0)
-                    job = Job(_LAST_NUMBER, self.account, size, self.deadline, work_spread(0))
+                    job = Job(
+                        _LAST_NUMBER,
+                        self.account,
+                        size,
+                        self.deadline,
+                        self.deadline,
+                        work_spread(0),
+                    )
                     site.add(job, model, None)
             parts += [p.ends for job, p in site.prospects().items() if job.number == _LAST_NUMBER]
         return combined(parts) if len(parts) == len(self.loads) else None

@@ -1,0 +1,1 @@
+"""Benchmarks of deadlines and of the forecast."""
