@@ -80,6 +80,8 @@ def change(services: Services, caller: Caller, batch_id: str, wanted: ChangeBatc
             batch.deadline_at = None
         if wanted.queue_class and wanted.queue_class != batch.queue_class:
             move_to_class(session, contract, caller, batch, wanted.queue_class)
+            # A retry asks for the class that the metadata names.
+            batch.user_metadata = (batch.user_metadata or {}) | {"queue_class": batch.queue_class}
         record(session, caller, "batch.change", batch_id, ", ".join(given))
     return batch
 

@@ -195,8 +195,8 @@ def _warnings(batch: Batch, backends: list[Backend], forecast: Forecast | None) 
         for warning in (backend.status or {}).get("warnings", ())
     ]
     if forecast and forecast.reason:
-        verb = "will probably" if forecast.outlook == "late" else "may"
-        end = "miss its deadline" if batch.deadline_at else "not finish within its window"
+        verb = "is likely to" if forecast.outlook == "late" else "may"
+        end = "end late" if batch.deadline_at else "outlast its window"
         warning = f"This batch {verb} {end}: {forecast.reason}."
         if (forecast.latest_at or 0) > batch.expires_at or not batch.deadline_at:
             warning += f" Lengthen the window with `slackwater extend {batch.id}`."
@@ -216,6 +216,6 @@ def _warnings(batch: Batch, backends: list[Backend], forecast: Forecast | None) 
             f"Empty answers: {batch.empty:,}. With a reasoning model, `max_tokens` or a `stop` "
             "string may have ended them while they were still reasoning."
         )
-    if batch.status == Status.COMPLETED and not batch.completed:
+    if batch.status == Status.COMPLETED and not (batch.completed or batch.invalid):
         warnings.append("Every request failed.")
     return warnings

@@ -56,10 +56,11 @@ class Forecast(BaseModel):
     def of(cls, ends: Ends, deadline: float, now: float) -> "Forecast":
         earliest, expected, latest = (None if at is None else int(max(at, now)) for at in ends[:3])
         outlook = ends.outlook(deadline, now)
+        reason = "the deadline has passed" if now > deadline else _REASONS[ends.cause]
         return cls(
             earliest_at=earliest,
             expected_at=expected,
             latest_at=latest,
             outlook=outlook,
-            reason=None if outlook == "on_time" else _REASONS[ends.cause],
+            reason=None if outlook == "on_time" else reason,
         )

@@ -17,6 +17,7 @@ from sqlalchemy import (
     Subquery,
     Text,
     bindparam,
+    case,
     cast,
     exists,
     func,
@@ -59,6 +60,8 @@ from slackwater._tables.fingerprint import METADATA_KEY
 
 # A claim stops growing at this size, so that a file of images fits in memory like one of text.
 _CLAIM_BYTES = 8 * 1024**2
+# A dispatcher walks its batches at every step, so it is shown only so many of a long queue.
+_MOST_OPEN_LANES = 256
 
 ALL_CLAIMED = "all_claimed"
 """A dispatcher's reason for a batch of which it would take more, if others did not hold it."""
@@ -159,12 +162,38 @@ class _Changes:
     returned: list[Returned] = field(default_factory=list)
 
 
-def open_batches(db: Database, backend: str, models: Collection[str]) -> list[OpenBatch]:
+def open_batches(
+    db: Database,
+    backend: str,
+    models: Collection[str],
+    begun: Collection[int] = (),
+    by_arrival: Collection[str] = (),
+) -> list[OpenBatch]:
     """The batches that this backend should be working on, oldest first.
+
+    Of a long queue it gives those with the numbers `begun`, and the next few of each tenant in
+    each class. `by_arrival` names the classes that ignore deadlines.
 
     One that drops out has been cancelled, paused, held or finished, or has expired: close its
     requests, commit what finished and return the rest. It cannot end before that.
     """
+    runnable = (
+        *_RUNNABLE,
+        or_(Batch.backend.is_(None), Batch.backend.in_(names_of(backend))),
+        Lane.unfinished > 0,
+        Lane.model.in_(list(models)),
+    )
+    has_pending = exists().where(
+        IS_PENDING, Request.batch_number == Lane.batch_number, Request.lane == Lane.number
+    )
+    is_fcfs, is_urgent = Batch.queue_class.in_(by_arrival), BatchForecast.urgent.is_(True)
+    turn = func.row_number().over(
+        partition_by=(Batch.queue_class, case((is_fcfs, ""), else_=Batch.tenant), Lane.model),
+        order_by=(~has_pending, ~is_urgent, case((is_fcfs, 0), else_=DUE_AT), Batch.number),
+    )
+    foremost = select(Batch.number).join(Lane).outerjoin(BatchForecast).where(*runnable)
+    foremost = foremost.order_by(turn, DUE_AT).limit(_MOST_OPEN_LANES).correlate(None)
+    chosen = select(foremost.subquery()).union(select(Batch.number).where(Batch.number.in_(begun)))
     out_of_reach = (
         select(func.count())
         .where(Suspect.batch_number == Lane.batch_number, Suspect.lane == Lane.number)
@@ -180,9 +209,7 @@ def open_batches(db: Database, backend: str, models: Collection[str]) -> list[Op
         .add_columns(_IS_TABLE.label("is_table"))
         .join(Lane)
         .outerjoin(BatchForecast)
-        .where(*_RUNNABLE, or_(Batch.backend.is_(None), Batch.backend.in_(names_of(backend))))
-        .where(unfinished > 0, Lane.model.in_(list(models)))
-        .where(may_work(backend))
+        .where(Batch.number.in_(chosen), *runnable, unfinished > 0, may_work(backend))
         .order_by(Batch.number)
     )
     with db.read() as session:

@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from app.forecast.capacity import HOUR
@@ -32,7 +32,7 @@ def hours_served(runs, tenant, until=float("inf")):
     return sum(at <= MONDAY + until for at in times) / PER_HOUR
 
 
-@settings(derandomize=True, max_examples=4, deadline=None, database=None)
+@settings(derandomize=True, max_examples=4, deadline=None, phases=[Phase.explicit, Phase.generate])
 @example(own_class="batch", others=["batch"], hours=2, margin=1.4)
 @example(own_class="background", others=["batch"], hours=2, margin=1.4)
 @given(CLASSES, st.lists(CLASSES, min_size=1, max_size=3), st.integers(2, 6), st.floats(1.2, 3))
@@ -48,9 +48,10 @@ def test_marking_everything_urgent_gains_at_most_the_limit_and_starves_nobody(
         gain = hours_served(runs, "pushy", until) - hours_served(fair, "pushy", until)
         assert gain <= DEBT_LIMIT_SECONDS / HOUR + 1
     for run, equal in zip(runs[: len(others)], fair, strict=False):
-        assert longest_wait(run) <= max(longest_wait(equal), 20 * HOUR / PER_HOUR) * (
-            len(others) + 1
-        )
+        # A class whose debtor has its turn gives up the next nine, and its lenders then catch up.
+        assert longest_wait(run) <= 10 * max(longest_wait(equal), 10 * HOUR / PER_HOUR)
+        late, fairly = (sum(at > MONDAY + 2 * DAY for at in r.answered_at) for r in (run, equal))
+        assert late >= 0.75 * fairly > 0
 
 
 def longest_wait(run):

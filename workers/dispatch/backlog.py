@@ -75,6 +75,8 @@ class Backlog:
     def update(self, now: float, batches: Sequence[OpenBatch]) -> list[ClaimedRequest]:
         """Adopt the ledger's open batches, and return the requests that must no longer run."""
         before = self.queues
+        rivals = {q.batch.account for q in before.values()} if self.debts.tokens else set()
+        self.debts.cancel_out([account for account in rivals if account[0] == self._first_class])
         flex = (queue for queue in before.values() if queue.batch.flex)
         lingers_from = now - _FLEX_LINGER_SECONDS
         batches = [
@@ -86,11 +88,10 @@ class Backlog:
             self.queues[batch.id].batch = batch
         if before.keys() != self.queues.keys():
             self._forget_all_but(batches)
-        if names := {batch.queue_class for batch in batches}:
-            first = self._first_class = min(
-                names, key=lambda n: self.contract.job_class(n).priority
-            )
-            self.debts.cancel_out({b.account for b in batches if b.queue_class == first})
+        names = {batch.queue_class for batch in batches}
+        self._first_class = min(
+            names, key=lambda n: self.contract.job_class(n).priority, default=""
+        )
         return [
             request
             for batch_id, queue in before.items()

@@ -28,6 +28,6 @@ class Debts:
 
     def cancel_out(self, rivals: Collection[Account]) -> None:
         """What all of them owe, they owe to each other. So one that is alone owes nothing."""
-        common = min(self.tokens.get(account, 0.0) for account in rivals)
+        common = min((self.tokens.get(account, 0.0) for account in rivals), default=0.0)
         for account in rivals:
             self.borrow(account, -common)

@@ -116,7 +116,9 @@ class LedgerSync:
         db, name, live = self.services.db, self.lease.backend.name, live_contract(self.services)
         models, models_are_fresh = list(self.monitor.models or ()), self.monitor.checked
         await asyncio.to_thread(live.refresh)
-        batches = await asyncio.to_thread(ledger.open_batches, db, name, models)
+        begun = [queue.batch.number for queue in self.backlog.queues.values() if queue.requests]
+        by_arrival = [key for key, own in live.cached.classes.items() if own.order == "fcfs"]
+        batches = await asyncio.to_thread(ledger.open_batches, db, name, models, begun, by_arrival)
         self.flex.follow(await asyncio.to_thread(read_demand, db, name, models))
         if self.clock.now() - self._proof_read_at > self.timing.renewal_interval_s:
             self._proof_read_at = self.clock.now()
