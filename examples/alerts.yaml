@@ -69,6 +69,14 @@ groups:
           summary: Requests are waiting, and none has been answered for half an hour or more.
           description: "`slackwater status` says why a batch waits. A forgotten hold or pause counts too."
 
+      - alert: SlackwaterBatchLate
+        expr: max by (tenant) (slackwater_tenant_batches{outlook="late"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A batch of {{ $labels.tenant }} is likely to miss its deadline.
+          description: "`slackwater status` says why. Add replicas, or move its deadline or class."
+
       - alert: SlackwaterBatchStuck
         expr: max without (instance) (slackwater_stuck_batches) > 0
         for: 10m

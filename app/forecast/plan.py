@@ -105,7 +105,8 @@ def _promise(pool: Pool, by_shares: Mapping[Job, float]) -> dict[Job, float]:
                 promised[job] = position
         elif (
             # It has the benefit of the doubt, since a wrong "cannot" would make itself true.
-            _best(pool, job, position) <= room
+            # One that has come far is let finish a little late, or it would end very late.
+            _best(pool, job, position) <= room + job.was_urgent * job.done / 2
             and lent + job.work <= spare
             and debts[job.account] + job.work <= limit
         ):

@@ -35,6 +35,8 @@ class Job:
     """The part of the capacity that may run it."""
     admitted: bool = True
     was_urgent: bool = False
+    done: float = 0.0
+    """The work that has been done for its batch."""
 
 
 _Positions = list[tuple[float, Job]]

@@ -162,6 +162,7 @@ def _job(row: Any, site: Site) -> Job:
         spread=work_spread(row.answers),
         admitted=row.admitted,
         was_urgent=bool(row.urgent),
+        done=work_of(row.input_tokens, row.output_tokens),
     )
 
 

@@ -27,11 +27,12 @@ from slackwater._cli.output import print_table
 
 _LINES = 50
 _TENANTS = 20
+_NEVER = 1e12
 
 
 @click.command()
 @click.option("--batches", type=click.IntRange(100, 100_000), default=10_000, show_default=True)
-@click.option("--seconds", type=click.IntRange(1, 120), default=15, show_default=True)
+@click.option("--seconds", type=click.IntRange(1, 120), default=10, show_default=True)
 def main(batches: int, seconds: int) -> None:
     figures: dict[bool, list[tuple[float, ...]]] = defaultdict(list)
     with (
@@ -42,7 +43,8 @@ def main(batches: int, seconds: int) -> None:
     ):
         service.run((source := chats(_LINES, 8)).write(folder), source)
         _copy_batch(db, batches)
-        _turn(service, db, True, seconds)
+        # The limiter starts with a few requests, and takes a while to fill the engine.
+        _turn(service, db, True, 3 * seconds)
         # There and back, so that a drift in the machine's speed falls on both alike.
         for is_on in (False, True, True, False) * 2:
             figures[is_on].append(_turn(service, db, is_on, seconds))
@@ -65,8 +67,16 @@ def _turn(service: Deployment, db: Database, is_on: bool, seconds: int) -> tuple
         with db.read() as session:
             return session.scalars(select(func.sum(Batch.completed))).one()
 
-    with db.write() as session:
-        session.execute(update(Forecaster).values(due_at=0 if is_on else now(session) + 3600))
+    def set_due_at(moment: float) -> bool:
+        with db.write() as session:
+            other = update(Forecaster).where(Forecaster.due_at != moment).values(due_at=moment)
+            return bool(session.connection().execute(other).rowcount)
+
+    # A forecast that is under way keeps moving the time of the next.
+    while set_due_at(_NEVER):
+        time.sleep(1)
+    if is_on:
+        set_due_at(0)
     before, began, pages = answers(), time.monotonic(), []
     while (asked := time.monotonic()) < began + seconds:
         service.client.batches.with_raw_response.list(limit=100)

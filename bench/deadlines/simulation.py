@@ -116,7 +116,7 @@ class Simulation:
         surprise = capacity.surprise(week, history[-1:])
         supply = Capacity([Engines(week, 1, surprise, holds)], now)
         prompt, output, answers = (sum(column) for column in list(zip(*history, strict=True))[3:6])
-        jobs, under_way = {}, 0.0
+        jobs = {}
         for run in self._open.values():
             batch, done = run.batch, len(run.answered_at)
             each = work_of(batch.prompt_tokens, batch.output_tokens if done else output / answers)
@@ -124,10 +124,10 @@ class Simulation:
             job = Job(
                 run.number, account, each * run.left, due_at, batch.deadline, work_spread(done)
             )
-            job.was_urgent, jobs[job], under_way = run.urgent, run, under_way + each * done
+            job.was_urgent, job.done, jobs[job] = run.urgent, each * done, run
         scale = work_of(prompt, output) / (prompt + output)
         debts = {account: owed * scale for account, owed in self.backlog.debts.tokens.items()}
-        arrivals = capacity.arrivals(history, under_way, now)
+        arrivals = capacity.arrivals(history, sum(job.done for job in jobs), now)
         for job, seen in plan(
             Pool(supply, self.backlog.contract, [*jobs], debts, arrivals)
         ).items():

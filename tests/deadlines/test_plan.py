@@ -59,6 +59,12 @@ def test_a_batch_that_cannot_make_it_does_not_drag_down_its_neighbour():
     assert (possible.urgent, possible.ends.outlook(2000, 0)) == (True, "on_time")
 
 
+def test_an_urgent_batch_that_will_just_miss_is_not_dropped_near_its_end():
+    long = job(DAY, 7 * DAY, "b")
+    assert planned(job(20, 10, was_urgent=True, done=100), long)[0].urgent
+    assert not planned(job(200, 10, was_urgent=True, done=100), long)[0].urgent
+
+
 def test_a_class_that_goes_by_arrival_is_not_reordered():
     contract = Contract(classes={"batch": QueueClass(priority=10, order="fcfs")})
     _, second = planned(job(1000), job(100, 200), contract=contract)

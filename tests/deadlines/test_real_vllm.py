@@ -15,7 +15,7 @@ KEY = "the-operator-key-of-this-test"
 def test_a_deadline_of_1_4_times_its_time_alone_is_met_beside_another_tenants_batch(
     tmp_path, vllm_url
 ):
-    lines = chat_lines(150, max_tokens=16, ignore_eos=True)
+    lines = chat_lines(400, max_tokens=4, ignore_eos=True)
     with Stack(tmp_path, vllm_url, env={"SLACKWATER_OPERATOR_KEY": KEY}) as stack:
         stack.wait(stack.submit(lines[:16]))
         began = time.time()
@@ -23,7 +23,7 @@ def test_a_deadline_of_1_4_times_its_time_alone_is_met_beside_another_tenants_ba
         alone_s = time.time() - began
 
         other = As(stack.http).new_key("other", tenant="other")
-        file_id = ok(other.upload(chat_lines(3000, max_tokens=16, ignore_eos=True)))["id"]
+        file_id = ok(other.upload(chat_lines(3000, max_tokens=4, ignore_eos=True)))["id"]
         long = ok(other.post("/v1/batches", input_file_id=file_id, completion_window="7d"))["id"]
         wait_until(lambda: other.batch(long)["request_counts"]["completed"])
         began = time.time()

@@ -18,6 +18,7 @@ from app.forecast.models import Forecaster
 from app.forecast.repository import debts_on, save_debts
 from app.http.moments import rfc3339
 from app.ledger import leases, ledger
+from app.ledger.models import Batch
 from app.webhooks.models import Delivery
 from tests.support.history import record
 from tests.support.policy import As, ok, refused
@@ -241,3 +242,20 @@ def test_workers_take_turns_and_debts_last_until_the_queue_is_empty(rig):
     assert after_a_turn(0) == (True, debts)
     rig.act(batch_id, "cancel")
     assert after_a_turn(0) == (False, {})
+
+
+def test_of_a_long_queue_a_dispatcher_sees_each_tenants_front_and_what_it_has_begun(
+    rig, monkeypatch
+):
+    monkeypatch.setattr(ledger, "_MOST_OPEN_LANES", 2)
+    ids = [rig.start(chat_lines(1), completion_window=f"{days}d") for days in (4, 2, 3, 9)]
+    with rig.services.db.write() as session:
+        session.execute(update(Batch).where(Batch.id == ids[3]).values(tenant="other"))
+
+    def shown(**options):
+        opened = ledger.open_batches(rig.services.db, "a", ["test-model"], **options)
+        return [ids.index(batch.id) for batch in opened]
+
+    assert (shown(), shown(begun=[1]), shown(by_arrival=["batch"])) == ([1, 3], [0, 1, 3], [0, 1])
+    rig.claim()
+    assert shown() == [2, 3]

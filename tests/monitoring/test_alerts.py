@@ -31,6 +31,7 @@ HEALTHY = {
     'slackwater_queued_requests{queue_class="batch"}': "500x120",
     f"slackwater_answers_total{{{A}}}": "0+5x120",
     "slackwater_stuck_batches{}": "0x120",
+    'slackwater_tenant_batches{tenant="a",outlook="on_time"}': "3x120",
     "slackwater_contract_regressions{}": "0x120",
 }
 TROUBLES = {
@@ -41,6 +42,7 @@ TROUBLES = {
     "BackendDown": (f"slackwater_backend_up{{{A}}}", "0x120"),
     "TooFewDispatchers": ("slackwater_dispatcher_slots{}", "1x120"),
     "NoProgress": (f"slackwater_answers_total{{{A}}}", "7x120"),
+    "BatchLate": ('slackwater_tenant_batches{tenant="a",outlook="late"}', "1x120"),
     "BatchStuck": ("slackwater_stuck_batches{}", "1x120"),
     "ContractRegression": ("slackwater_contract_regressions{}", "1x120"),
 }

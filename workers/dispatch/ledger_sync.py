@@ -32,6 +32,8 @@ from workers.dispatch.timing import Timing
 log = logging.getLogger(__name__)
 
 _MIN_WAIT_SECONDS = 0.01
+_REST_PER_SECOND = 8
+_LONGEST_REST_SECONDS = 2.0
 
 
 @dataclass(eq=False)
@@ -54,7 +56,7 @@ class LedgerSync:
         self._surplus = SurplusClaims(self.backlog, self.open_requests, self.monitor, self.timing)
         self.idle_s = 0.0  # There has been no work for this backend for this long.
         self._had_work_at, self._refreshed_at = self.clock.now(), 0.0
-        self._proof_read_at = -inf
+        self._proof_read_at, self._refresh_s = -inf, self.timing.refresh_interval_s
         with self.services.db.read() as session:
             self._saved_debts = debts_on(session, [self.lease.backend])
         self.backlog.debts.tokens.update(self._saved_debts)
@@ -84,7 +86,7 @@ class LedgerSync:
             self._wake.set()
 
     def _until_due_s(self) -> float:
-        due_at = self._refreshed_at + self.timing.refresh_interval_s
+        due_at = self._refreshed_at + self._refresh_s
         if self.outbox.pending:
             due_at = min(due_at, self.outbox.committed_at + self.timing.commit_interval_s)
         return min(max(due_at - self.clock.now(), _MIN_WAIT_SECONDS), self.timing.commit_interval_s)
@@ -92,7 +94,7 @@ class LedgerSync:
     async def _sync(self) -> None:
         now, outbox, timing = self.clock.now, self.outbox, self.timing
         # This comes first, so that a store that refuses results cannot hide a cancel.
-        if now() - self._refreshed_at >= timing.refresh_interval_s:
+        if now() - self._refreshed_at >= self._refresh_s:
             await self._refresh()
         due = now() - outbox.committed_at >= timing.commit_interval_s
         if due or outbox.committing or outbox.is_urgent:
@@ -104,7 +106,7 @@ class LedgerSync:
             if outbox.pending.returned:
                 # Returned requests come earlier in the file than whatever this would claim.
                 await outbox.commit(self.services, self.lease)
-            if self._closing or now() - self._refreshed_at > 2 * timing.refresh_interval_s:
+            if self._closing or now() - self._refreshed_at > 2 * self._refresh_s:
                 break
             if not queue.is_blocked:
                 await self.claimer.claim(now(), queue, count)
@@ -118,7 +120,11 @@ class LedgerSync:
         await asyncio.to_thread(live.refresh)
         begun = [queue.batch.number for queue in self.backlog.queues.values() if queue.requests]
         by_arrival = [key for key, own in live.cached.classes.items() if own.order == "fcfs"]
+        asked_at = self.clock.now()
         batches = await asyncio.to_thread(ledger.open_batches, db, name, models, begun, by_arrival)
+        # Claims wait meanwhile, so a long queue that is slow to read is read less often.
+        rest_s = min(_REST_PER_SECOND * (self.clock.now() - asked_at), _LONGEST_REST_SECONDS)
+        self._refresh_s = max(self.timing.refresh_interval_s, rest_s)
         self.flex.follow(await asyncio.to_thread(read_demand, db, name, models))
         if self.clock.now() - self._proof_read_at > self.timing.renewal_interval_s:
             self._proof_read_at = self.clock.now()

@@ -33,12 +33,14 @@ _REST_PER_SECOND = 30
 _LONGEST_REST_SECONDS = 120.0
 # If the worker dies meanwhile, another takes over after this long.
 _TURN_SECONDS = 30.0
-# A short transaction keeps no dispatcher waiting for SQLite's one lock.
-_ROWS_AT_ONCE = 250
+# Transactions are short, with pauses between, so that no dispatcher waits for SQLite's one lock.
+_ROWS_AT_ONCE = 100
+_PAUSE_PER_SECOND = 4
 # A time is written again once it has moved by this much of how far away it is.
 _WORTH_WRITING = 0.02
 # More replicas would not help a batch that somebody has stopped.
 _NOT_DEMAND = (Cause.PAUSED, Cause.HELD, Cause.CRASH_HOLD)
+_TAKE_TURN = update(Forecaster).values(due_at=NOW + _TURN_SECONDS)
 _STORED = (
     select(Batch.number, Batch.id, Batch.tenant, Batch.created_at, Batch.deadline_at)
     .add_columns(DEADLINE.label("deadline"), *BatchForecast.__table__.columns)
@@ -56,8 +58,7 @@ def forecast_if_due(services: Services) -> None:
         if state.due_at > now(session) or not (is_busy or has_news):
             return
     with services.db.write() as session:
-        turn = update(Forecaster).where(Forecaster.due_at <= NOW).values(due_at=NOW + _TURN_SECONDS)
-        if not session.connection().execute(turn).rowcount:
+        if not session.connection().execute(_TAKE_TURN.where(Forecaster.due_at <= NOW)).rowcount:
             return
     forecast(services)
 
@@ -76,9 +77,14 @@ def forecast(services: Services) -> None:
             warns = _calls_for_warning(old, ends, moment)
             if warns or old.urgent != urgent or _differs(old, ends, moment):
                 changed.append((old, ends, urgent, warns))
-    for start in range(0, len(changed), _ROWS_AT_ONCE):
-        _save(services.db, changed[start : start + _ROWS_AT_ONCE], moment)
     rest_s = min((time.monotonic() - began) * _REST_PER_SECOND, _LONGEST_REST_SECONDS)
+    changed.sort(key=lambda change: change[0].deadline)
+    write_s = 0.0
+    for start in range(0, len(changed), _ROWS_AT_ONCE):
+        time.sleep(write_s * _PAUSE_PER_SECOND)
+        began = time.thread_time()
+        _save(services.db, changed[start : start + _ROWS_AT_ONCE], moment)
+        write_s = time.thread_time() - began
     with services.db.write() as session:
         ended = ~exists().where(Batch.number == BatchForecast.batch_number, IS_ACTIVE)
         unknown = [old.number for old in stored if old.cause and old.number not in parts]
@@ -130,6 +136,7 @@ def _calls_for_warning(old: Any, ends: Ends, moment: float) -> bool:
 
 def _save(db: Database, changes: list[tuple[Any, Ends, bool, bool]], moment: float) -> None:
     with db.write() as session:
+        session.connection().execute(_TAKE_TURN)
         rows = []
         for old, ends, urgent, warns in changes:
             row = {"batch_number": old.number, **ends._asdict(), "urgent": urgent}
