@@ -34,6 +34,8 @@ class Sample(BaseModel):
     prompt: str | None
     answer: dict[str, str]
     error: str | None
+    failed: bool
+    """An answer that was cut short has an `error`, but counts as answered."""
     result: str
     """Its line in the result file."""
 
@@ -59,7 +61,7 @@ def _sample(endpoint: str, line: Line, body: dict[str, Any], prompt: str | None)
     [result] = parse_results([line], schema := _schema_in(body))
     [row] = AnswerColumns(endpoint, schema, [], None).rows([result])
     *cells, (_, error) = row.items()
-    answer = {name: _shown(cell) for name, cell in cells if cell is not None}
+    answer = {name: excerpt(cell_text(cell)) for name, cell in cells if cell is not None}
     if vectors := result.embeddings:
         many = "A vector" if len(vectors) == 1 else f"{len(vectors):,} vectors"
         answer, error = {"answer": f"{many} of {len(vectors[0]):,} dimensions"}, None
@@ -69,12 +71,9 @@ def _sample(endpoint: str, line: Line, body: dict[str, Any], prompt: str | None)
         # An answer that broke its schema has no fields.
         answer=answer or ({"answer": excerpt(result.text)} if result.text else {}),
         error=error and excerpt(error),
+        failed=result.error is not None,
         result=excerpt(json.dumps(line, indent=2, ensure_ascii=False)),
     )
-
-
-def _shown(cell: Any) -> str:
-    return excerpt(cell_text(cell))
 
 
 def _schema_in(body: dict[str, Any]) -> AnswerSchema | None:

@@ -23,6 +23,7 @@ from tests.support.stack import chat_lines, jsonl, wait_until
 
 pytestmark = [pytest.mark.browser, pytest.mark.timeout(240)]
 
+INSTRUCTIONS = "Say which team should mend this, and add a short note. "
 HELD_ALWAYS = "timetable: {time_zone: UTC, periods: [{hold: true}]}"
 
 
@@ -45,7 +46,7 @@ def test_an_analyst_drops_a_workbook_tries_it_runs_it_and_gets_their_table_back(
         number = int(re.search(rb"Fault (\d+)", seen.raw)[1])
         asked.append(number)
         if number == 7 and asked.count(7) == 1:
-            return answering('{"team": "nobody"}')
+            return answering('{"team": "nobo', "length")
         return answering(json.dumps({"team": ["billing", "network"][number % 2], "note": "=1+1"}))
 
     monkeypatch.setattr(engine, "intercept", classify)
@@ -66,7 +67,7 @@ def test_an_analyst_drops_a_workbook_tries_it_runs_it_and_gets_their_table_back(
     button(page, "Run all 8 rows").click()
     expect(page.get_by_role("form")).to_contain_text("Did you mean 'text'?")
     assert "400" in complaints.pop()
-    prompt.fill("Who mends ")
+    prompt.fill(INSTRUCTIONS)
     button(page, "text").click()
     button(page, "Add a column").click()
     page.get_by_label("Column name").fill("team")
@@ -78,7 +79,8 @@ def test_an_analyst_drops_a_workbook_tries_it_runs_it_and_gets_their_table_back(
     trial = region(page, "Trial")
     expect(trial.locator(".pill")).to_have_text("Completed")
     page.reload()
-    expect(trial.locator(".prompt")).to_have_text([f"Who mends Fault {n}" for n in range(5)])
+    expect(trial.locator(".prompt")).to_have_text([f"{INSTRUCTIONS}Fault {n}" for n in range(5)])
+    expect(trial.locator(".prompt").last).to_have_text("4", use_inner_text=True)
     expect(trial.locator(".answer").nth(1)).to_have_text("team: networknote: =1+1")
 
     button(page, "Run all 8 rows").click()
@@ -86,12 +88,13 @@ def test_an_analyst_drops_a_workbook_tries_it_runs_it_and_gets_their_table_back(
     expect(page.locator("h1")).to_have_text("tickets.xlsxPartly failed")
     expect(region(page, "Progress")).to_contain_text("7 of 8 answered, 1 failed")
     expect(region(page, "Sample results").locator("summary").last).to_contain_text(
-        re.compile("Fault 7.*does not match the schema.*nobody")
+        re.compile("Fault 7.*nobo.*token limit")
     )
     button(page, "Retry").click()
+    page.get_by_label("New token limit").fill("300")
     button(page.get_by_role("dialog"), "Retry").click()
     expect(page.locator("h1")).to_have_text("tickets.xlsx (retry)Completed")
-    assert sorted(asked) == [*range(8), 7]
+    assert sorted(asked) == [*range(8), 7] and b'"max_tokens":300' in engine.requests[-1].raw
 
     button(page, "Download table").click()
     with page.expect_download() as download:
@@ -111,7 +114,7 @@ def test_a_deadline_is_set_warned_of_and_changed(page, stack):
         return f"{datetime.now() + timedelta(**ahead):%Y-%m-%dT%H:%M}"
 
     page.goto("/#/batches")
-    drop(page, "tides.jsonl", jsonl(chat_lines(6000)))
+    drop(page, "tides.jsonl", jsonl(chat_lines(2000)))
     page.get_by_role("textbox", name="Deadline").fill(local(hours=60))
     page.get_by_role("textbox", name="Deadline").blur()
     expect(page.get_by_label("Window")).to_have_value("3d")
@@ -143,8 +146,9 @@ def test_a_deadline_is_set_warned_of_and_changed(page, stack):
     expect(status(page)).to_have_text("On hold")
     expect(progress).to_contain_text("the timetable holds batch work")
     page.get_by_role("link", name="Batches", exact=True).first.click()
-    expect(page.locator("tbody tr").first).to_contain_text(re.compile("On hold(At risk|Late)"))
+    expect(page.locator("tbody tr").first).to_contain_text(re.compile("On hold(At risk|Likely late)"))
     ok(stack.http.post(f"/v1/batches/{batch['id']}/cancel"))
+    stack.wait(batch["id"])
     ok(As(stack.http).apply("{}"))
 
 

@@ -76,7 +76,7 @@ def _facts(impact: Impact) -> list[tuple[str, str]]:
             f"{gained:,} ({impact.input_tokens:,} in, {impact.output_tokens:,} out), "
             f"in {impact.answers:,} answers",
         ),
-        ("closed for chat", f"{impact.pauses:,}"),
+        ("closed, to run again", f"{impact.pauses:,}"),
         (
             "batch load",
             f"{duration(impact.batch_seconds)} of the {duration(impact.watched_seconds)} watched",

@@ -54,7 +54,7 @@ export function overview(view) {
 
   view.keepFresh(load, ({ since, fleet, queues, suspects, backend, past }) => {
     const several = fleet.data.length > 1;
-    const hasOwnStops = backend?.stops.some((stop) => stop !== "hold:all");
+    const hasOwnStops = backend?.stops.some((stop) => !/^hold:(all|timetable)/.test(stop));
     const queued = queues.some((queue) => queue.batches > 0);
     patch(
       top,

@@ -92,6 +92,7 @@ export function table(view, id) {
     const onchange = (event) => {
       save({ [name]: event.target.value });
       preview = undefined;
+      form.hidden = true;
       view.refresh();
     };
     return h("label.check", label, h("select", { onchange }, options(labels, draft[name] ?? preview[name])));
@@ -109,7 +110,7 @@ export function table(view, id) {
         !/\.xlsx$/i.test(filename) && choice("Encoding", "encoding", ENCODINGS),
       ),
       fault
-        ? notice("bad", prose(fault))
+        ? notice("bad", prose(fault.replace(/ \(\w+= or --\w+\)/, " above")))
         : h(
             "section.card.flush.preview",
             { "aria-label": "First rows" },

@@ -49,20 +49,23 @@ export function actions(view, batch, kept) {
 
   function retry(key) {
     // To the service a new limit also means that the answers which hit the old one are repeated.
-    const limit = h("input", { name: "max_tokens", type: "number", min: 1, disabled: failed > 0 });
+    const disabled = truncated > 0 && failed > 0;
+    const limit = h("input", { name: "max_tokens", type: "number", min: 1, disabled });
     const onchange = (event) => (limit.disabled = !event.target.checked);
+    // An answer that has a schema fails if it is cut short.
+    const failedByLimit = batch.slackwater.common_errors.some(({ code }) => code === "truncated");
     ask({
       title: "Retry in a new batch",
       content: [
-        h("p", `${plural(failed, "request")} failed or never ran.`),
-        truncated > 0 && [
+        failed > 0 && h("p", `${plural(failed, "request")} failed or never ran.`),
+        truncated > 0 &&
           h(
             "label.check",
             h("input", { type: "checkbox", name: "truncated", checked: !failed, onchange }),
-            `Also repeat ${plural(truncated, "answer")} that hit the token limit`,
+            `${failed ? "Also repeat" : "Repeat"} ${plural(truncated, "answer")} that hit the token limit`,
           ),
+        (truncated > 0 || failedByLimit) &&
           field("New token limit", limit, "With the same limit, they will probably be cut short again."),
-        ],
       ],
       confirm: "Retry",
       async action(fields) {
@@ -81,6 +84,7 @@ export function actions(view, batch, kept) {
       title: "Download your table",
       content: [
         h("p", "It has your own columns and the answers. A last column says why a row has none."),
+        retriedBy && h("p", h("b", "Its retry has newer answers, which this table lacks.")),
         field("Format", h("select", { name: "suffix" }, options(FORMATS))),
       ],
       confirm: "Download",
@@ -121,7 +125,8 @@ export function actions(view, batch, kept) {
   const save = (label, fileId, kind) =>
     kept.file_ids.includes(fileId) && button(label, view.act(() => download(fileId)), kind);
   const mayRetry = failed + truncated > 0 && kept.file_ids.includes(batch.input_file_id);
-  const hasTable = kept.table && kept.has_results && batch.request_counts.total > 0;
+  const isWhole = kept.has_results && (kept.has_source || !batch.slackwater.retry_of);
+  const hasTable = kept.table && isWhole && batch.request_counts.total > 0;
   return [
     button("Delete", erase, "risky"),
     retriedBy

@@ -29,7 +29,7 @@ const STANDSTILLS = {
   input_unreadable: ["bad", "Stalled"],
   step_failing: ["bad", "Stalled"],
 };
-const OUTLOOKS = { on_time: ["good", "On time"], at_risk: ["warn", "At risk"], late: ["bad", "Late"] };
+const OUTLOOKS = { on_time: ["good", "On time"], at_risk: ["warn", "At risk"], late: ["bad", "Likely late"] };
 
 export const isActive = ({ status }) => status === "validating" || status === "in_progress";
 export const hasEnded = ({ status }) =>

@@ -44,7 +44,7 @@ export function impactStats(impact) {
   return stats(
     ["Chat", ...chat],
     ["Engine-hours spare", hours(impact.spare_hours), `no chat, in ${duration(impact.watched_seconds)} watched`],
-    ["Engine-hours used", estimate(hours(impact.used_hours)), `${plural(impact.pauses, "request")} closed for chat`],
+    ["Engine-hours used", estimate(hours(impact.used_hours)), `${plural(impact.pauses, "request")} closed, to run again`],
     ["Tokens gained", count(input + output), `${count(input)} in, ${count(output)} out`],
   );
 }

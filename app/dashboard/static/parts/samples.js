@@ -3,6 +3,7 @@ import { get } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 
 const MOST = 10;
+const LONG_START = 40;
 
 /** Each reading of results goes into the audit log, so `known` stays unless there are new ones. */
 export async function loadSamples(batch, known = []) {
@@ -11,9 +12,18 @@ export async function loadSamples(batch, known = []) {
   return get(`dashboard/batches/${batch.id}/samples`);
 }
 
+/** The whole words with which all the texts begin. */
+function sharedStart([first = "", ...others]) {
+  let end = 0;
+  while (end < first.length && others.every((text) => text[end] === first[end])) end++;
+  return others.length && end < first.length ? first.slice(0, end).match(/^.*\s|/s)[0] : "";
+}
+
 export function sampleList(samples) {
-  const item = ({ custom_id: id, prompt, answer, error, result }) => {
-    const cells = Object.entries(answer);
+  // Long instructions would fill a closed row, and hide what tells it from the others.
+  const shared = sharedStart(samples.map(({ prompt }) => prompt ?? ""));
+  const start = shared.length > LONG_START ? shared : "";
+  const item = ({ custom_id: id, prompt, answer, error, failed, result }) => {
     const cell = ([name, text]) => h("div", name !== "answer" && h("span.muted", `${name}: `), text);
     return h(
       "details",
@@ -21,12 +31,21 @@ export function sampleList(samples) {
       h(
         "summary",
         h("span.id", id),
-        h("div.prompt", { class: prompt === null && "muted" }, prompt ?? "No longer stored"),
-        h("div.answer", error && h("div.failed", error), cells.map(cell)),
+        prompt === null
+          ? h("div.muted", "No longer stored")
+          : h("div.prompt", start && h("span.shared", h("span", start)), prompt.slice(start.length)),
+        h(
+          "div.answer",
+          Object.entries(answer).map(cell),
+          error && h("small", { class: failed ? "failed" : "muted" }, error),
+        ),
       ),
       h("pre", { tabindex: 0 }, result),
     );
   };
   const head = h("div.head.muted", h("span", "Id"), h("span", "Prompt"), h("span", "Answer"));
-  return h("div.samples", head, samples.map(item));
+  return [
+    start && h("p.start.muted", "Each prompt begins: ", h("q", start.trim())),
+    h("div.samples", head, samples.map(item)),
+  ];
 }

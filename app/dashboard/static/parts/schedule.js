@@ -40,7 +40,7 @@ export function scheduleFields({ classes, default_class: defaultClass }, batch) 
     h(
       "div.pair",
       field("Deadline", deadline, `Optional, in ${zone}. A batch that misses it carries on.`),
-      field("Window", window, "What is left this long after its creation expires. Up to 30d."),
+      field("Window", window, "After this long from its start, unfinished work expires. Up to 30d."),
     ),
     field("Class", h("select", { name: "queue_class" }, options.map(option))),
   ];
