@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from pydantic import BaseModel
 from sqlalchemy import BigInteger, func, literal_column, select
@@ -102,22 +102,32 @@ def _axis(span: Span, earliest: int | None) -> tuple[int, int]:
 
 
 def _token_rates(points: list[Sums], figure: str) -> list[float | None]:
-    """Tokens are counted when an answer ends, so they are spread back over the time that it ran.
-
-    The rate is unknown while no answer of those that are open has ended.
-    """
+    """Tokens are counted when an answer ends, so they are spread back over the time that it ran."""
     rates: list[float | None] = [None] * len(points)
-    running: list[int] = []
-    for index, point in enumerate(points):
-        if point["seconds"]:
-            running.append(index)
-        if point[figure] or (point["seconds"] and not point["open_seconds"]):
-            busy = sum(points[at]["open_seconds"] for at in running)
-            for at in running:
-                share = points[at]["open_seconds"] / busy if busy else 1.0
-                rates[at] = _short(point[figure] * share / points[at]["seconds"])
-            running = []
+    for turnover in _turnovers(points):
+        tokens = sum(points[index][figure] for index in turnover)
+        watched = {index: points[index] for index in turnover if points[index]["seconds"]}
+        busy = sum(point["open_seconds"] for point in watched.values())
+        for index, point in watched.items():
+            share = point["open_seconds"] / busy if busy else 1 / len(watched)
+            rates[index] = _short(tokens * share / point["seconds"])
     return rates
+
+
+def _turnovers(points: list[Sums]) -> Iterator[range]:
+    """Runs of points in which as many answers ended as were open, or after which none was open.
+
+    The time since the last answer is in none, since its rate is not known yet.
+    """
+    start, answers, answered_until = 0, 0.0, 0
+    for end, point in enumerate(points, 1):
+        answers += point["answers"]
+        if point["input_tokens"] or point["output_tokens"]:
+            answered_until = end
+        if point["seconds"] and answers >= point["open_seconds"] / point["seconds"]:
+            yield range(start, end)
+            start, answers = end, 0.0
+    yield range(start, answered_until)
 
 
 def _short(value: float | None) -> float | None:

@@ -92,7 +92,9 @@ def test_the_timeline_has_latency_back_offs_and_changes_on_one_axis(http, servic
         {name: values[at] for name, values in found["series"].items()} for at in (index, 5, -1)
     )
     assert (during["open"], during["ttft"]) == (3, 0.11)
-    assert (before["open"], before["generated"], before["ttft"]) == (30, 200, None)
+    assert (before["open"], before["ttft"]) == (30, None)
+    # The point in which the two stretches meet takes a share of the tokens for all of its time.
+    assert before["generated"] == pytest.approx(200, rel=0.01)
     assert set(after.values()) == {None}
     assert [(one["version"], one["reason"]) for one in found["changes"]] == [(1, "Looser")]
 

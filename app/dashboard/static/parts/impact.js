@@ -20,7 +20,7 @@ export const hours = (value) => (value == null ? NONE : value.toFixed(value < 10
 
 /** Chat's slowdown as control windows measured it. */
 export function slowdownStats({ slowdown }) {
-  if (!slowdown?.control_chats) return false;
+  if (!Object.keys(FIGURES).some((name) => slowdown?.[name])) return false;
   const stat = ([name, label]) => {
     const found = slowdown[name];
     if (!found) return [label, NONE, "not measured"];
