@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Literal
 
-from sqlalchemy import ColumnElement, Select, exists, or_, select, true
+from sqlalchemy import ColumnElement, Select, exists, false, or_, select, true
 from sqlalchemy.orm import Session
 
 from app.backends.models import Backend
@@ -57,7 +57,8 @@ def list_batches(
     """Newest first."""
     query = _visible(tenant).where(_FILTERS[show])
     if search:
-        query = query.where(matches(search))
+        by_tenant = Batch.tenant.icontains(search, autoescape=True) if tenant is None else false()
+        query = query.where(matches(search) | by_tenant)
     if after:
         query = query.where(Batch.id < after)
     return list(session.scalars(query.order_by(Batch.id.desc()).limit(limit)))
