@@ -4,9 +4,9 @@ import codecs
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import IO, Any
+from typing import IO
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
 from app.dashboard.uploads import open_upload
 from app.files.models import File
@@ -15,6 +15,7 @@ from app.ledger.exchanges import read_bodies, read_prompts
 from app.ledger.models import Batch
 from app.ledger.results import PAGE_ROWS, read_results
 from slackwater._lines import Line, overlay
+from slackwater._result import parse_result
 from slackwater._schema import AnswerSchema, parse_results
 from slackwater._tables.answers import AnswerColumns
 from slackwater._tables.cells import cell_text
@@ -49,38 +50,34 @@ def samples(services: Services, batch: Batch) -> list[Sample]:
     """Those that finished first, in the order of the file."""
     results, _ = read_results(services, batch, "finished", 0, _SAMPLES)
     prompts = read_prompts(services, batch, "finished", 0, len(results))
-    bodies = read_bodies(services, batch, "finished", 0, len(results)) or [{}] * len(results)
-    lines = [json.loads(result.line) for result in results]
-    exchanges = sorted(
-        zip(lines, bodies, prompts, strict=False), key=lambda found: found[0]["slackwater"]["index"]
-    )
-    return [_sample(batch.endpoint, *exchange) for exchange in exchanges]
+    lines = (json.loads(result.line) for result in results)
+    pairs = sorted(zip(lines, prompts, strict=False), key=lambda p: p[0]["slackwater"]["index"])
+    return [_sample(batch.endpoint, line, prompt) for line, prompt in pairs]
 
 
-def _sample(endpoint: str, line: Line, body: dict[str, Any], prompt: str | None) -> Sample:
-    [result] = parse_results([line], schema := _schema_in(body))
-    [row] = AnswerColumns(endpoint, schema, [], None).rows([result])
-    *cells, (_, error) = row.items()
-    answer = {name: excerpt(cell_text(cell)) for name, cell in cells if cell is not None}
+def _sample(endpoint: str, line: Line, prompt: str | None) -> Sample:
+    # No schema is applied, since a tenant's own could keep this process busy for any time.
+    result = parse_result(line)
+    [row] = AnswerColumns(endpoint, None, [], None).rows([result])
+    text, error = row.get("answer") or result.text, row["error"]
     if vectors := result.embeddings:
         many = "A vector" if len(vectors) == 1 else f"{len(vectors):,} vectors"
-        answer, error = {"answer": f"{many} of {len(vectors[0]):,} dimensions"}, None
+        text, error = f"{many} of {len(vectors[0]):,} dimensions", None
     return Sample(
         custom_id=excerpt(result.custom_id, 80),
         prompt=prompt and excerpt(prompt),
-        # An answer that broke its schema has no fields.
-        answer=answer or ({"answer": excerpt(result.text)} if result.text else {}),
+        answer=_fields(excerpt(text)) if text else {},
         error=error and excerpt(error),
         failed=result.error is not None,
         result=excerpt(json.dumps(line, indent=2, ensure_ascii=False)),
     )
 
 
-def _schema_in(body: dict[str, Any]) -> AnswerSchema | None:
-    # The engine has refused a broken one too, and each row says so.
-    with suppress(ValueError, TypeError, KeyError):
-        return AnswerSchema.in_body(body)
-    return None
+def _fields(text: str) -> dict[str, str]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(fields := json.loads(text), dict) and fields:
+            return {excerpt(name): excerpt(cell_text(cell)) for name, cell in fields.items()}
+    return {"answer": text}
 
 
 def write_joined(
@@ -90,7 +87,8 @@ def write_joined(
     first, metadata = lineage[0], lineage[0].user_metadata or {}
     sheet, encoding = metadata.get(SHEET_KEY), metadata.get(ENCODING_KEY)
     table = open_upload(services.storage, file, sheet=sheet, encoding=encoding)
-    sent = Fingerprint(**json.loads(metadata[METADATA_KEY]))
+    # Its owner may have written the metadata.
+    sent = TypeAdapter(Fingerprint).validate_json(metadata[METADATA_KEY])
     table = table.having(sent.names(table))
     table = table.head(sent.rows) if sent.head else table
     if cause := sent.mismatch(table):
@@ -99,7 +97,7 @@ def write_joined(
     lines = _lines(services, first)
     for retry in lineage[1:]:
         lines = overlay(lines, _lines(services, retry))
-    schema = _schema_in(next(iter(read_bodies(services, first, "input", 0, 1)), {}))
+    schema = AnswerSchema.in_body(next(iter(read_bodies(services, first, "input", 0, 1)), {}))
     errors = EarlierErrors(table.columns).column if sent.shares_errors else None
     new = AnswerColumns(first.endpoint, schema, table.columns, None, errors)
     results = parse_results(lines, schema)

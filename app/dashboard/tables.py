@@ -14,7 +14,7 @@ from app.access.auth import Authenticated
 from app.access.caller import Caller
 from app.backends.repository import served_models
 from app.dashboard.answers import ENCODING_KEY, SHEET_KEY, excerpt
-from app.dashboard.uploads import ELSEWHERE, MAX_TABLE_BYTES, open_upload, reading_tables
+from app.dashboard.uploads import ELSEWHERE, ENCODINGS, MAX_TABLE_BYTES, open_upload, reading_tables
 from app.files.models import Conversion, File
 from app.files.quotas import check_storage
 from app.files.repository import get_file
@@ -44,6 +44,7 @@ class Reading(BaseModel):
 
 class Preview(BaseModel):
     filename: str
+    encodings: dict[str, str] = ENCODINGS
     sheets: list[str] = []
     sheet: str | None = None
     columns: list[str] = []

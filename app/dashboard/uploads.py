@@ -16,6 +16,17 @@ MAX_TABLE_BYTES = 32 * 1024**2
 MAX_UNPACKED_BYTES = 2 * MAX_TABLE_BYTES
 MAX_CELLS = 5_000_000
 ELSEWHERE = "Submit it with `slackwater submit FILE --prompt`."
+# Python also has codecs, such as punycode, whose time grows faster than the text.
+ENCODINGS = {
+    "utf-8": "UTF-8",
+    "cp1252": "Western European (Windows)",
+    "utf-16": "UTF-16",
+    "cp1250": "Central European (Windows)",
+    "cp1251": "Cyrillic (Windows)",
+    "gb18030": "Chinese (GB18030)",
+    "cp932": "Japanese (Shift JIS)",
+    "cp949": "Korean (Windows)",
+}
 
 _turn = threading.Lock()
 
@@ -41,6 +52,8 @@ def open_upload(
     """`repeats` is how often a prompt may hold one cell."""
     if file.bytes > MAX_TABLE_BYTES:
         raise ValueError(f"The table is larger than {MAX_TABLE_BYTES >> 20} MB. {ELSEWHERE}")
+    if encoding and encoding not in ENCODINGS:
+        raise ValueError(f"The encoding is {encoding!r}, and not one of {', '.join(ENCODINGS)}.")
     opener = partial(storage.open, file.key)
     table = read_upload(
         opener, file.filename, max_bytes=MAX_UNPACKED_BYTES, encoding=encoding, sheet=sheet

@@ -146,7 +146,9 @@ def test_a_deadline_is_set_warned_of_and_changed(page, stack):
     expect(status(page)).to_have_text("On hold")
     expect(progress).to_contain_text("the timetable holds batch work")
     page.get_by_role("link", name="Batches", exact=True).first.click()
-    expect(page.locator("tbody tr").first).to_contain_text(re.compile("On hold(At risk|Likely late)"))
+    expect(page.locator("tbody tr").first).to_contain_text(
+        re.compile("On hold(At risk|Likely late)")
+    )
     ok(stack.http.post(f"/v1/batches/{batch['id']}/cancel"))
     stack.wait(batch["id"])
     ok(As(stack.http).apply("{}"))

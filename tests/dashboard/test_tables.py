@@ -84,7 +84,7 @@ def test_a_retry_gives_every_row_its_latest_outcome_until_answers_are_deleted(ap
         ({"model": "gpt"}, "No backend serves the model"),
         ({"prompt": "{txet}"}, "Did you mean 'text'"),
         ({"prompt": "{text|image}"}, "image"),
-        ({"encoding": "rot13"}, "rot13"),
+        ({"encoding": "punycode"}, "not one of utf-8"),
         ({"sheet": "One"}, "not a workbook"),
         ({"fields": URGENT * 2}, "Two of the new columns are named 'urgent'"),
         ({"fields": [{"name": "a", "kind": "choice", "choices": ["x y"]}]}, "with commas"),
@@ -115,7 +115,7 @@ def sharing_a_text(content):
     [
         ([["text", *"abcdefghi"]] * 102, "more than 1,000 cells"),
         ([["text"], *[[0]] * 40], "more than 1 MB of text"),
-        ([["text"], *[[f"{n} " + "long " * 6000] for n in range(40)]], "Unpacked, a.xlsx is"),
+        ([["text"], *[[f"{n} " + "long " * 6000] for n in range(40)]], "unpacked, it has"),
         (None, "workbook"),
     ],
 )
@@ -128,6 +128,27 @@ def test_a_small_workbook_that_holds_too_much_is_refused(api, monkeypatch, workb
     assert said in ok(api.post("/dashboard/table/preview", file_id=file_id))["problem"]
     reply = api.post("/dashboard/table", file_id=file_id, prompt="{text}")
     assert said in refused(reply, 400, None)
+
+
+@pytest.mark.parametrize(
+    ("url", "body", "reply", "answer"),
+    [
+        (
+            "embeddings",
+            {"input": "Hi"},
+            {"data": [{"embedding": [1, 0]}]},
+            "A vector of 2 dimensions",
+        ),
+        ("completions", {"prompt": "Hi"}, {"choices": [{"text": "cut \ud83c"}]}, "cut ?"),
+        ("rerank", {"query": "Hi", "documents": ["a"]}, {"results": [1]}, "[1]"),
+    ],
+)
+def test_a_sample_has_its_prompt_whatever_the_route(api, rig, url, body, reply, answer):  # noqa: F811
+    batch_id = rig.start([{"custom_id": "a", "url": f"/v1/{url}", "body": body}])
+    rig.answer(rig.claim(), **reply)
+    [sample] = ok(api.get(f"/dashboard/batches/{batch_id}/samples"))
+    assert (sample["prompt"], [*sample["answer"].values()]) == ("Hi", [answer])
+    assert not sample["failed"]
 
 
 def test_a_table_its_samples_and_its_name_are_its_tenants(api, rig):  # noqa: F811

@@ -11,16 +11,6 @@ import { askToStart } from "../parts/start.js";
 
 const TRIAL_ROWS = 5;
 const OPTIONS = { validate_answers: true };
-const ENCODINGS = {
-  "utf-8": "UTF-8",
-  cp1252: "Western European (Windows)",
-  "utf-16": "UTF-16",
-  cp1250: "Central European (Windows)",
-  cp1251: "Cyrillic (Windows)",
-  gb18030: "Chinese (GB18030)",
-  cp932: "Japanese (Shift JIS)",
-  cp949: "Korean (Windows)",
-};
 
 export function table(view, id) {
   const drafts = remembered("tables");
@@ -98,7 +88,7 @@ export function table(view, id) {
     return h("label.check", label, h("select", { onchange }, options(labels, draft[name] ?? preview[name])));
   }
 
-  function drawTable({ filename, sheets, columns, rows, row_count: size, problem: fault }, models) {
+  function drawTable({ filename, sheets, encodings, columns, rows, row_count: size, problem: fault }, models) {
     view.title = filename;
     const names = Object.fromEntries(sheets.map((name) => [name, name]));
     top.replaceChildren(
@@ -107,7 +97,7 @@ export function table(view, id) {
         filename,
         !fault && `${plural(size, "row")} and ${plural(columns.length, "column")}`,
         sheets.length > 1 && choice("Sheet", "sheet", names),
-        !/\.xlsx$/i.test(filename) && choice("Encoding", "encoding", ENCODINGS),
+        !/\.xlsx$/i.test(filename) && choice("Encoding", "encoding", encodings),
       ),
       fault
         ? notice("bad", prose(fault.replace(/ \(\w+= or --\w+\)/, " above")))

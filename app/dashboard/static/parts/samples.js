@@ -9,7 +9,8 @@ const LONG_START = 40;
 export async function loadSamples(batch, known = []) {
   const { completed, failed } = batch.request_counts;
   if (known.length >= Math.min(MOST, completed + failed)) return known;
-  return get(`dashboard/batches/${batch.id}/samples`);
+  // The rest of a page is of use without them.
+  return get(`dashboard/batches/${batch.id}/samples`).catch(() => known);
 }
 
 /** The whole words with which all the texts begin. */
