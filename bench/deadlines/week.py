@@ -83,7 +83,10 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103, 104, 105])
     parser.add_argument("--loads", type=float, nargs="+", default=[0.5, 0.7, 0.9])
     options = parser.parse_args()
-    print("| Load | Met by EDF | Met, of those | With equal shares | First range right ", end="")
+    print(
+        "| Load | Met by EDF | Ours, against EDF | Equal shares, against EDF | First range right ",
+        end="",
+    )
     print(
         "| All ranges right | Late, warned by half time | Met, but warned |"
         + "\n"
