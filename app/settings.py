@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 
-from slackwater._reading.limits import Limits
+from slackwater._shared.reading.limits import Limits
 
 _LIMITS = Limits()
 

@@ -1,12 +1,17 @@
 """Submit batch jobs to a Slackwater service and read their results."""
 
-from slackwater._async import AsyncJob, get_batch_async, submit_batch_async, submit_table_async
-from slackwater._errors import BatchFailedError, SlackwaterError
-from slackwater._estimate import Estimate, estimate_batch
-from slackwater._job import Job, get_batch, list_batches
-from slackwater._result import Result
-from slackwater._status import Forecast, Problem, Status
-from slackwater._submit import submit_batch, submit_table
+from slackwater._http.errors import BatchFailedError, SlackwaterError
+from slackwater._jobs.asynchronous import (
+    AsyncJob,
+    get_batch_async,
+    submit_batch_async,
+    submit_table_async,
+)
+from slackwater._jobs.estimate import Estimate, estimate_batch
+from slackwater._jobs.job import Job, get_batch, list_batches
+from slackwater._jobs.submit import submit_batch, submit_table
+from slackwater._shared.results.result import Result
+from slackwater._shared.results.status import Forecast, Problem, Status
 
 __all__ = [
     "AsyncJob",

@@ -10,10 +10,10 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app.access.caller import LOCAL_CALLER, Caller
+from app.access.key_lookup import find_caller, has_keys
 from app.access.local import is_loopback, keyless_refusal
 from app.access.peers import IN_PROCESS, Peer
 from app.access.rate import CallRates
-from app.access.ring import find_caller, has_keys
 from app.http.dependencies import ServicesDep
 from app.http.errors import ApiError, Unauthenticated
 from app.infra.services import Services

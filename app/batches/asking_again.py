@@ -6,7 +6,7 @@ The model is told what was wrong, but is not shown its answer, which a small mod
 from typing import Any
 
 from app.ledger.outcomes import dig
-from slackwater._validity import MISMATCH, TRUNCATED, WHITESPACE
+from slackwater._shared.results.validity import MISMATCH, TRUNCATED, WHITESPACE
 
 _NOTE = "\n\nAn earlier answer to this was refused. {}\n"
 _ADVICE = {

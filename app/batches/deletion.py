@@ -1,6 +1,6 @@
 """Deleting a batch that has ended, at its owner's word or when it is old.
 
-Its row is emptied and hidden at once, and `tidying` deletes its content. The row itself goes later.
+Its row is emptied and hidden at once, and `pruning` deletes its content. The row itself goes later.
 """
 
 from sqlalchemy import delete, func, select

@@ -8,9 +8,9 @@ from sqlalchemy.orm import Session
 
 from app.batches.changes import Weights, weights_today
 from app.batches.models import BatchModel
+from app.batches.pruning import delete_some_requests
 from app.batches.reuse import reuse_answers
 from app.batches.steps import Step
-from app.batches.tidying import delete_some_requests
 from app.infra.db import now
 from app.inputs import reading
 from app.inputs.check.prompts import max_output_of

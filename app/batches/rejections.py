@@ -16,7 +16,7 @@ from app.http.shapes import Name
 from app.ledger.exchanges import read_bodies
 from app.ledger.outcomes import Unanswered
 from app.ledger.validity import reject
-from slackwater._validity import INVALID, LONGEST_MESSAGE, schema_in
+from slackwater._shared.results.validity import INVALID, LONGEST_MESSAGE, schema_in
 
 router = APIRouter(tags=["Batches"])
 

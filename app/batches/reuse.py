@@ -25,8 +25,8 @@ from app.ledger.models import Batch, State
 from app.ledger.outcomes import Answer, basis, is_truncated, token_counts
 from app.ledger.results import PAGE_BYTES, Input, Place, read_inputs, read_places, within
 from app.ledger.validity import fault_of
-from slackwater._fields import TOKEN_LIMITS, with_raised_limit
-from slackwater._identity import Digest, canonical
+from slackwater._shared.requests.fields import TOKEN_LIMITS, with_raised_limit
+from slackwater._shared.requests.identity import Digest, canonical
 
 _SCHEMA = """
     CREATE TABLE answers (key, raised_key, batch, segment, start, length);

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from app.contract.document import Limits, RequestRules
-from slackwater._fields import SKIP_FIELD, TOKEN_LIMITS
+from slackwater._shared.requests.fields import SKIP_FIELD, TOKEN_LIMITS
 from slackwater_vllm.settings import SALT_PREFIX
 
 Body = dict[str, Any]

@@ -3,7 +3,7 @@
 from sqlalchemy import select, union
 from sqlalchemy.orm import Session
 
-from app.access.ring import callers_by_hash
+from app.access.key_lookup import callers_by_hash
 from app.backends.models import Backend, Group
 from app.contract.document import EVERY_BACKEND
 from app.contract.explanation import explain

@@ -14,14 +14,13 @@ from app.infra.services import Services
 from app.ledger.exchanges import read_bodies, read_prompts
 from app.ledger.models import Batch
 from app.ledger.results import PAGE_ROWS, read_results
-from slackwater._lines import Line, overlay
-from slackwater._result import parse_result
-from slackwater._schema import AnswerSchema, parse_results
-from slackwater._tables.answers import AnswerColumns
-from slackwater._tables.cells import cell_text
-from slackwater._tables.fingerprint import METADATA_KEY, Fingerprint
-from slackwater._tables.saving import write_table
-from slackwater._tables.stages import EarlierErrors
+from slackwater._shared.results.result import Line, overlay, parse_result
+from slackwater._shared.results.schema import AnswerSchema, parse_results
+from slackwater._shared.tables.answers import AnswerColumns
+from slackwater._shared.tables.cells import cell_text
+from slackwater._shared.tables.fingerprint import METADATA_KEY, Fingerprint
+from slackwater._shared.tables.saving import write_table
+from slackwater._shared.tables.stages import EarlierErrors
 
 SHEET_KEY, ENCODING_KEY = "slackwater_sheet", "slackwater_encoding"
 """In a batch's metadata, these say how its table was read."""

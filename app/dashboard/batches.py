@@ -27,7 +27,7 @@ from app.http.shapes import Cursor, Name, Page
 from app.infra.db import NOW
 from app.ledger.lifecycle import ENDED
 from app.ledger.models import IS_KEPT, Batch
-from slackwater._tables.fingerprint import METADATA_KEY
+from slackwater._shared.tables.fingerprint import METADATA_KEY
 
 router = APIRouter()
 

@@ -24,10 +24,10 @@ from app.http.errors import InvalidRequest
 from app.http.shapes import Name
 from app.infra.services import Services
 from app.inputs.reading import ServedModels
-from slackwater._inputs import Template, write_requests
-from slackwater._reading.problems import Refusal
-from slackwater._rows import Write
-from slackwater._tables.cells import cell_text
+from slackwater._shared.reading.problems import Refusal
+from slackwater._shared.requests.inputs import Template, write_requests
+from slackwater._shared.requests.rows import Write
+from slackwater._shared.tables.cells import cell_text
 
 router = APIRouter(prefix="/dashboard", include_in_schema=False)
 

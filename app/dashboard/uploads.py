@@ -9,8 +9,8 @@ from typing import Any
 from app.files.models import File
 from app.http.errors import ApiError, InvalidRequest
 from app.infra.storage import Storage
-from slackwater._tables.opening import read_upload
-from slackwater._tables.table import Record, Table
+from slackwater._shared.tables.opening import read_upload
+from slackwater._shared.tables.table import Record, Table
 
 MAX_TABLE_BYTES = 32 * 1024**2
 MAX_UNPACKED_BYTES = 2 * MAX_TABLE_BYTES

@@ -1,7 +1,7 @@
 """Deleting a file, with every copy of its content.
 
 A batch holds a normalised copy of its input, and its results as segments. `remove` marks the
-batches that are affected, and `app.batches.tidying` deletes what they no longer need.
+batches that are affected, and `app.batches.pruning` deletes what they no longer need.
 """
 
 from sqlalchemy import ColumnElement, exists, select, update

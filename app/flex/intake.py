@@ -17,8 +17,8 @@ from app.inputs.reading.envelope import Envelopes
 from app.ledger.models import BYTES_PER_TOKEN
 from app.ledger.outcomes import dig
 from app.settings import Settings
-from slackwater._reading.problems import Problem, Refusal
-from slackwater._reading.values import parse
+from slackwater._shared.reading.problems import Problem, Refusal
+from slackwater._shared.reading.values import parse
 
 CLASS_HEADER = "X-Slackwater-Class"
 

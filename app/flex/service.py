@@ -12,7 +12,7 @@ from typing import Any
 
 from app.access import peers
 from app.access.caller import Caller
-from app.access.ring import KeyRing
+from app.access.key_lookup import KeyRing
 from app.contract.live import LiveContract
 from app.flex import pipes, queues
 from app.flex.intake import Intake

@@ -11,7 +11,7 @@ from typing import Any
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from app.access.ring import KeyRing
+from app.access.key_lookup import KeyRing
 from app.backends.models import Backend
 from app.backends.repository import api_key, list_backends
 from app.backends.tls import tls_context

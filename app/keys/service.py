@@ -7,8 +7,8 @@ from sqlalchemy.orm import Session
 
 from app.access.audit import record
 from app.access.caller import Caller
+from app.access.key_lookup import IS_VALID, hash_secret
 from app.access.models import ApiKey
-from app.access.ring import IS_VALID, hash_secret
 from app.contract.document import Contract
 from app.contract.live import contract_of, live_version, take_turn
 from app.http.errors import Conflict, InvalidRequest, NotFound

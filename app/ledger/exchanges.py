@@ -9,7 +9,7 @@ from app.infra.services import Services
 from app.ledger import bulk
 from app.ledger.models import Batch, Request, State
 from app.ledger.results import PAGE_BYTES, Input, Order, read_inputs, read_places, within
-from slackwater._result import prompt_of
+from slackwater._shared.results.result import prompt_of
 
 
 def read_exchanges(

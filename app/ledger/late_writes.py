@@ -8,7 +8,7 @@ from app.ledger.models import Batch, input_folder, results_folder
 
 
 def discard_late_writes(services: Services, batch_id: str) -> None:
-    """For a worker that has lost a batch: what it stored last may have come after `tidy`."""
+    """For a worker that has lost a batch: what it stored last may have come after `prune`."""
     ended = select(Batch).where(Batch.id == batch_id, Batch.status.in_(ENDED))
     with services.db.read() as session:
         batch = session.scalar(ended)

@@ -56,7 +56,7 @@ from app.ledger.models import (
 )
 from app.ledger.outcomes import Outcome
 from app.ledger.results import within
-from slackwater._tables.fingerprint import METADATA_KEY
+from slackwater._shared.tables.fingerprint import METADATA_KEY
 
 # A claim stops growing at this size, so that a file of images fits in memory like one of text.
 _CLAIM_BYTES = 8 * 1024**2
@@ -241,7 +241,7 @@ def claim(
     """Take up to `limit` of the batch's earliest eligible requests, in order.
 
     Large lines make a claim shorter, so only an empty one means that nothing is eligible now.
-    If this raises, requests may have been claimed all the same: call `return_strays`.
+    If this raises, requests may have been claimed all the same: call `return_orphaned_claims`.
     """
     with services.db.write() as session:
         limit = claimable(session, hold(session, lease), limit)
@@ -324,16 +324,18 @@ def _own_suspects(session: Session, lease: Lease, batch: OpenBatch, places: int)
     return rows
 
 
-def return_strays(db: Database, lease: Lease, batch: OpenBatch, held: Collection[int]) -> None:
+def return_orphaned_claims(
+    db: Database, lease: Lease, batch: OpenBatch, held: Collection[int]
+) -> None:
     """Give back the lease's claims on the batch, except for those at the positions `held`."""
     ours = (IS_CLAIMED, Request.claimed_by == lease.backend.id)
     with db.write() as session:
         hold(session, lease)
         claimed = select(Request.position).where(*ours, Request.batch_number == batch.number)
-        strays = set(session.scalars(claimed)).difference(held)
+        orphans = set(session.scalars(claimed)).difference(held)
         session.connection().execute(
             update(Request)
-            .where(segments.listed_in(_keys(session, batch.number, strays)))
+            .where(segments.listed_in(_keys(session, batch.number, orphans)))
             .values(state=State.PENDING, claimed_by=None)
         )
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from app.infra.jsonlines import dump_line
-from slackwater._fields import TOKEN_LIMITS
+from slackwater._shared.requests.fields import TOKEN_LIMITS
 
 _PACKING: tuple[str, ...] = ("embed_dtype", "endianness")
 

@@ -18,8 +18,8 @@ from app.ledger.ledger import Finished
 from app.ledger.models import FILE_INDEX, Batch, Request, State
 from app.ledger.outcomes import Answer, Unanswered, is_empty
 from app.ledger.results import PAGE_BYTES, Place, read_places, within
-from slackwater._result import parse_reply
-from slackwater._validity import INVALID, bounded_check, schema_in
+from slackwater._shared.results.result import parse_reply
+from slackwater._shared.results.validity import INVALID, bounded_check, schema_in
 
 _ANSWERED = Request.state.in_([State.SUCCEEDED, State.TRUNCATED])
 

@@ -9,8 +9,8 @@ from pydantic import BaseModel, Field
 from app.access.auth import Authenticated
 from app.http.dependencies import ServicesDep
 from app.http.errors import ApiError
+from app.observability.health import ESSENTIAL, check_parts
 from app.observability.metrics import Metrics
-from app.observability.parts import ESSENTIAL, check_parts
 
 router = APIRouter(tags=["Health"])
 

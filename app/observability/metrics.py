@@ -43,7 +43,7 @@ from app.ledger.models import IS_KEPT, Batch
 from app.observability.deadlines import demand_metrics
 from app.observability.experiment import experiment_metrics
 from app.observability.flex import flex_metrics
-from app.observability.parts import check_parts, is_watched
+from app.observability.health import check_parts, is_watched
 from app.observability.queues import queue_depths
 from app.observability.tenants import tenant_metrics
 from app.webhooks.models import Delivery

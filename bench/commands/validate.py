@@ -14,7 +14,7 @@ from bench.live import ServerError
 from bench.validation import run_real, run_simulated
 from slackwater._cli.options import client_options
 from slackwater._cli.output import print_json
-from slackwater._connection import Connection
+from slackwater._http.connection import Connection
 from workers.cli.contract import FILE, ROUTE, fetch_version, read_contract
 from workers.cli.contract_output import print_report
 

@@ -10,13 +10,13 @@ import click
 
 from bench.throughput.usage import peak_megabytes
 from slackwater import submit_table
-from slackwater._extras import require
-from slackwater._inputs import Template, write_requests
-from slackwater._rows import CHAT
-from slackwater._tables.answers import AnswerColumns
-from slackwater._tables.fingerprint import METADATA_KEY, Fingerprint
-from slackwater._tables.opening import open_table
-from slackwater._tables.saving import save_table
+from slackwater._shared.extras import require
+from slackwater._shared.requests.inputs import Template, write_requests
+from slackwater._shared.requests.rows import CHAT
+from slackwater._shared.tables.answers import AnswerColumns
+from slackwater._shared.tables.fingerprint import METADATA_KEY, Fingerprint
+from slackwater._shared.tables.opening import open_table
+from slackwater._shared.tables.saving import save_table
 
 _PROMPT = "Classify: {text}"
 _FILES = 100

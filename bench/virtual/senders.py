@@ -12,9 +12,9 @@ from bench.arms import BATCH_PRIORITY
 from bench.engine import PluginEngine, Sequence, Step
 from bench.workloads import BatchShape
 from workers.experiment import Switchback
-from workers.governor import Pacing
 from workers.governor.signals import EngineSample
 from workers.governor.work import Close, Ending, Work
+from workers.pacing import Pacing
 
 if TYPE_CHECKING:
     from bench.virtual.world import World

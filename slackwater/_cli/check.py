@@ -8,12 +8,12 @@ import click
 from slackwater._cli import options
 from slackwater._cli.output import print_json
 from slackwater._cli.registry import expose_server_packages, has_server
-from slackwater._connection import Connection
-from slackwater._deadline import resolve
-from slackwater._estimate import check_there
-from slackwater._inputs import Template, request_file
-from slackwater._status import parse_forecast
-from slackwater._text import printable, time_left, verdict, when
+from slackwater._http.connection import Connection
+from slackwater._jobs.deadline import resolve
+from slackwater._jobs.estimate import check_there
+from slackwater._shared.requests.inputs import Template, request_file
+from slackwater._shared.results.status import parse_forecast
+from slackwater._shared.text import printable, time_left, verdict, when
 
 EXIT_LATE = 4
 

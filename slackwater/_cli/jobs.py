@@ -6,17 +6,18 @@ from typing import Any
 
 import click
 
-from slackwater import _job, _text
 from slackwater._cli import options
 from slackwater._cli.output import print_batches, print_json, print_result, print_status
-from slackwater._errors import BatchFailedError, SlackwaterError
-from slackwater._job import Job, get_batch
-from slackwater._result import parse_result
-from slackwater._status import Status, is_total_loss, metadata_of
-from slackwater._submit import submit_batch, submit_table
-from slackwater._tables.fingerprint import METADATA_KEY
-from slackwater._tables.opening import open_table
-from slackwater._tables.saving import format_line, is_table_file, save_lines
+from slackwater._http.errors import BatchFailedError, SlackwaterError
+from slackwater._jobs import job as _job
+from slackwater._jobs.job import Job, get_batch
+from slackwater._jobs.submit import submit_batch, submit_table
+from slackwater._shared import text as _text
+from slackwater._shared.results.result import parse_result
+from slackwater._shared.results.status import Status, is_total_loss, metadata_of
+from slackwater._shared.tables.fingerprint import METADATA_KEY
+from slackwater._shared.tables.opening import open_table
+from slackwater._shared.tables.saving import format_line, is_table_file, save_lines
 
 EXIT_INCOMPLETE = 3
 _TRIAL_ROWS_SHOWN = 20

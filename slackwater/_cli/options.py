@@ -10,15 +10,15 @@ from typing import Any
 
 import click
 
-from slackwater._connection import DEFAULT_URL
-from slackwater._deadline import resolve
-from slackwater._errors import SlackwaterError
-from slackwater._keywords import BadKeyword
-from slackwater._tables.opening import TABLE_SUFFIXES, open_table
-from slackwater._tables.places import is_single_file
-from slackwater._tables.saving import check_target
-from slackwater._tables.table import Table
-from slackwater._text import printable_lines
+from slackwater._http.connection import DEFAULT_URL
+from slackwater._http.errors import SlackwaterError
+from slackwater._jobs.deadline import resolve
+from slackwater._shared.requests.keywords import BadKeyword
+from slackwater._shared.tables.opening import TABLE_SUFFIXES, open_table
+from slackwater._shared.tables.places import is_single_file
+from slackwater._shared.tables.saving import check_target
+from slackwater._shared.tables.table import Table
+from slackwater._shared.text import printable_lines
 
 Function = Callable[..., Any]
 

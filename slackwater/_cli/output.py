@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import click
 
-from slackwater import _text
-from slackwater._result import Result
-from slackwater._status import Status
-from slackwater._text import local_time, printable
+from slackwater._shared import text as _text
+from slackwater._shared.results.result import Result
+from slackwater._shared.results.status import Status
+from slackwater._shared.text import local_time, printable
 
 # So much of each end of a long prompt is shown.
 _PROMPT_END_CHARACTERS = 400

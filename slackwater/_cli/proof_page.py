@@ -5,7 +5,7 @@ from math import log
 from typing import Any
 
 from slackwater._cli.slowdown import FIGURES, Slowdown, basis, rows, verdict
-from slackwater._text import duration, local_time
+from slackwater._shared.text import duration, local_time
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #212529; max-width: 44rem; margin: 2rem auto }

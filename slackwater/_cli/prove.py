@@ -11,8 +11,8 @@ from slackwater._cli.options import client_options, writable_folder
 from slackwater._cli.output import print_json
 from slackwater._cli.proof_page import harvest, page
 from slackwater._cli.slowdown import print_slowdown
-from slackwater._connection import Connection
-from slackwater._text import printable
+from slackwater._http.connection import Connection
+from slackwater._shared.text import printable
 
 _ROUTE = "/slackwater/v1/proofs"
 _POLL_SECONDS = 5.0

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from slackwater._cli.output import print_table
-from slackwater._text import duration
+from slackwater._shared.text import duration
 
 Slowdown = dict[str, Any]
 

@@ -6,10 +6,10 @@ import pytest
 from fastapi.testclient import TestClient
 
 from app.access.auth import ListenRefused, check_listen
+from app.access.key_lookup import KeyRing
 from app.access.local import foreign_cause
 from app.access.peers import IN_PROCESS
 from app.access.rate import CallRates
-from app.access.ring import KeyRing
 from app.backends.repository import list_backends, save_models
 from app.contract.live import live_contract
 from app.contract.permissions import class_at_gateway

@@ -19,8 +19,8 @@ from tests.faults.volume import Volume
 from tests.support.servers import Postgres, Servers
 from tests.support.stack import clean_environment, free_port
 from workers.runtime import embedded
-from workers.runtime.duties import ALIVE_FILE
-from workers.runtime.parts import _SHORT_SLOTS
+from workers.runtime.periodic import ALIVE_FILE
+from workers.runtime.processes import _SHORT_SLOTS
 
 _SUSPECT_WAIT_SECONDS = 6
 _SECONDS_TO_CATCH_A_TRANSACTION = 3

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 from sqlalchemy import update
 
-from app.batches import creation, tidying
+from app.batches import creation, pruning
 from app.files import removal
 from app.files.service import Draft
 from app.ledger import leases, segments
@@ -85,7 +85,7 @@ def test_a_file_whose_commit_is_still_under_way_is_not_erased(rig, services):
 def test_a_retry_that_was_accepted_keeps_its_requests(rig, services, monkeypatch):
     def add_while_tidying(*arguments):
         add(*arguments)
-        tidied.append(meanwhile(pool, tidying.tidy, services, 1))
+        tidied.append(meanwhile(pool, pruning.tidy, services, 1))
 
     batch_id, add, tidied = rig.start(chat_lines(3)), creation._add, []
     rig.act(batch_id, "cancel")

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from app.backends.pacing import Reason
 from app.contract.policy import Policy
 from app.gateway.signals import ChatArrived, ChatEnded
-from workers.governor import Pacing
 from workers.governor.costs import CostFit
 from workers.governor.signals import EngineSample
 from workers.governor.work import MOST_RESTARTS, Close, Ending, Start, Work
+from workers.pacing import Pacing
 
 IDLE = EngineSample(0, 0, block_size=16, kv_tokens=400_000, prefix_caching=True)
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from app.backends.pacing import Reason, Sight
 from app.contract.policy import Policy
-from workers.governor import Pacing
 from workers.governor.signals import Load
 from workers.governor.work import Ending, Start, Work
+from workers.pacing import Pacing
 
 
 class Engine:

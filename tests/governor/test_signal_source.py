@@ -9,9 +9,9 @@ from bench.results import worst_slowdown
 from bench.virtual import NoBatch, World, simulate
 from bench.workloads import LARGE_BATCH, SMALL_BATCH, chat_workload
 from tests.governor.watching import SMALL_GPU, Limited, watch
-from workers.governor import Pacing
 from workers.governor.signals import EngineSample, Load
 from workers.governor.work import Ending, Start, Work
+from workers.pacing import Pacing
 
 
 def test_stale_metrics_stop_new_work_and_fresh_ones_bring_no_burst():

@@ -13,7 +13,7 @@ from app.history.report import impact_report
 from app.ledger import leases
 from tests.support.history import blocks
 from workers.dispatch.recorder import Recorder, Totals
-from workers.governor import Pacing
+from workers.pacing import Pacing
 
 
 class Scripted:

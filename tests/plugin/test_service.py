@@ -23,10 +23,10 @@ from tests.support.servers import find_program
 from tests.support.stack import free_port
 from workers.engines.vllm.plugin_metrics import parse_plugin
 from workers.engines.vllm.replicas import Replicas
-from workers.governor import Pacing
-from workers.governor.pacing import PLUGIN_STRICTER, PLUGIN_UNCONFIGURED
 from workers.governor.signals import EngineSample, Load, PluginSample
 from workers.governor.work import Ending, Work
+from workers.pacing import Pacing
+from workers.pacing.choice import PLUGIN_STRICTER, PLUGIN_UNCONFIGURED
 
 QUICK, SMALL = replace(INSTANT, plugin=True), replace(H100, plugin=True, max_sequences=4)
 CHAT = "/v1/chat/completions"

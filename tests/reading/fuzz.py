@@ -10,7 +10,9 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["app", "slackwater._reading", "zipfile", "tarfile"]):
+with atheris.instrument_imports(
+    include=["app", "slackwater._shared.reading", "zipfile", "tarfile"]
+):
     from app.inputs.reading import Limits, repeats
     from tests.reading.test_forms import ENCODINGS, LAYOUTS, PACKINGS
     from tests.support.batch_files import jsonl, read, row, tarred

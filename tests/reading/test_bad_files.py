@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from app.inputs.reading import Limits, Problem, ProblemList, read_requests
-from slackwater._reading.unpacking import zstd
+from slackwater._shared.reading.unpacking import zstd
 from tests.support.batch_files import jsonl, read, row, tarred, zipped
 
 GOOD = jsonl(row("a"), row("b"), row("c"))

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from app.inputs.reading import ServedModels, canonical_endpoint, engine_path, read_requests
-from slackwater._reading.problems import Refusal
+from slackwater._shared.reading.problems import Refusal
 from tests.support.batch_files import CHAT, jsonl, read, row
 
 

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slackwater._reading.unpacking import zstd
+from slackwater._shared.reading.unpacking import zstd
 from tests.support.batch_files import jsonl, read, row, tarred, zipped
 
 ROWS = [row("a", 'é 潮 🌊 "}]\\'), row("b", "one\u2028line\x85only\ufeff"), row("c", "x" * 700)]

@@ -6,9 +6,9 @@ import click
 import pytest
 from click.testing import CliRunner
 
-from slackwater import _progress
 from slackwater._cli import main
 from slackwater._cli.registry import COMMANDS
+from slackwater._jobs import progress
 from tests.support.stack import chat_lines, jsonl, wait_until
 
 POISON = {"custom_id": "bad", "body": {"messages": [{"role": "user", "content": "poison"}]}}
@@ -40,7 +40,7 @@ def test_every_command_in_the_help_exists():
 def test_the_sdk_and_its_commands_load_no_server_code():
     script = "import sys, slackwater._cli.jobs, slackwater._cli.check; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
-    assert "slackwater._job" in loaded
+    assert "slackwater._jobs.job" in loaded
     assert not loaded & {"app", "workers", "bench", "celery", "sqlalchemy", "fastapi", "openai"}
 
 
@@ -116,7 +116,7 @@ def test_an_operator_cancels_a_batch_and_its_owner_deletes_it(stack, engine, mon
 
 
 def test_a_terminal_gets_a_bar(stack, monkeypatch):
-    monkeypatch.setattr(_progress, "_is_watched", lambda: True)
+    monkeypatch.setattr(progress, "_is_watched", lambda: True)
     assert "\rcompleted 100%|" in run("submit - --wait", stdin=jsonl(chat_lines(2))).stderr
 
 

@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from slackwater import SlackwaterError, estimate_batch, get_batch, submit_batch
-from slackwater._deadline import resolve
+from slackwater._jobs.deadline import resolve
 from tests.sdk.test_cli import run
 from tests.support.stack import chat_lines, jsonl, wait_until
 

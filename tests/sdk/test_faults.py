@@ -6,7 +6,9 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from slackwater import SlackwaterError, _connection, _upload, get_batch, submit_batch
+from slackwater import SlackwaterError, get_batch, submit_batch
+from slackwater._http import connection as _connection
+from slackwater._jobs import upload
 from tests.sdk.relay import Relay
 from tests.support.stack import free_port, wait_until
 
@@ -28,7 +30,7 @@ def test_lost_replies_double_nothing_and_lose_nothing(stack, monkeypatch, part_b
     def ids(page):
         return {item.id for item in page}
 
-    monkeypatch.setattr(_upload, "PART_BYTES", part_bytes)
+    monkeypatch.setattr(upload, "PART_BYTES", part_bytes)
     files, batches = ids(stack.openai.files.list(purpose="batch")), ids(stack.openai.batches.list())
     prompts = ["poison", *(f"word {n}" for n in range(30))]
 

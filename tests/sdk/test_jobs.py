@@ -45,7 +45,7 @@ def test_prompts_come_back_answered_in_order_with_the_failures(engine, capsys):
 
 
 def test_the_route_of_a_compressed_file_is_found_and_every_page_is_read(monkeypatch):
-    monkeypatch.setattr("slackwater._lines.PAGE_LINES", 4)
+    monkeypatch.setattr("slackwater._http.lines.PAGE_LINES", 4)
     body = {"model": "test-model", "input": "tide"}
     lines = [{"custom_id": n, "url": "/v1/embeddings", "body": body} for n in range(11)]
     results = list(submit_batch(io.BytesIO(gzip.compress(jsonl(lines)))).results())

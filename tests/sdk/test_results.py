@@ -5,10 +5,9 @@ import pandas as pd
 import pytest
 
 from slackwater import Problem
-from slackwater._job import save_lines
-from slackwater._lines import overlay
-from slackwater._result import parse_result
-from slackwater._text import printable
+from slackwater._jobs.job import save_lines
+from slackwater._shared.results.result import overlay, parse_result
+from slackwater._shared.text import printable
 
 
 def line(body, status=200, custom_id="a", index=0):

@@ -6,7 +6,8 @@ import httpx2
 import openai
 import pytest
 
-from slackwater import SlackwaterError, _connection
+from slackwater import SlackwaterError
+from slackwater._http import connection as _connection
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ import pandas as pd
 import pytest
 
 from slackwater import submit_batch
-from slackwater._inputs import Template, request_file
-from slackwater._source import filename
+from slackwater._shared.requests.inputs import Template, request_file
+from slackwater._shared.requests.source import filename
 from tests.reading.test_forms import LAYOUTS
 from tests.support.batch_files import read
 from tests.support.batch_files import row as request_line

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from slackwater._threads import ROWS_AHEAD, from_loop, from_thread, in_thread, sleep
+from slackwater._http.threads import ROWS_AHEAD, from_loop, from_thread, in_thread, sleep
 
 
 async def test_cancelling_the_task_ends_the_thread():

@@ -15,8 +15,8 @@ from pydantic import BaseModel, Field, field_validator
 from app.batches.asking_again import asked_again
 from app.ledger.validity import fault_of
 from slackwater import get_batch, submit_batch, submit_table
-from slackwater._result import prompt_of
-from slackwater._validity import is_bounded
+from slackwater._shared.results.result import prompt_of
+from slackwater._shared.results.validity import is_bounded
 from tests.sdk.test_cli import run
 from tests.support.engine import error
 from tests.support.manual import blocks

@@ -105,7 +105,7 @@ def test_a_claim_that_cannot_be_read_can_be_given_back(services):
     services.storage.delete(batch.input_key)
     with pytest.raises(FileNotFoundError):
         claim(services, lease, 1)
-    ledger.return_strays(services.db, lease, offered, held=())
+    ledger.return_orphaned_claims(services.db, lease, offered, held=())
     with services.db.read() as session:
         assert session.scalar(select(Request.state)) == State.PENDING
 

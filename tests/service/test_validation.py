@@ -17,10 +17,10 @@ from app.inputs.check.offline import check_file
 from app.ledger.leases import LeaseLost
 from app.ledger.lifecycle import Status
 from app.ledger.models import Batch
-from slackwater._reading.problems import Refusal
+from slackwater._shared.reading.problems import Refusal
 from tests.support.engine import SimEngine
 from tests.support.stack import chat_lines, jsonl, wait_until
-from workers.runtime.parts import _SHORT_SLOTS
+from workers.runtime.processes import _SHORT_SLOTS
 from workers.tasks.catalogue import Catalogue, look_for_lost_models
 from workers.tasks.ingest import ingest
 from workers.tasks.reconcile import Reconciler

@@ -2,10 +2,10 @@
 
 import json
 
-from slackwater._inputs import Template, write_requests
-from slackwater._tables.answers import AnswerColumns
-from slackwater._tables.opening import open_table
-from slackwater._tables.saving import save_table
+from slackwater._shared.requests.inputs import Template, write_requests
+from slackwater._shared.tables.answers import AnswerColumns
+from slackwater._shared.tables.opening import open_table
+from slackwater._shared.tables.saving import save_table
 
 
 def bodies(source, prompt, first=None, endpoint=None, **options):

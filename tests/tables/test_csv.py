@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slackwater._tables.csv_files import CsvTable, write_csv
-from slackwater._tables.files import File
+from slackwater._shared.tables.csv_files import CsvTable, write_csv
+from slackwater._shared.tables.files import File
 
 HEADER = ["id", "price", "text"]
 ROWS = [["007", "1,50", 'She said "no";\nand left'], ["008", "NA", "café | {id}"], ["9", "", " x "]]

@@ -11,7 +11,7 @@ import openpyxl
 import pyarrow
 import pytest
 
-from slackwater._tables.opening import open_table, read_upload
+from slackwater._shared.tables.opening import open_table, read_upload
 from tests.tables.joining import prompts, rows, save
 
 TABLE = [["id", "text"], ["007", "Late, again"], ["008", "Thanks"]]

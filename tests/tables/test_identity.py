@@ -10,10 +10,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from app.batches.reuse import _key
-from slackwater._inputs import Template, write_requests
-from slackwater._tables import matching
-from slackwater._tables.fingerprint import METADATA_KEY, Fingerprint
-from slackwater._tables.opening import open_table
+from slackwater._shared.requests.inputs import Template, write_requests
+from slackwater._shared.tables import matching
+from slackwater._shared.tables.fingerprint import METADATA_KEY, Fingerprint
+from slackwater._shared.tables.opening import open_table
 
 seeded = settings(derandomize=True, max_examples=250, deadline=None, database=None)
 

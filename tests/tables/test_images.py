@@ -14,8 +14,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from slackwater._fields import SKIP_FIELD
-from slackwater._tables.opening import read_upload
+from slackwater._shared.requests.fields import SKIP_FIELD
+from slackwater._shared.tables.opening import read_upload
 from tests.tables.joining import bodies, prompts
 
 IMAGE = PIL.Image.frombytes("RGB", (2, 1), bytes([255, 0, 0, 0, 0, 255]))

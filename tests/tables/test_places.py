@@ -16,8 +16,8 @@ import pyarrow.dataset
 import pyarrow.parquet
 import pytest
 
-from slackwater._tables.opening import open_table
-from slackwater._tables.saving import check_target
+from slackwater._shared.tables.opening import open_table
+from slackwater._shared.tables.saving import check_target
 from tests.support.servers import S3
 from tests.tables.joining import prompts, rows, save
 

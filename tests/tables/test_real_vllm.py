@@ -14,7 +14,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from slackwater import list_batches, submit_batch, submit_table
-from slackwater._fields import FIELDS
+from slackwater._shared.requests.fields import FIELDS
 from tests.support.manual import blocks
 from tests.support.servers import S3
 from tests.support.stack import Stack, clean_environment

@@ -18,8 +18,8 @@ import pytest
 from openai.lib._parsing import type_to_response_format_param
 from pydantic import BaseModel, Field
 
-from slackwater._inputs import Template, write_requests
-from slackwater._tables.opening import open_table
+from slackwater._shared.requests.inputs import Template, write_requests
+from slackwater._shared.tables.opening import open_table
 
 
 def bodies(table, prompt="{x}", **options):

@@ -28,7 +28,7 @@ from slackwater import (
     submit_table,
     submit_table_async,
 )
-from slackwater._tables.kinds import kind_of
+from slackwater._shared.tables.kinds import kind_of
 from tests.sdk.test_cli import run
 from tests.support.engine import error
 

@@ -14,7 +14,8 @@ import pyarrow.parquet
 import pytest
 from aiohttp import web
 
-from slackwater import _creation, get_batch, submit_batch, submit_table
+from slackwater import get_batch, submit_batch, submit_table
+from slackwater._jobs import creation
 from tests.support.engine import SimEngine, error
 from tests.support.stack import Stack, wait_until
 
@@ -131,9 +132,9 @@ def test_two_submits_under_one_name_both_attach(meanwhile, engine, stack, monkey
     def submit():
         return submit_batch(["a", "slow"], name=f"race to {meanwhile}", tools=[])
 
-    def interleaved(*arguments, find=_creation.find_named):
+    def interleaved(*arguments, find=creation.find_named):
         found = find(*arguments)
-        monkeypatch.setattr(_creation, "find_named", find)
+        monkeypatch.setattr(creation, "find_named", find)
         if meanwhile == "delete":
             earlier.delete()
         others.append(submit())
@@ -146,7 +147,7 @@ def test_two_submits_under_one_name_both_attach(meanwhile, engine, stack, monkey
     if meanwhile != "submit":
         next((earlier := submit()).results())
         earlier.cancel() if meanwhile == "cancel" else earlier.wait()
-    monkeypatch.setattr(_creation, "find_named", interleaved)
+    monkeypatch.setattr(creation, "find_named", interleaved)
     job = submit()
     engine.stalls = None
     assert job.id == others[0].id and job.wait().completed == 2

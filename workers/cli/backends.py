@@ -22,7 +22,7 @@ from app.fleet.schemas import BackendList
 from app.http.errors import ApiError
 from app.infra.services import Services
 from app.settings import Settings
-from slackwater._text import printable
+from slackwater._shared.text import printable
 from workers.cli.options import Listed, opened, service_options, setting
 
 

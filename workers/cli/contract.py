@@ -21,8 +21,8 @@ from app.http.errors import ApiError
 from app.infra.services import Services
 from slackwater._cli.options import client_options
 from slackwater._cli.output import print_json
-from slackwater._connection import Connection
-from slackwater._text import printable, printable_lines
+from slackwater._http.connection import Connection
+from slackwater._shared.text import printable, printable_lines
 from workers.cli import contract_output as output
 
 log = logging.getLogger(__name__)

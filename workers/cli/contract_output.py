@@ -9,7 +9,7 @@ from app.contract.measurements import HARVEST, SLOWDOWN, TPOT, TTFT
 from app.contract.reports import Report
 from app.contract.schemas import Version, VersionDetail
 from slackwater._cli.output import print_table
-from slackwater._text import local_time, printable
+from slackwater._shared.text import local_time, printable
 
 _WIDTH = 96
 _EVIDENCE = {

@@ -8,7 +8,7 @@ import aiohttp
 import click
 
 from app.backends.addresses import DNS, parse_address
-from slackwater._text import printable
+from slackwater._shared.text import printable
 from workers.cli.contract import FILE, read_contract
 from workers.doctor.checks import (
     check_gauges,

@@ -4,8 +4,8 @@ import click
 
 from slackwater._cli.options import client_options
 from slackwater._cli.output import print_json
-from slackwater._connection import Connection
-from slackwater._text import printable
+from slackwater._http.connection import Connection
+from slackwater._shared.text import printable
 
 
 @click.command()

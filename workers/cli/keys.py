@@ -6,8 +6,8 @@ import click
 from app.access.caller import DEFAULT_TENANT
 from slackwater._cli.options import client_options
 from slackwater._cli.output import print_json, print_table
-from slackwater._connection import Connection
-from slackwater._text import local_time
+from slackwater._http.connection import Connection
+from slackwater._shared.text import local_time
 
 _ROUTE = "/slackwater/v1/keys"
 

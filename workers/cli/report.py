@@ -6,8 +6,8 @@ from app.history.schemas import ChatImpact, FlexUsage, Impact, ImpactReport, Ten
 from slackwater._cli.options import client_options
 from slackwater._cli.output import print_json, print_table
 from slackwater._cli.slowdown import milliseconds, print_slowdown
-from slackwater._connection import Connection
-from slackwater._text import duration, local_time, printable
+from slackwater._http.connection import Connection
+from slackwater._shared.text import duration, local_time, printable
 
 _REASONS_SHOWN = 5
 

@@ -14,7 +14,7 @@ import click
 from app.settings import Settings
 from slackwater._cli.jobs import run_file
 from slackwater._cli.options import check_output, source_argument, submit_options
-from slackwater._tables.places import is_single_file
+from slackwater._shared.tables.places import is_single_file
 from workers.cli.api import address_of, listen
 from workers.cli.backends import backend_option
 from workers.cli.options import data_dir_option, job_options, start_logging, take_settings

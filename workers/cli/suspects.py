@@ -7,8 +7,8 @@ import click
 
 from slackwater._cli.options import client_options
 from slackwater._cli.output import print_json, print_table
-from slackwater._connection import Connection
-from slackwater._text import printable
+from slackwater._http.connection import Connection
+from slackwater._shared.text import printable
 
 _ROUTE = "/slackwater/v1/suspects"
 

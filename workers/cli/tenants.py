@@ -7,7 +7,7 @@ import click
 
 from slackwater._cli.options import client_options
 from slackwater._cli.output import print_json, print_table
-from slackwater._connection import Connection
+from slackwater._http.connection import Connection
 
 _ROUTE = "/slackwater/v1/tenants/batches"
 

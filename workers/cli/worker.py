@@ -11,7 +11,7 @@ from workers.cli.options import (
     start_logging,
     warn_if_unshared,
 )
-from workers.runtime.parts import worker_parts
+from workers.runtime.processes import worker_parts
 from workers.runtime.supervisor import supervise
 
 dispatchers_option = setting(

@@ -30,7 +30,7 @@ class Claimer:
     lease: Lease
     backlog: Backlog
     unreadable: set[str] = field(default_factory=set)  # The last claim failed for these batches.
-    _may_have_strays: dict[str, BatchQueue] = field(default_factory=dict)
+    _may_have_orphans: dict[str, BatchQueue] = field(default_factory=dict)
     _ahead: int = 1
     _ahead_by_rate: int = 0
     _count_when_measured: int = 0
@@ -80,16 +80,18 @@ class Claimer:
             if batch.id not in self.unreadable:
                 log.exception("Could not claim requests of %s. Trying again", batch.id)
             self.unreadable.add(batch.id)
-            self._may_have_strays[batch.id], claims = queue, []
+            self._may_have_orphans[batch.id], claims = queue, []
         queue.add(now, claims)
 
-    async def return_strays(self, outbox: Outbox) -> None:
+    async def return_orphaned_claims(self, outbox: Outbox) -> None:
         """Give back the requests that a failed claim took in the ledger and never delivered."""
-        for batch_id, old in list(self._may_have_strays.items()):
+        for batch_id, old in list(self._may_have_orphans.items()):
             queue, db = self.backlog.queues.get(batch_id, old), self.services.db
             claims = [one.claim for one in queue.requests]
             claims += [one.claim for one in outbox.pending.finished]
             claims += [one.claim for one in outbox.pending.returned]
             known = [claim.position for claim in claims if claim.batch_id == batch_id]
-            await asyncio.to_thread(ledger.return_strays, db, self.lease, queue.batch, known)
-            del self._may_have_strays[batch_id]
+            await asyncio.to_thread(
+                ledger.return_orphaned_claims, db, self.lease, queue.batch, known
+            )
+            del self._may_have_orphans[batch_id]

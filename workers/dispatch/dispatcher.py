@@ -29,7 +29,6 @@ from slackwater_vllm.settings import operator_key
 from workers.dispatch.attribution import Attribution
 from workers.dispatch.backlog import Backlog
 from workers.dispatch.clock import Clock
-from workers.dispatch.deadlines import Deadlines
 from workers.dispatch.flex import FlexIntake
 from workers.dispatch.lanes import Lanes
 from workers.dispatch.ledger_sync import LedgerSync
@@ -43,6 +42,7 @@ from workers.dispatch.recorder import Recorder
 from workers.dispatch.retries import Retries
 from workers.dispatch.sender import Sender
 from workers.dispatch.status import batch_reasons, describe
+from workers.dispatch.timeouts import Timeouts
 from workers.dispatch.timing import Timing
 from workers.engines.vllm.client import Client
 from workers.experiment import Switchback
@@ -140,7 +140,7 @@ class Dispatcher:
         self._lanes = Lanes(governor, backlog, blame, monitor)
         self._proof = ProofLoad(backlog, monitor, clock, wake)
         self._sender = Sender(governor, backlog, opened, own, self._proof)
-        self._deadlines = Deadlines(backlog, outbox, opened, blame, monitor, timing)
+        self._timeouts = Timeouts(backlog, outbox, opened, blame, monitor, timing)
         cache_owner = live_contract(services).cache_owner
         self._preparer = Preparer(backlog, outbox, retry, monitor, timing, clock, wake, cache_owner)
         self._flex = FlexIntake(services.settings, backlog, opened, monitor, clock, self._wake_all)
@@ -181,9 +181,9 @@ class Dispatcher:
                 raise LeaseLost("it could not be renewed in time")
             if self._sync.idle_s > self._timing.idle_exit_s:
                 return
-            if now - self._deadlines.enforced_at > self._timing.refresh_interval_s:
+            if now - self._timeouts.enforced_at > self._timing.refresh_interval_s:
                 self._own.restart_timeouts(withheld := self._governor.withheld())
-                self._deadlines.enforce(now, withheld)
+                self._timeouts.enforce(now, withheld)
             self._step()
             await self._clock.wait(self._changed, _TICK_SECONDS)
 

@@ -6,7 +6,7 @@ from workers.dispatch.attribution import Attribution
 from workers.dispatch.backlog import Backlog
 from workers.dispatch.monitor import Monitor
 from workers.dispatch.wait_reasons import NO_ADAPTER_SLOT, WaitReason
-from workers.governor import Pacing
+from workers.pacing import Pacing
 
 
 @dataclass(eq=False)

@@ -99,7 +99,7 @@ class LedgerSync:
         due = now() - outbox.committed_at >= timing.commit_interval_s
         if due or outbox.committing or outbox.is_urgent:
             await outbox.commit(self.services, self.lease)
-        await self.claimer.return_strays(outbox)
+        await self.claimer.return_orphaned_claims(outbox)
         if not self.monitor.usable:
             return
         for queue, count in self.claimer.plan(now(), self.monitor.governor.claim_size):

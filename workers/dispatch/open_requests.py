@@ -14,8 +14,8 @@ from workers.dispatch.outbox import Outbox
 from workers.dispatch.queues import ClaimedRequest
 from workers.engines.vllm.failures import Failure, Kind
 from workers.engines.vllm.packing import Packer
-from workers.governor import Pacing
 from workers.governor.work import Ending, Work
+from workers.pacing import Pacing
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class OpenRequest:
     request: ClaimedRequest
     work: Work
     opened_at: float
-    withheld_s: float = 0.0  # The plugin kept it out of steps for this long. `Deadlines` counts it.
+    withheld_s: float = 0.0  # The plugin kept it out of steps for this long. `Timeouts` counts it.
     task: asyncio.Task[None] = field(init=False)
 
     def open_s(self, now: float) -> float:

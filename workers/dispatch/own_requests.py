@@ -10,8 +10,8 @@ from workers.dispatch.monitor import Monitor
 from workers.dispatch.queues import ClaimedRequest
 from workers.engines.vllm import control
 from workers.engines.vllm.failures import Failure, Kind
-from workers.governor import Pacing
 from workers.governor.work import Action, Close, Ending, Work
+from workers.pacing import Pacing
 
 
 @dataclass(slots=True)

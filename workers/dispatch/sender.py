@@ -8,8 +8,8 @@ from workers.dispatch.open_requests import OpenRequests
 from workers.dispatch.own_requests import OwnRequests
 from workers.dispatch.proof import ProofLoad
 from workers.dispatch.queues import ClaimedRequest
-from workers.governor import Pacing
 from workers.governor.work import Close, Work
+from workers.pacing import Pacing
 
 # All open requests may be answered at once, and one answer with many embeddings takes megabytes.
 _MAX_AWAITED_BYTES = 8 * 1024**2

@@ -12,10 +12,10 @@ from app.experiment.blocks import Block, Clock, Timed, window_for
 from app.gateway.signals import ChatAnswered, ChatArrived, ChatEvent
 from workers.experiment.allowance import Allowance
 from workers.experiment.clocks import CELL_S, EngineClock
-from workers.governor import Pacing
 from workers.governor.limiter import Average
 from workers.governor.signals import EngineSample, Load
 from workers.governor.work import Action, Close, Ending, Work
+from workers.pacing import Pacing
 
 # A block is drawn this long before it starts, so that the plugin can be told of it.
 _NOTICE_S = 3.0

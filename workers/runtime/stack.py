@@ -12,7 +12,7 @@ from app.gateway.server import GatewayError, require_redis, run_gateway
 from app.main import run_api
 from app.settings import Settings
 from workers.runtime import embedded
-from workers.runtime.parts import worker_parts
+from workers.runtime.processes import worker_parts
 from workers.runtime.supervisor import Part
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from app.forecast.repository import models_at_zero
 from app.infra.services import Services
 from app.inputs.reading import ServedModels
 from app.ledger.models import Batch
-from slackwater._reading.problems import Refusal
+from slackwater._shared.reading.problems import Refusal
 from workers.engines.vllm.listing import look_for_models
 
 # A file can name another unknown model on every line, and each costs a call to every backend.

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from app.access import audit
-from app.batches import deletion, tidying
+from app.batches import deletion, pruning
 from app.experiment import store as experiment
 from app.files import removal
 from app.files.uploads.service import expire_uploads
@@ -32,8 +32,8 @@ def clean_up(services: Services, stopping: Callable[[], bool]) -> None:
     for file_id in files:
         removal.remove(services, file_id)
     with services.db.read() as session:
-        batches = tidying.untidy(session, _AT_ONCE)
+        batches = pruning.to_prune(session, _AT_ONCE)
     for number in batches:
         if not stopping():
-            tidying.tidy(services, number)
+            pruning.prune(services, number)
     services.db.empty_log()

@@ -7,8 +7,8 @@ from contextlib import closing, nullcontext
 
 from app.batches import steps
 from app.batches.indexing import Index
-from app.batches.leftovers import Leftovers
 from app.batches.repository import source_of
+from app.batches.retry_input import RetryInput
 from app.batches.service import end
 from app.contract.live import live_contract
 from app.files.models import File
@@ -18,7 +18,7 @@ from app.inputs import reading
 from app.inputs.reading import Problem, ProblemList
 from app.ledger.lifecycle import Status
 from app.ledger.models import Batch
-from slackwater._reading.problems import Refusal
+from slackwater._shared.reading.problems import Refusal
 from workers.tasks.catalogue import Catalogue
 from workers.tasks.reconcile import wake_dispatchers, wake_validations
 
@@ -85,7 +85,7 @@ class _Source:
                 scratch=services.settings.data_dir,
                 on_progress=self._check,
             )
-            if not isinstance(stream, Leftovers):
+            if not isinstance(stream, RetryInput):
                 self.extra_bytes = max(0, self._unpacked_bytes - stream.seek(0, io.SEEK_END))
 
     def _check(self, unpacked_bytes: int) -> None:
@@ -98,10 +98,10 @@ class _Source:
             raise Refusal("quota_exceeded", message)
 
 
-def _open_input(services: Services, batch: Batch) -> io.BufferedReader | Leftovers:
+def _open_input(services: Services, batch: Batch) -> io.BufferedReader | RetryInput:
     with services.db.read() as session:
         if batch.retry_of is None:
             return services.storage.open(session.get_one(File, batch.input_file_id).key)
         source = source_of(session, batch.retry_of)
     assert source, "a deleted batch keeps its requests until its retry has read them"
-    return Leftovers(services, source, batch)
+    return RetryInput(services, source, batch)

@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session
 from app.backends.models import Backend
 from app.backends.repository import find_backend, list_backends
 from app.backends.slots import live_slots
-from app.batches import repository, tidying, validations
+from app.batches import pruning, repository, validations
 from app.batches.admission import admit_waiting
 from app.batches.service import expire
 from app.contract.live import live_contract
@@ -143,7 +143,7 @@ def _due_chores(session: Session) -> list[WakeUp]:
     due: list[WakeUp] = []
     if outbox.any_due(session):
         due.append((Task.NOTIFY,))
-    if removal.removable(session, 1) or tidying.untidy(session, 1):
+    if removal.removable(session, 1) or pruning.to_prune(session, 1):
         due.append((Task.CLEAN_UP,))
     return due
 

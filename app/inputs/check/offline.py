@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from app.inputs.check.report import LISTED, Report
 from app.inputs.reading import Problem, ProblemList, Readable, Request, read_requests
-from slackwater._fields import SKIP_FIELD
+from slackwater._shared.requests.fields import SKIP_FIELD
 
 # Without a server any name passes, and a file could have another on each line.
 _MODELS_COUNTED = 100

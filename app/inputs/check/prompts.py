@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
 
-from slackwater._fields import TOKEN_LIMITS
+from slackwater._shared.requests.fields import TOKEN_LIMITS
 
 Body = dict[str, Any]
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from slackwater._reading.problems import Refusal, quoted
+from slackwater._shared.reading.problems import Refusal, quoted
 
 # The service reads these itself, so it must see the integer that vLLM would make of 8.0 or "8".
 _INTEGER_FIELDS = frozenset(

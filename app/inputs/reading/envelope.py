@@ -9,9 +9,9 @@ import orjson
 
 from app.inputs.reading.bodies import normalised
 from app.inputs.reading.endpoints import ENDPOINTS, canonical_endpoint, endpoint_implied_by
-from slackwater._fields import SKIP_FIELD
-from slackwater._reading.problems import Problem, Refusal, quoted
-from slackwater._reading.values import kind_of, parse
+from slackwater._shared.reading.problems import Problem, Refusal, quoted
+from slackwater._shared.reading.values import kind_of, parse
+from slackwater._shared.requests.fields import SKIP_FIELD
 
 _SHAPE = '{"custom_id": ..., "url": ..., "body": {...}}'
 _MODELS_LISTED = 20

@@ -5,8 +5,8 @@ from typing import Any
 
 from app.contract.guard import ENGINE_FIELDS
 from app.inputs.reading.endpoints import engine_path
-from slackwater._fields import FIELDS, why_ignored
-from slackwater._reading.problems import Refusal
+from slackwater._shared.reading.problems import Refusal
+from slackwater._shared.requests.fields import FIELDS, why_ignored
 
 # Any other field beside the body is the user's own note, such as a row's label.
 _SETTINGS = frozenset(

@@ -8,9 +8,9 @@ from pathlib import Path
 from app.inputs.reading.envelope import Envelopes, Models, Request, custom_id_of
 from app.inputs.reading.ignored import IgnoredKeys
 from app.inputs.reading.repeats import RepeatFinder
-from slackwater._reading import Readable, read_values
-from slackwater._reading.limits import Limits
-from slackwater._reading.problems import Problem, Refusal
+from slackwater._shared.reading import Readable, read_values
+from slackwater._shared.reading.limits import Limits
+from slackwater._shared.reading.problems import Problem, Refusal
 
 _DEFAULT_LIMITS = Limits()
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from hashlib import blake2b
 from typing import BinaryIO
 
-from slackwater._reading.problems import Problem, quoted
+from slackwater._shared.reading.problems import Problem, quoted
 
 # An id's digest, its line, and the offset and length of its text in the scratch file.
 _RECORD = struct.Struct("<16sQQH")

@@ -1,0 +1,1 @@
+"""Submitting a batch, following it, and taking its results."""

@@ -1,0 +1,1 @@
+"""From what a user has to the lines of a batch."""

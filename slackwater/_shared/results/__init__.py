@@ -1,0 +1,1 @@
+"""What the service says of a batch and of its answers, and whether an answer is valid."""
