@@ -2,6 +2,7 @@
 
 import asyncio
 import textwrap
+from importlib.metadata import version
 from pathlib import Path
 
 import aiohttp
@@ -60,6 +61,7 @@ def doctor(backend: str, probing: bool, contract_file: Path | None) -> None:
     plugin_declared = bool(contract and contract.declaration(name).scheduler_cls)
     if asyncio.run(_examine(url, probing, plugin_declared, report)) and contract:
         report.compare(contract.declaration(name))
+    click.echo(f"Slackwater {version('slackwater')}")
     for finding in report.findings:
         _print(finding)
     if any(finding.level is Level.PROBLEM for finding in report.findings):
