@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from bench.engine import H100
-from slackwater import SlackwaterError, get_batch
+from slackwater import get_batch
 from tests.support.dispatching import is_line
 from tests.support.engine import SimEngine, chatting
 from tests.support.stack import Stack, chat_lines, clean_environment, wait_until
@@ -152,8 +152,9 @@ def test_a_release_s_tables_and_names_give_no_wrong_answer(release, tmp_path, mo
                 with pytest.raises(ValueError, match="Pass the table as it was"):
                     get_batch(name).to_table(made[table][::-1])
             engine.card = {"root": "/models/newer"}
-            with pytest.raises(SlackwaterError, match="has other weights now"):
-                exec(TABLES, {})
+            exec(TABLES, again := {})
+            assert not {job.id for job in made["jobs"]} & {job.id for job in again["jobs"]}
+            assert sum(map(is_line, engine.requests)) == 9
 
 
 def test_a_releases_sdk_and_commands_work_against_this_server(release, tmp_path):
