@@ -83,29 +83,29 @@ def test_a_file_whose_commit_is_still_under_way_is_not_erased(rig, services):
 
 
 def test_a_retry_that_was_accepted_keeps_its_requests(rig, services, monkeypatch):
-    def add_while_tidying(*arguments):
+    def add_while_pruning(*arguments):
         add(*arguments)
-        tidied.append(meanwhile(pool, pruning.tidy, services, 1))
+        pruned.append(meanwhile(pool, pruning.prune, services, 1))
 
-    batch_id, add, tidied = rig.start(chat_lines(3)), creation._add, []
+    batch_id, add, pruned = rig.start(chat_lines(3)), creation._add, []
     rig.act(batch_id, "cancel")
     rig.work()
     rig.http.delete(f"/v1/files/{rig.batch(batch_id)['input_file_id']}")
-    monkeypatch.setattr(creation, "_add", add_while_tidying)
+    monkeypatch.setattr(creation, "_add", add_while_pruning)
     with ThreadPoolExecutor() as pool:
         rig.act(batch_id, "retry").raise_for_status()
-        tidied[0].result()
+        pruned[0].result()
 
     rig.work()
     assert [claim.custom_id for claim in rig.claim()] == ["r0", "r1", "r2"]
 
 
 def test_a_batch_that_was_accepted_as_its_file_expired_gets_to_read_it(rig, services, monkeypatch):
-    def add_while_removing(session, *arguments):
-        add(session, *arguments)
+    def add_while_removing(session, contract, caller, batch, replaces):
+        add(session, contract, caller, batch, replaces)
         # The row is locked, and from now on its time is up.
         monkeypatch.setattr(removal, "_REMOVABLE", removal._REMOVABLE[1:])
-        removed.append(meanwhile(pool, removal.remove, services, arguments[-1].input_file_id))
+        removed.append(meanwhile(pool, removal.remove, services, batch.input_file_id))
 
     add, removed = creation._add, []
     rig.add_backend()

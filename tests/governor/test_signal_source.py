@@ -65,3 +65,13 @@ def test_an_overloaded_reply_halves_what_is_open_and_a_rejection_does_not():
 
     assert open_after(Ending.DROPPED)[0] == 20
     assert open_after(Ending.OVERLOADED) in [(0, Reason.OVERLOADED), (1, Reason.OVERLOADED)]
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_a_burst_of_unseen_chat_is_not_learned_as_our_own_cost(seed):
+    chats = [replace(chat, at=chat.at + 20) for chat in chat_workload("steady", 15, seed, rate=12)]
+    sender = Limited(LARGE_BATCH, metrics=False)
+    simulate(H100, chats, sender, 40)
+    costs = sender.governor.learned()["step_costs"]
+    assert costs.step + 4 * costs.output == pytest.approx(H100.duration(0, 4, 4000), rel=0.15)
+    assert costs.output > costs.step / 200

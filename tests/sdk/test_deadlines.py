@@ -94,7 +94,7 @@ def test_a_batch_that_may_be_late_says_so_and_can_be_changed(stack, engine, capl
     wait_until(lambda: (forecast := job.status().forecast) and "paused" in (forecast.reason or ""))
     with pytest.raises(TimeoutError):
         job.wait(timeout=0, progress=False)
-    assert "deadline" in caplog.text
+    assert "may end late: it is paused" in caplog.text
     assert "MAY BE LATE (it is paused" in run("status soon").stdout
     assert "paused (MAY BE LATE)" in run("list --limit 1").stdout
 

@@ -15,6 +15,9 @@ from app.backends.costs import Costs
 _KEPT = 0.995
 # Its speed is followed within about ten.
 _FOLLOWED = 0.1
+# Where chat cannot be seen, a stretch of which our own work explains less than this share probably
+# had some. It counts this little, so a burst is not taken for our cost, and a lasting change is.
+_EXPLAINED, _DOUBTED = 0.9, 0.03
 # The mean request is that of about so many of the latest answers.
 _ANSWERS = 100
 # Until the stretches tell the weights apart, a sequence is taken to add a tenth to a step, and a
@@ -37,13 +40,23 @@ class CostFit:
         self._estimated_tokens = 0.0
         self._answers = 0
 
-    def add(self, seconds: float, steps: float, prompt_tokens: float, output_tokens: float) -> None:
+    def add(
+        self,
+        seconds: float,
+        steps: float,
+        prompt_tokens: float,
+        output_tokens: float,
+        may_hide_chat: bool = False,
+    ) -> None:
         rates = np.array([steps, prompt_tokens, output_tokens]) / seconds
         stretch = np.array([*rates, 1.0, output_tokens / steps])
+        explained = float(np.clip(rates @ self.costs, 0.5, 2.0)) if self.costs else 1.0
+        weight = _DOUBTED if may_hide_chat and explained < _EXPLAINED else 1.0
         # An engine's speed changes as a whole, so the past is rescaled, and no term is blamed.
-        speed = float(np.clip(rates @ self.costs, 0.5, 2.0)) ** _FOLLOWED if self.costs else 1.0
+        speed = explained ** (_FOLLOWED * weight)
         scale = np.array([speed, speed, speed, 1.0, 1.0])
-        self.sums = _KEPT * self.sums * np.outer(scale, scale) + np.outer(stretch, stretch)
+        kept = _KEPT**weight * self.sums * np.outer(scale, scale)
+        self.sums = kept + weight * np.outer(stretch, stretch)
         self.costs = self._solve()
 
     def answered(self, estimated_tokens: float, prompt_tokens: float, output_tokens: float) -> None:

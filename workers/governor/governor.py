@@ -243,6 +243,7 @@ class Governor:
         steps, seconds = max(1.0, output / each), max(now - sent.at, 1e-6)
         sequences = (self._request_seconds - sent.request_seconds) / seconds
         prompts = fit.corrected(self._prompt_tokens - sent.prompt_tokens)
-        fit.add(seconds, steps, prompts, sequences * output / each)
+        is_blind = not self.observer.sees_chat(now)
+        fit.add(seconds, steps, prompts, sequences * output / each, may_hide_chat=is_blind)
         if steps > 1:
             self.limiter.saw_tokens(now, seconds, steps)
