@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 from app.backends.pacing import Reason, Sight
 from app.contract.policy import Policy
 from bench.engine import H100

@@ -11,9 +11,9 @@ from app.settings import Settings
 from workers.dispatch.clock import Clock
 from workers.dispatch.idle import monitor_idle_backends
 from workers.runtime.celery_app import run_worker
+from workers.runtime.periodic import new_worker_id, periodic_tasks
 from workers.runtime.store_watch import StoreWatch
 from workers.runtime.supervisor import Part, stop_requested
-from workers.runtime.periodic import new_worker_id, periodic_tasks
 from workers.tasks.reconcile import Reconciler
 
 # One is always left for other tenants' files, for results and for webhooks.
