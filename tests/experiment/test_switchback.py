@@ -125,3 +125,11 @@ def test_a_bound_that_comes_back_gets_the_allowance_that_it_had():
     world.clock.after(35, lambda: governor.follow(Policy()))
     world.run()
     assert governor.allowance.value == 0.3
+
+
+def test_rests_between_the_rare_readings_of_a_control_window_are_not_learned_as_steps():
+    world, sender, _ = world_with(120)
+    world.run()
+    costs = sender.governor.learned()["step_costs"]
+    assert costs.step == pytest.approx(GPU.step_seconds, rel=0.1)
+    assert costs.output > GPU.decode_sequence_seconds / 2

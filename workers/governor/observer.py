@@ -71,7 +71,7 @@ class Observer:
         self._limiter.gaps.read(now, self.presence.chats > 0, arrivals)
         if before and sample:
             self._read_latency(now, before, sample, first_tokens if not ours_began else 0)
-            self._read_costs(now, sample)
+            self._read_costs(now, before, sample)
 
     def ended(self, now: float, sequences: int, were_open: int, answered: bool) -> None:
         self.presence.ended(now, sequences, were_open, answered)
@@ -118,7 +118,10 @@ class Observer:
             cached_tokens = prompt_tokens - (sample.computed_tokens - before.computed_tokens)
             limiter.chat_cached.add(now, cached_tokens, prompt_tokens)
 
-    def _read_costs(self, now: float, sample: EngineSample) -> None:
+    def _read_costs(self, now: float, before: EngineSample, sample: EngineSample) -> None:
+        if before.running - (sample.finished - before.finished) < sample.ranks:
+            # No request is known to have run from one reading to the next, so it may have rested.
+            self._stretch = None
         began_at, first = self._stretch or (now, sample)
         steps = (sample.steps or 0) - (first.steps or 0)
         done = now - began_at > _STRETCH_S and steps >= _STRETCH_STEPS * sample.ranks
