@@ -30,7 +30,7 @@ _LONG_STEPS, _USUAL_LONG_STEPS, _USUAL = 16, 24, 1.5
 # Unused time for prompts is saved up for this long, so that uneven lengths even out.
 _SAVED_S = 0.5
 # In a lull they may run this far ahead of their learned cost, in case that is too high.
-_AHEAD = 2.0
+_AHEAD = 1.2
 # Chat's time per token is averaged over both times. It has risen if the first is so much higher.
 _RECENT_S, _USUAL_S, _RISE = 2.0, 45.0, 1.5
 # While it is high the limit halves in the first time, and then it recovers in the second.
