@@ -40,8 +40,8 @@ _LEAST_BRAKE = 0.05
 # While chat finds this share of its prompts cached, we fill the cache at most once in this time.
 _CACHED_SHARE, _CACHE_TURNOVER_S = 0.25, 600.0
 # In a lull that has time for one answer, we may lengthen a step by this share. It is the best
-# value on traces of bursty chat, and anything from 0.75 to 1.2 does nearly as well.
-_GROWTH = 1.0
+# value on traces of bursty chat, and anything from 0.75 to 1 does nearly as well.
+_GROWTH = 0.9
 # Until a request's cost is known, each second of the lull allows so many more.
 _BLIND_GROWTH = 4.0
 
