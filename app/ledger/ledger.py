@@ -183,9 +183,15 @@ def open_batches(
         Lane.unfinished > 0,
         Lane.model.in_(list(models)),
     )
-    has_pending = exists().where(
-        IS_PENDING, Request.batch_number == Lane.batch_number, Request.lane == Lane.number
+    # For EXISTS, PostgreSQL may read every pending request. This takes one step in their index.
+    first_pending = (
+        select(Request.position)
+        .where(IS_PENDING, Request.batch_number == Lane.batch_number)
+        .where(Request.lane.between(Lane.number, Lane.number))
+        .order_by(Request.lane, Request.position)
+        .limit(1)
     )
+    has_pending = first_pending.scalar_subquery().is_not(None)
     is_fcfs, is_urgent = Batch.queue_class.in_(by_arrival), BatchForecast.urgent.is_(True)
     turn = func.row_number().over(
         partition_by=(Batch.queue_class, case((is_fcfs, ""), else_=Batch.tenant), Lane.model),
