@@ -1,14 +1,15 @@
 """A table's texts go to /v1/embeddings many to a request."""
 
 import asyncio
+from types import SimpleNamespace
 
 import httpx2
 import pytest
 from aiohttp import web
 
-from slackwater import submit_table
+from tests.support.dispatching import Rig
 from tests.support.engine import SimEngine, error
-from tests.support.stack import Stack, wait_until
+from tests.support.stack import wait_until
 from workers.engines.vllm.call import Call
 from workers.engines.vllm.client import Client
 from workers.engines.vllm.failures import Failure
@@ -94,16 +95,15 @@ def test_the_shared_request_is_closed_with_its_last_row():
 
 
 @pytest.mark.real_vllm
-def test_packed_vectors_equal_single_ones_on_real_vllm(tmp_path, vllm_embed_url):
-    table = [{"text": row["input"]} for row in rows(300)]
-    table[200]["text"] = "far too long " * 200
-    with Stack(tmp_path, vllm_embed_url) as stack, httpx2.Client(trust_env=False) as http:
-        results = list(
-            submit_table(table, "{text}", endpoint=EMBEDDINGS, base_url=stack.url).results()
-        )
-        assert "256" in results.pop(200).error.message
-        del table[200]
-        assert len({result.body["id"] for result in results}) < 100
-        for row, result in zip(table, results, strict=True):
-            alone = http.post(vllm_embed_url + EMBEDDINGS, json={"input": row["text"]}, timeout=60)
-            assert result.embedding == pytest.approx(alone.json()["data"][0]["embedding"], abs=1e-5)
+def test_packed_vectors_equal_single_ones_on_real_vllm(services, vllm_embed_url):
+    bodies = rows(300)
+    bodies[200]["input"] = "far too long " * 200
+    with Rig(services, SimpleNamespace(url=vllm_embed_url)) as rig:
+        replies = [line["response"]["body"] for line in rig.run(bodies, **TABLE)]
+    assert "256" in replies.pop(200)["error"]["message"]
+    del bodies[200]
+    assert len({reply["id"] for reply in replies}) < 100
+    with httpx2.Client(base_url=vllm_embed_url, timeout=60, trust_env=False) as http:
+        for body, reply in zip(bodies, replies, strict=True):
+            alone = http.post(EMBEDDINGS, json=body).json()["data"][0]["embedding"]
+            assert reply["data"][0]["embedding"] == pytest.approx(alone, abs=1e-5)
