@@ -2,8 +2,10 @@
 
 import multiprocessing
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
 
 from bench.throughput import tables, usage
 from bench.throughput.inputs import Input, chats, pictures, vectors
@@ -43,28 +45,17 @@ def table(plan: Plan) -> Iterator[Figure]:
 
 def folder(plan: Plan) -> Iterator[Figure]:
     """The client alone: 1,000,000 rows against 100,000, in 100 Parquet files."""
-    runs = []
-    for rows in (plan.scaled(100_000), 10 * plan.scaled(100_000)):
-        path = tables.tickets(rows, plan.folder)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
-            seconds, peak = fresh_process.submit(tables.label_alone, path, rows).result()
-        runs.append((seconds, peak))
-        yield Figure(f"{rows:,} rows", seconds, "s")
-        yield Figure("  the client", peak, "MB", at_most=_MOST_MEGABYTES)
-    yield from _growth(*runs)
+    write = partial(tables.tickets, folder=plan.folder)
+    return _in_fresh_processes(plan.scaled(100_000), "rows", "client", write, tables.label_alone)
 
 
 def reader(plan: Plan) -> Iterator[Figure]:
     """Reading and validating alone: 10,000,000 lines against 1,000,000."""
-    runs = []
-    for lines in (plan.scaled(1_000_000), 10 * plan.scaled(1_000_000)):
-        path = chats(lines, plan.max_tokens).write(plan.folder)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
-            seconds, peak = fresh_process.submit(time_and_memory, path, lines).result()
-        runs.append((seconds, peak))
-        yield Figure(f"{lines:,} lines", seconds, "s")
-        yield Figure("  the process", peak, "MB", at_most=_MOST_MEGABYTES)
-    yield from _growth(*runs)
+
+    def write(lines: int) -> Path:
+        return chats(lines, plan.max_tokens).write(plan.folder)
+
+    return _in_fresh_processes(plan.scaled(1_000_000), "lines", "process", write, time_and_memory)
 
 
 def large(plan: Plan) -> Iterator[Figure]:
@@ -101,6 +92,24 @@ def _run(plan: Plan, source: Input) -> tuple[float, float, int]:
         run = service.run(path, source)
         peak = max(service.each_process(usage.peak_megabytes).values())
     return run.total, peak, run.result_bytes
+
+
+def _in_fresh_processes(
+    least: int,
+    unit: str,
+    name: str,
+    write: Callable[[int], Path],
+    measure: Callable[[Path, int], tuple[float, float]],
+) -> Iterator[Figure]:
+    runs = []
+    for count in (least, 10 * least):
+        path = write(count)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
+            seconds, peak = fresh_process.submit(measure, path, count).result()
+        runs.append((seconds, peak))
+        yield Figure(f"{count:,} {unit}", seconds, "s")
+        yield Figure(f"  the {name}", peak, "MB", at_most=_MOST_MEGABYTES)
+    yield from _growth(*runs)
 
 
 def _growth(small: tuple[float, float], large: tuple[float, float]) -> Iterator[Figure]:
