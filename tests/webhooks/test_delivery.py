@@ -48,7 +48,9 @@ def test_each_ending_of_a_real_batch_is_announced(tmp_path, receiver):
     flags = ("--webhook-allow", "127.0.0.1/32")
     with SimEngine() as engine, Stack(tmp_path, engine.url, *flags) as stack:
         client = stack.openai
-        hook = client.webhooks.create(name="all", url=receiver.url, event_types=list(EVENT_TYPES))
+        # A batch that will expire may first be announced as at risk, which is no ending.
+        endings = [event for event in EVENT_TYPES if event != "batch.at_risk"]
+        hook = client.webhooks.create(name="endings", url=receiver.url, event_types=endings)
 
         def submit(content, window="24h"):
             file = client.files.create(file=content, purpose="batch")
