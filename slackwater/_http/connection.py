@@ -101,6 +101,15 @@ class Connection:
             if error.status_code != 404:
                 raise
 
+    def download(self, file_id: str, read: Callable[[Iterator[bytes]], T]) -> T:
+        """`read` takes the file's content in chunks. After a break it is called again."""
+
+        def request(api: "OpenAI") -> T:
+            with api.files.with_streaming_response.content(file_id) as reply:
+                return read(reply.iter_bytes())
+
+        return self.call(request)
+
     def call(self, request: Callable[["OpenAI"], T], deadline: float = math.inf) -> T:
         """Repeat `request` until the service answers or refuses it."""
         import openai
