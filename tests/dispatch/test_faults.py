@@ -208,8 +208,8 @@ def test_a_request_that_alone_stays_silent_ends_as_a_timeout(rig):
     assert (line["response"], line["error"]["code"]) == (None, "request_timeout")
 
 
-def test_a_server_that_refuses_priority_is_served_with_a_warning(rig, caplog):
-    rig.engine.refuse_priority = True
+def test_a_server_that_ignores_priority_is_served_with_a_warning(rig, caplog):
+    rig.apply("backends: {main: {scheduling_policy: fcfs}}")
     bodies = chats(3)
     rig.assert_answered(rig.run(bodies), bodies)
     assert "--scheduling-policy priority" in rig.status["warnings"][0]

@@ -7,19 +7,16 @@ a later request for the same model and route, or with a known-good control reque
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import inf
 
 from app.ledger.suspects import Incident
-from workers.dispatch.clock import Clock
-from workers.dispatch.monitor import Monitor
+from workers.dispatch.controls import Controls
 from workers.dispatch.outbox import Outbox
-from workers.dispatch.own_requests import OwnRequests
 from workers.dispatch.queues import BatchQueue, ClaimedRequest
 from workers.dispatch.retries import Retries, retry_after_s
-from workers.dispatch.timing import Timing
-from workers.dispatch.wait_reasons import WaitReason, after_failed_control
+from workers.dispatch.stage import Stage
+from workers.dispatch.wait_reasons import NO_ADAPTER_SLOT, WaitReason, after_failed_control
 from workers.engines.vllm.failures import Failure, Kind
 
 # A batch sends no more to a model while this many of its failures there are unexplained.
@@ -50,19 +47,14 @@ class _Route:
     rate_limited_until: float = -inf  # One of them got through later, so the others should too.
 
 
-@dataclass(eq=False)
-class Attribution:
+@dataclass(eq=False, kw_only=True)
+class Attribution(Stage):
     outbox: Outbox
     retries: Retries
-    own_requests: OwnRequests
-    monitor: Monitor
-    timing: Timing
-    clock: Clock
-    on_change: Callable[[], None]
+    controls: Controls
 
     def __post_init__(self) -> None:
         self._unexplained: dict[ClaimedRequest, _Unexplained] = {}
-        self._unexplained_by_lane: Counter[tuple[BatchQueue, int]] = Counter()
         # A route is one model on one endpoint.
         self._routes: defaultdict[tuple[str, str], _Route] = defaultdict(_Route)
 
@@ -88,15 +80,16 @@ class Attribution:
     def is_rate_limit(self, now: float, request: ClaimedRequest, failure: Failure) -> bool:
         return failure.overloaded and now < self._route_of(request).rate_limited_until
 
-    def blocks(self, now: float, queue: BatchQueue, lane: int) -> bool:
-        until = self._routes[queue.batch.lanes[lane], queue.batch.endpoint].blocked_until
-        return now < until or self._unexplained_by_lane[queue, lane] >= _MAX_UNEXPLAINED
-
-    def wait_reason(self, now: float, queue: BatchQueue, lane: int) -> WaitReason | None:
-        route = self._routes[queue.batch.lanes[lane], queue.batch.endpoint]
-        # If nothing has been tried since the backoff ended, the batch waits for something else.
-        is_recent = now < route.blocked_until + self.timing.check_interval_s
-        return route.wait_reason if is_recent else None
+    def wait_reason(self, now: float, queue: BatchQueue) -> WaitReason | None:
+        """Say why the batch has nothing open, where one of its models is the cause."""
+        for model in () if queue.open else queue.batch.lanes.values():
+            if self.governor.chat_keeps_out(self.monitor.adapter(model)):
+                return NO_ADAPTER_SLOT
+            route = self._routes[model, queue.batch.endpoint]
+            # If nothing has been tried since the backoff ended, the batch waits for something else.
+            if route.wait_reason and now < route.blocked_until + self.timing.check_interval_s:
+                return route.wait_reason
+        return None
 
     def resolve(self, now: float) -> None:
         """Act on the failures that can be explained by now, and seek evidence on the others."""
@@ -108,7 +101,7 @@ class Attribution:
                     self.give_back(request)
             else:
                 self._resolve_one(now, request, case)
-        self._unexplained_by_lane = Counter((r.queue, r.claim.lane) for r in self._unexplained)
+        self._block_lanes(now)
 
     def give_back(self, request: ClaimedRequest) -> None:
         """Return a request to the ledger now, as a suspect if it may have caused a crash."""
@@ -123,6 +116,18 @@ class Attribution:
         for route in self._routes.values():
             if route.control:
                 route.control.cancel()
+
+    def _block_lanes(self, now: float) -> None:
+        """A lane is a batch's requests for one model. One that has to wait delays no other."""
+        unexplained = Counter((request.queue, request.claim.lane) for request in self._unexplained)
+        for queue in self.backlog.queues.values():
+            queue.blocked_lanes = {
+                lane
+                for lane, model in queue.batch.lanes.items()
+                if self.governor.chat_keeps_out(self.monitor.adapter(model))
+                or now < self._routes[model, queue.batch.endpoint].blocked_until
+                or unexplained[queue, lane] >= _MAX_UNEXPLAINED
+            }
 
     def _resolve_one(self, now: float, request: ClaimedRequest, case: _Unexplained) -> None:
         route, failure, waited_s = self._route_of(request), case.failure, now - case.failed_at
@@ -155,7 +160,7 @@ class Attribution:
     async def _run_control(self, route: _Route, like: ClaimedRequest) -> None:
         sent_at, first_s = self.clock.now(), self.timing.first_backoff_s
         try:
-            await self.own_requests.send_control(like)
+            await self.controls.send(like)
         except Failure as failure:
             doubled_s = max(2 * route.backoff_s, first_s / 4)
             route.backoff_s = min(doubled_s, _MAX_BACKOFF_FACTOR * first_s)

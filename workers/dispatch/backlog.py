@@ -32,7 +32,7 @@ _FLEX_LINGER_SECONDS = 5.0
 _KIND_COSTS = {True: 0.25, False: 1.0}
 
 
-class Entry(NamedTuple):
+class Upcoming(NamedTuple):
     queue: BatchQueue
     request: ClaimedRequest | None  # None stands for a request that is not yet claimed.
     tokens: float
@@ -43,7 +43,7 @@ class _Stream(NamedTuple):
     urgent: bool
 
 
-_Order = tuple[float, float, Iterator[Entry]]
+_Order = tuple[float, float, Iterator[Upcoming]]
 """A member's tag, its cost per token and its entries."""
 
 
@@ -52,7 +52,7 @@ class Backlog:
         self.contract = contract
         self.queues: dict[str, BatchQueue] = {}
         self.started_count = 0
-        self.first_unready: Entry | None = None  # The last walk of `ready` stopped here.
+        self.first_unready: Upcoming | None = None  # The last walk of `ready` stopped here.
         self._tenants: defaultdict[str, FairQueue] = defaultdict(FairQueue)
         # A tenant's tokens go to flex or to batches, and then to a queue of that kind.
         self._kinds: defaultdict[tuple[str, str], FairQueue] = defaultdict(FairQueue)
@@ -83,7 +83,7 @@ class Backlog:
             *(q.batch for q in flex if q.requests or q.progressed_at > lingers_from),
             *batches,
         ]
-        self.queues = {one.id: before.get(one.id) or BatchQueue(one, now) for one in batches}
+        self.queues = {new.id: before.get(new.id) or BatchQueue(new, now) for new in batches}
         for batch in batches:
             self.queues[batch.id].batch = batch
         if before.keys() != self.queues.keys():
@@ -124,10 +124,10 @@ class Backlog:
         """Choose the unprepared requests that are next in the order, or failing that any others."""
         reach = _LOOK_AHEAD_REQUESTS if self.first_unready else 0
         near = (entry.request for entry, _ in islice(self._order(now), reach))
-        if found := [one for one in takewhile(bool, near) if one and not one.call]:
+        if found := [claimed for claimed in takewhile(bool, near) if claimed and not claimed.call]:
             return found[:count]
-        queues = self.queues.values()
-        rest = (one for q in queues for one in q.waiting if not one.call and one.is_eligible(now))
+        waiting = chain.from_iterable(queue.waiting for queue in self.queues.values())
+        rest = (request for request in waiting if not request.call and request.is_eligible(now))
         return list(islice(rest, count))
 
     def to_claim(self, now: float, ahead: int) -> Counter[BatchQueue]:
@@ -186,12 +186,12 @@ class Backlog:
         """Count how many more requests the class may have open."""
         ceiling = self.contract.job_class(name).limits.open_requests
         if ceiling is None:
-            return float("inf")
+            return inf
         queues = (queue for queue in self.queues.values() if queue.batch.queue_class == name)
         return ceiling - sum(len(queue.open) for queue in queues)
 
     def _most_urgent(self) -> int:
-        return min(one.priority for one in self.contract.classes_for("jobs").values())
+        return min(own.priority for own in self.contract.classes_for("jobs").values())
 
     def _levels(self, batch: OpenBatch) -> list[tuple[FairQueue, Hashable, float]]:
         """Where a batch's tokens are charged, to whom and at what cost, from the top down."""
@@ -199,11 +199,7 @@ class Backlog:
         return [
             (self._tenants[batch.queue_class], batch.tenant, tenant_cost),
             (self._kinds[batch.account], batch.flex, _KIND_COSTS[batch.flex]),
-            (
-                self._batches[*batch.account, batch.flex],
-                batch.id,
-                _cost(batch),
-            ),
+            (self._batches[*batch.account, batch.flex], batch.id, _cost(batch)),
         ]
 
     def _share(self, name: str, beside_urgent: bool) -> float:
@@ -241,7 +237,7 @@ class Backlog:
         for name in self._deficits.keys() - {name for name, _ in present}:
             del self._deficits[name]
 
-    def _order(self, now: float) -> Iterator[tuple[Entry, bool]]:
+    def _order(self, now: float) -> Iterator[tuple[Upcoming, bool]]:
         """Yield each entry and whether it goes on its class's share, as if all before were sent."""
         members: defaultdict[tuple[str, bool], list[BatchQueue]] = defaultdict(list)
         for queue in self.queues.values():
@@ -288,14 +284,14 @@ class Backlog:
             else:
                 del heads[stream]
 
-    def _within_class(self, now: float, name: str, queues: list[BatchQueue]) -> Iterator[Entry]:
+    def _within_class(self, now: float, name: str, queues: list[BatchQueue]) -> Iterator[Upcoming]:
         if self.contract.job_class(name).order == "fcfs":
             for turn in _oldest_first(queues):
                 yield from self._among(now, name, turn)
         else:
             yield from self._among(now, name, queues)
 
-    def _among(self, now: float, name: str, queues: list[BatchQueue]) -> Iterator[Entry]:
+    def _among(self, now: float, name: str, queues: list[BatchQueue]) -> Iterator[Upcoming]:
         awaited = {queue.batch.tenant for queue in queues if queue.batch.flex and queue.waiting}
         tenants: defaultdict[str, defaultdict[bool, list[_Order]]]
         tenants = defaultdict(lambda: defaultdict(list))
@@ -329,7 +325,7 @@ def _cost(batch: OpenBatch) -> float:
     return cost_per_token(batch.seconds_left, batch.seconds_to_deadline)
 
 
-def _by_deadline(now: float, queues: list[BatchQueue]) -> Iterator[Entry]:
+def _by_deadline(now: float, queues: list[BatchQueue]) -> Iterator[Upcoming]:
     for queue in sorted(queues, key=lambda queue: queue.batch.seconds_left):
         yield from _entries(now, queue)
 
@@ -344,18 +340,19 @@ def _oldest_first(queues: list[BatchQueue]) -> list[list[BatchQueue]]:
     return [turns[number] for number in sorted(turns)]
 
 
-def _entries(now: float, queue: BatchQueue) -> Iterator[Entry]:
-    for one in queue.upcoming(now):
-        yield Entry(queue, one, one.expected_tokens if one else queue.last_charged_tokens)
+def _entries(now: float, queue: BatchQueue) -> Iterator[Upcoming]:
+    for request in queue.upcoming(now):
+        tokens = request.expected_tokens if request else queue.last_charged_tokens
+        yield Upcoming(queue, request, tokens)
 
 
-def _fairly(orders: Iterable[_Order]) -> Iterator[Entry]:
+def _fairly(orders: Iterable[_Order]) -> Iterator[Upcoming]:
     """Merge orders by their tags, which rise with the tokens served. The older wins a tie."""
     heap = [(tag, age, cost, order) for age, (tag, cost, order) in enumerate(orders)]
     return heap[0][3] if len(heap) == 1 else _merge(heap)
 
 
-def _merge(heap: list[tuple[float, int, float, Iterator[Entry]]]) -> Iterator[Entry]:
+def _merge(heap: list[tuple[float, int, float, Iterator[Upcoming]]]) -> Iterator[Upcoming]:
     heapq.heapify(heap)
     while heap:
         tag, age, cost, order = heapq.heappop(heap)

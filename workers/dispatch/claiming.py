@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from app.infra.services import Services
 from app.ledger import ledger, suspects
 from app.ledger.leases import Lease, LeaseLost
-from workers.dispatch.backlog import Backlog
 from workers.dispatch.outbox import Outbox
-from workers.dispatch.queues import BatchQueue
+from workers.dispatch.queues import BatchQueue, ClaimedRequest
+from workers.dispatch.stage import Stage
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +25,11 @@ _MAX_WAITING_BYTES = 24 * 1024**2
 _MAX_OPEN_BYTES = 64 * 1024**2
 
 
-@dataclass(eq=False)
-class Claimer:
+@dataclass(eq=False, kw_only=True)
+class Claimer(Stage):
     services: Services
     lease: Lease
-    backlog: Backlog
+    outbox: Outbox
     unreadable: set[str] = field(default_factory=set)  # The last claim failed for these batches.
     _may_have_orphans: dict[str, BatchQueue] = field(default_factory=dict)
     _ahead: int = 1
@@ -47,13 +48,13 @@ class Claimer:
         self._ahead_by_rate = min(int(per_s * _AHEAD_SECONDS), _MAX_CLAIM_REQUESTS // 2)
         self._count_when_measured = self.backlog.started_count
 
-    def plan(self, now: float, governor_wants: int) -> list[tuple[BatchQueue, int]]:
+    def plan(self, now: float) -> list[tuple[BatchQueue, int]]:
         """Say how many requests to claim from which batches."""
         queues, self._count_when_planned = self.backlog.queues.values(), self.backlog.started_count
-        self._ahead = max(1, governor_wants, self._ahead_by_rate)
-        if sum(one.claim.size for queue in queues for one in queue.waiting) > _MAX_WAITING_BYTES:
+        self._ahead = max(1, self.governor.claim_size, self._ahead_by_rate)
+        if sum(_bytes(queue.waiting) for queue in queues) > _MAX_WAITING_BYTES:
             self._ahead = 1
-        full = sum(one.claim.size for queue in queues for one in queue.open) > _MAX_OPEN_BYTES
+        full = sum(_bytes(queue.open) for queue in queues) > _MAX_OPEN_BYTES
         return [
             (queue, min(max(count, _MIN_CLAIM_REQUESTS), _MAX_CLAIM_REQUESTS))
             for queue, count in self.backlog.to_claim(now, self._ahead).items()
@@ -61,16 +62,11 @@ class Claimer:
         ]
 
     async def claim(self, now: float, queue: BatchQueue, count: int) -> None:
-        batch, crashes = queue.claimable, (one.claim.crashes for one in self.backlog.requests())
-        taken = sum(suspects.places(n) for n in crashes if n is not None)
+        batch, crashes = queue.claimable, (held.claim.crashes for held in self.backlog.requests())
+        places = suspects.AT_ONCE - sum(suspects.places(n) for n in crashes if n is not None)
         try:
             claims = await asyncio.to_thread(
-                ledger.claim,
-                self.services,
-                self.lease,
-                batch,
-                count,
-                max(0, suspects.AT_ONCE - taken),
+                ledger.claim, self.services, self.lease, batch, count, max(0, places)
             )
             self.unreadable.discard(batch.id)
         except LeaseLost:
@@ -83,15 +79,20 @@ class Claimer:
             self._may_have_orphans[batch.id], claims = queue, []
         queue.add(now, claims)
 
-    async def return_orphaned_claims(self, outbox: Outbox) -> None:
+    async def return_orphaned_claims(self) -> None:
         """Give back the requests that a failed claim took in the ledger and never delivered."""
         for batch_id, old in list(self._may_have_orphans.items()):
             queue, db = self.backlog.queues.get(batch_id, old), self.services.db
-            claims = [one.claim for one in queue.requests]
-            claims += [one.claim for one in outbox.pending.finished]
-            claims += [one.claim for one in outbox.pending.returned]
+            pending = self.outbox.pending
+            claims = [request.claim for request in queue.requests]
+            claims += [done.claim for done in pending.finished]
+            claims += [back.claim for back in pending.returned]
             known = [claim.position for claim in claims if claim.batch_id == batch_id]
             await asyncio.to_thread(
                 ledger.return_orphaned_claims, db, self.lease, queue.batch, known
             )
             del self._may_have_orphans[batch_id]
+
+
+def _bytes(requests: Iterable[ClaimedRequest]) -> int:
+    return sum(request.claim.size for request in requests)

@@ -2,24 +2,19 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
-from math import inf
 
 from app.backends.models import Backend
-from app.backends.repository import api_key, list_backends, save_idle
-from app.backends.tls import tls_context
+from app.backends.repository import list_backends, save_idle
 from app.backends.waiting import stand_down
 from app.contract.live import live_contract
-from app.infra import db, logs
+from app.infra import logs
 from app.infra.services import Services
 from workers.dispatch.clock import Clock
-from workers.dispatch.monitor import Monitor
+from workers.dispatch.monitor import Monitor, monitoring
 from workers.dispatch.recorder import Recorder, Totals
-from workers.dispatch.status import PRIORITY_REFUSED, describe
+from workers.dispatch.status import describe
 from workers.dispatch.timing import Timing
-from workers.engines.vllm.client import Client
-from workers.experiment import Switchback
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +36,7 @@ async def _monitor_all(services: Services, stopping: Callable[[], bool], clock: 
         except Exception:
             log.exception("Could not list the backends")
             backends = []
-        idle = {_identity(one): one for one in backends}
+        idle = {_identity(backend): backend for backend in backends}
         for key, task in list(tasks.items()):
             if key not in idle or task.done():
                 tasks.pop(key).cancel()
@@ -60,27 +55,17 @@ def _identity(backend: Backend) -> tuple[object, ...]:
 def _idle_backends(services: Services) -> list[Backend]:
     live_contract(services).refresh()
     with services.db.read() as session:
-        return [one for one in list_backends(session) if one.lease_expires_at is None]
-
-
-def _status_age_s(services: Services, backend: Backend) -> float:
-    with services.db.read() as session:
-        return db.now(session) - (backend.status_at or -inf)
+        return [backend for backend in list_backends(session) if backend.lease_expires_at is None]
 
 
 async def _monitor_one(services: Services, backend: Backend, clock: Clock) -> None:
     try:
-        key = await asyncio.to_thread(api_key, backend)
         async with (
-            Client(backend.url, key, tls_context(backend)) as client,
+            monitoring(services, backend, Timing(), clock) as monitor,
             asyncio.TaskGroup() as tasks,
         ):
-            contract = live_contract(services).cached
-            policy = contract.governor_policy(backend.name, at=time.time())
-            age_s = await asyncio.to_thread(_status_age_s, services, backend)
-            governor, news = Switchback(policy, backend.learned, age_s), asyncio.Event()
-            monitor = Monitor(backend, client, governor, contract, Timing(), clock, news.set)
-            tasks.create_task(monitor.run(services.settings.redis_url, _SCRAPE_SECONDS))
+            news = asyncio.Event()
+            tasks.create_task(monitor.run(services.settings.redis_url, news.set, _SCRAPE_SECONDS))
             await _keep_saving(services, monitor, news)
     except Exception:
         log.exception("Could not watch %s. Trying again", backend.name)
@@ -88,8 +73,6 @@ async def _monitor_one(services: Services, backend: Backend, clock: Clock) -> No
 
 async def _keep_saving(services: Services, monitor: Monitor, news: asyncio.Event) -> None:
     backend, governor, clock = monitor.backend, monitor.governor, monitor.clock
-    # Only a request can show this, so the warning stays until the backend has been away.
-    refused = PRIORITY_REFUSED in (backend.status or {}).get("warnings", ())
     saved, saved_at, standing_down = None, 0.0, stand_down(backend)
     recorder = Recorder(services.db, backend, governor, Totals(), clock.now)
     while True:
@@ -99,7 +82,7 @@ async def _keep_saving(services: Services, monitor: Monitor, news: asyncio.Event
         monitor.follow(live_contract(services).cached)
         governor.check(now)
         governor.decide(now, ())
-        status = describe(monitor, refuses_priority=refused and not monitor.recoveries)
+        status = describe(monitor)
         if monitor.checked:
             reason = standing_down[0] if standing_down and status.reachable else status.reason
             await recorder.record(reason, is_up=status.reachable)

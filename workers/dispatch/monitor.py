@@ -3,15 +3,20 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from math import inf
 
 from app.backends.models import Backend
 from app.backends.repository import api_key
+from app.backends.tls import tls_context
 from app.contract.document import Contract
+from app.contract.live import live_contract
+from app.experiment.store import blocks_of
 from app.gateway.events import subscribe
+from app.infra import db
+from app.infra.services import Services
 from slackwater_vllm.settings import operator_key
 from workers.dispatch.clock import Clock
 from workers.dispatch.timing import Timing
@@ -21,11 +26,39 @@ from workers.engines.vllm.client import Client
 from workers.engines.vllm.failures import Failure
 from workers.engines.vllm.plugin import send_settings
 from workers.experiment import Switchback
+from workers.experiment.allowance import KEPT_BLOCKS
 from workers.governor.signals import EngineSample
 
 log = logging.getLogger(__name__)
 
 _RECONFIGURE_SECONDS = 30.0
+
+
+@asynccontextmanager
+async def monitoring(
+    services: Services, backend: Backend, timing: Timing, clock: Clock
+) -> AsyncIterator["Monitor"]:
+    governor = await asyncio.to_thread(_resumed_governor, services, backend, clock)
+    key = await asyncio.to_thread(api_key, backend)
+    async with Client(backend.url, key, tls_context(backend)) as client:
+        yield Monitor(backend, client, governor, live_contract(services).cached, timing, clock)
+
+
+def _resumed_governor(services: Services, backend: Backend, clock: Clock) -> Switchback:
+    """It goes on from what the backend's last governor had learned."""
+    contract, name = live_contract(services).cached, backend.name
+    with services.db.read() as session:
+        age_s = db.now(session) - (backend.status_at or -inf)
+        since = (backend.learned or {}).get("allowance_since", 0.0)
+        blocks = blocks_of(session, name, since, most=KEPT_BLOCKS)
+    return Switchback(
+        contract.governor_policy(name, contract.engine(name, backend.models), at=time.time()),
+        backend.learned,
+        age_s,
+        blocks=blocks,
+        unix_offset=time.time() - clock.now(),
+        signs_settings=bool(operator_key()),
+    )
 
 
 @dataclass(eq=False)
@@ -36,7 +69,6 @@ class Monitor:
     contract: Contract
     timing: Timing
     clock: Clock
-    on_news: Callable[[], None]
 
     def __post_init__(self) -> None:
         self.models = self.backend.models
@@ -45,7 +77,6 @@ class Monitor:
         self.sample: EngineSample | None = None  # This is None unless it is of the whole backend.
         self._ranks = 1
         self.outage: WaitReason | None = None  # This says why the last check failed.
-        self.recoveries = 0  # Each time it comes back, it may have other flags or other weights.
         self.checked = self.hung = False
         self.checked_at = -inf  # The last completed check began at this time.
         self.crashed_at = -inf  # It was last found to be down, or restarted, at this time.
@@ -94,7 +125,10 @@ class Monitor:
         if reset_timeout and self.sample:
             self._hangs = 0
 
-    async def run(self, redis_url: str | None, min_scrape_interval_s: float = 0.0) -> None:
+    async def run(
+        self, redis_url: str | None, on_news: Callable[[], None], min_scrape_interval_s: float = 0.0
+    ) -> None:
+        self._on_news = on_news
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_checking())
             tasks.create_task(self._keep_scraping(min_scrape_interval_s))
@@ -107,7 +141,7 @@ class Monitor:
             required, began_at = self._checks_required, self.clock.now()
             await self._check()
             self.checked, self.checked_at, self._checks_done = True, began_at, required
-            self.on_news()
+            self._on_news()
             if self.outage:
                 await self.clock.sleep(self.timing.outage_check_interval_s)
             else:
@@ -129,8 +163,7 @@ class Monitor:
             return
         if self.outage:
             log.info("%s is back", self.backend.name)
-            self.recoveries += 1
-            self._started_at, self.client.refuses_priority = None, False
+            self._started_at = None
             self.reader = LoadReader(self.client)
         self.models, self.outage = models, None
         self.follow(self.contract)
@@ -157,7 +190,7 @@ class Monitor:
             self.governor.saw_metrics(now, sample, asked_at, load)
             if self.governor.settings_to_send:
                 self._configure_now.set()
-            self.on_news()
+            self._on_news()
             await self.clock.sleep(max(self.governor.poll_interval, min_interval_s))
 
     async def _keep_plugin_configured(self) -> None:
@@ -181,14 +214,13 @@ class Monitor:
         if started_at is not None and started_at > (self._started_at or -inf):
             if self._started_at is not None and not self.outage:
                 self.crashed_at = now
-                self.recoveries += 1
             self._started_at = started_at
 
     async def _follow_gateway(self, redis_url: str) -> None:
         async with aclosing(subscribe(redis_url, self.backend.name)) as events:
             async for event in events:
                 self.governor.saw_chat(self.clock.now(), event)
-                self.on_news()
+                self._on_news()
 
 
 def _activity(sample: EngineSample | None) -> tuple[float, ...]:

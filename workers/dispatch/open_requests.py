@@ -2,20 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from app.ledger.outcomes import Answer, basis, reply_notes, token_counts
 from workers.dispatch.attribution import Attribution
-from workers.dispatch.backlog import Backlog
-from workers.dispatch.clock import Clock
-from workers.dispatch.monitor import Monitor
 from workers.dispatch.outbox import Outbox
 from workers.dispatch.queues import ClaimedRequest
+from workers.dispatch.stage import Stage
 from workers.engines.vllm.failures import Failure, Kind
 from workers.engines.vllm.packing import Packer
 from workers.governor.work import Ending, Work
-from workers.pacing import Pacing
 
 log = logging.getLogger(__name__)
 
@@ -32,15 +28,10 @@ class OpenRequest:
         return now - self.opened_at - self.withheld_s
 
 
-@dataclass(eq=False)
-class OpenRequests:
-    governor: Pacing
-    backlog: Backlog
+@dataclass(eq=False, kw_only=True)
+class OpenRequests(Stage):
     outbox: Outbox
     attribution: Attribution
-    monitor: Monitor
-    clock: Clock
-    on_change: Callable[[], None]
     by_work: dict[Work, OpenRequest] = field(default_factory=dict)
     heard_at: float = 0.0
     answer_bytes: float = 0.0  # This follows the larger of the recent answers.

@@ -12,10 +12,9 @@ from app.ledger.leases import Lease
 from app.ledger.outcomes import Answer, Outcome
 from app.ledger.suspects import Incident
 from app.ledger.validity import validate_all
-from workers.dispatch.backlog import Backlog
-from workers.dispatch.clock import Clock
 from workers.dispatch.queues import ClaimedRequest
 from workers.dispatch.recorder import Totals
+from workers.dispatch.stage import Stage
 
 # Beyond this, results come faster than they are saved, and nothing more is started.
 _FULL_BYTES = 4 * 1024**2
@@ -24,7 +23,7 @@ _CLOCK_SKEW_SECONDS = 0.01
 
 
 @dataclass(slots=True)
-class Changes:
+class Commit:
     finished: list[ledger.Finished] = field(default_factory=list)
     returned: list[ledger.Returned] = field(default_factory=list)
     size_bytes: int = 0
@@ -33,12 +32,12 @@ class Changes:
         return bool(self.finished or self.returned)
 
 
-class Outbox:
-    def __init__(self, backlog: Backlog, clock: Clock) -> None:
-        self.totals, self._backlog, self._clock = Totals(), backlog, clock
-        self.pending = Changes()
-        self.committing = Changes()  # These stay here if their commit fails, to be tried again.
-        self.committed_at = 0.0
+@dataclass(eq=False, kw_only=True)
+class Outbox(Stage):
+    totals: Totals = field(default_factory=Totals)
+    pending: Commit = field(default_factory=Commit)
+    committing: Commit = field(default_factory=Commit)  # If it fails, it stays to be tried again.
+    committed_at: float = 0.0
 
     @property
     def full(self) -> bool:
@@ -47,7 +46,7 @@ class Outbox:
     @property
     def is_urgent(self) -> bool:
         """Waiting for the usual interval gains nothing when it is full, or no more will come."""
-        queues = self._backlog.queues.values()
+        queues = self.backlog.queues.values()
         return self.full or (bool(self.pending) and not any(q.open or q.waiting for q in queues))
 
     def finish(self, request: ClaimedRequest, outcome: Outcome) -> None:
@@ -77,15 +76,15 @@ class Outbox:
 
     async def commit(self, services: Services, lease: Lease) -> None:
         if not self.committing:
-            self.committing, self.pending = self.pending, Changes()
+            self.committing, self.pending = self.pending, Commit()
         if not (changes := self.committing):
             return
         await asyncio.to_thread(_save, services, lease, changes)
-        self.committing, self.committed_at = Changes(), self._clock.now()
+        self.committing, self.committed_at = Commit(), self.clock.now()
         for back in changes.returned:
-            if back.delay and (queue := self._backlog.queues.get(back.claim.batch_id)):
+            if back.delay and (queue := self.backlog.queues.get(back.claim.batch_id)):
                 queue.retries_due_at.append(self.committed_at + back.delay + _CLOCK_SKEW_SECONDS)
 
 
-def _save(services: Services, lease: Lease, changes: Changes) -> None:
+def _save(services: Services, lease: Lease, changes: Commit) -> None:
     ledger.commit(services, lease, validate_all(services, changes.finished), changes.returned)

@@ -9,13 +9,10 @@ from app.contract.document import Contract
 from app.contract.guard import Refusal, check_prompt, guard_body, limit_output
 from app.inputs.reading import engine_path
 from app.ledger.outcomes import Answer
-from workers.dispatch.backlog import Backlog
-from workers.dispatch.clock import Clock
-from workers.dispatch.monitor import Monitor
 from workers.dispatch.outbox import Outbox
 from workers.dispatch.queues import ClaimedRequest
 from workers.dispatch.retries import Retries
-from workers.dispatch.timing import Timing
+from workers.dispatch.stage import Stage
 from workers.engines.joining import call_for
 from workers.engines.vllm.call import Call
 from workers.engines.vllm.client import new_request_id
@@ -31,17 +28,16 @@ _TOKENIZING_AT_ONCE = 4
 _REQUESTS_PER_ROUND = 16
 
 
-@dataclass(eq=False)
-class Preparer:
-    backlog: Backlog
+@dataclass(eq=False, kw_only=True)
+class Preparer(Stage):
     outbox: Outbox
     retries: Retries
-    monitor: Monitor
-    timing: Timing
-    clock: Clock
-    on_change: Callable[[], None]
     cache_owner: Callable[[str], str]
     wake: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def requests_came(self) -> None:
+        self.on_change()
+        self.wake.set()
 
     def apply_new_contract(self) -> None:
         for request in self.backlog.requests():

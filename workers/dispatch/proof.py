@@ -1,18 +1,21 @@
 """The load of `slackwater prove`: throwaway batch work if there is none, and chats of its own."""
 
 import asyncio
+import logging
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
+from math import inf
 
+from app.backends.models import Backend
 from app.experiment.blocks import Clock as ClockKind
 from app.experiment.models import Proof
+from app.experiment.store import proof_on
 from app.gateway.signals import ChatAnswered, ChatArrived, ChatEnded
+from app.infra.db import Database
 from app.ledger.outcomes import token_counts
-from workers.dispatch.backlog import Backlog
-from workers.dispatch.clock import Clock
-from workers.dispatch.monitor import Monitor
+from workers.dispatch.stage import Stage
 from workers.engines.joining import call_for
 from workers.engines.vllm.client import Body, new_request_id
 from workers.engines.vllm.failures import Failure
@@ -20,32 +23,41 @@ from workers.engines.vllm.shaping import CHAT
 from workers.engines.words import random_words
 from workers.governor.work import Action, Close, Ending, Work
 
+log = logging.getLogger(__name__)
+
 # An engine that cannot keep up with the rate gets no more chats than this.
 _MOST_OPEN_CHATS = 256
 _RETRY_SECONDS = 1.0
 
 
-@dataclass(eq=False)
-class ProofLoad:
-    backlog: Backlog
-    monitor: Monitor
-    clock: Clock
-    on_change: Callable[[], None]
+@dataclass(eq=False, kw_only=True)
+class ProofLoad(Stage):
     proof: Proof | None = None
     warning: str | None = None
     by_work: dict[Work, asyncio.Task[None] | None] = field(default_factory=dict)
     _chats: set[asyncio.Task[None]] = field(default_factory=set)
     _retry_at: float = 0.0
+    _read_at: float = -inf
+
+    async def refresh(self, db: Database) -> None:
+        if self.clock.now() - self._read_at > self.timing.renewal_interval_s:
+            self._read_at = self.clock.now()
+            self.follow(await asyncio.to_thread(self._read, db))
+
+    def _read(self, db: Database) -> Proof | None:
+        with db.read() as session:
+            backend = session.get(Backend, self.monitor.backend.id)
+            return proof_on(session, backend.name) if backend and backend.takes_work else None
 
     def follow(self, proof: Proof | None) -> None:
-        self.proof, self.monitor.governor.proving = proof, proof is not None
-        self.monitor.governor.has_own_chats = bool(proof and proof.chats_per_second)
+        self.proof, self.governor.proving = proof, proof is not None
+        self.governor.has_own_chats = bool(proof and proof.chats_per_second)
         if proof is None:
             self.warning = None
             for work, task in self.by_work.items():
                 if task:
                     task.cancel()
-                    self.monitor.governor.ended(self.clock.now(), work, Ending.DROPPED)
+                    self.governor.ended(self.clock.now(), work, Ending.DROPPED)
             self.by_work.clear()
             for chat in self._chats:
                 chat.cancel()
@@ -90,12 +102,12 @@ class ProofLoad:
             self._failed(error)
             if isinstance(error, Failure) and error.overloaded:
                 ending = Ending.OVERLOADED
-        monitor.governor.ended(self.clock.now(), work, ending, prompt, output)
+        self.governor.ended(self.clock.now(), work, ending, prompt, output)
         del self.by_work[work]
         self.on_change()
 
     async def _chat(self, name: str) -> None:
-        workload, governor = self.backlog.contract.evidence.workload, self.monitor.governor
+        workload, governor = self.backlog.contract.evidence.workload, self.governor
         body = self._body(workload.chat_prompt_tokens, workload.chat_output_tokens)
         body["stream_options"] = {"include_usage": True}
         sent_at, times, tokens, tpot = self.clock.now(), list[float](), 0, None
@@ -129,6 +141,8 @@ class ProofLoad:
 
     def _failed(self, error: Exception) -> None:
         self._retry_at = self.clock.now() + _RETRY_SECONDS
+        if not isinstance(error, Failure):
+            log.error("A request of `prove` broke", exc_info=error)
         status = error.status if isinstance(error, Failure) else None
         said = f"with HTTP {status}" if status else "with no usable answer"
         self.warning = f"a chat completion that `prove` sent has failed {said}"

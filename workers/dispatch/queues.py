@@ -64,7 +64,7 @@ class BatchQueue:
     mean_output_tokens: float = _FIRST_GUESS_TOKENS
     answers: int = 0
     last_charged_tokens: float = _FIRST_GUESS_TOKENS  # Only `Backlog` writes this.
-    blocked_lanes: set[int] = field(default_factory=set)  # Only `Lanes` writes this.
+    blocked_lanes: set[int] = field(default_factory=set)  # Only `Attribution` writes this.
     last_prompt: bytes = b""  # Only `Preparer` writes this.
 
     def add(self, asked_at: float, claims: list[Claim]) -> None:
@@ -86,7 +86,7 @@ class BatchQueue:
 
     def mark_waiting(self, request: ClaimedRequest) -> None:
         self.open.discard(request)
-        insort(self.waiting, request, key=lambda one: one.claim.position)
+        insort(self.waiting, request, key=lambda other: other.claim.position)
 
     def mark_open(self, now: float, request: ClaimedRequest) -> None:
         self.waiting.remove(request)

@@ -10,10 +10,12 @@ from dataclasses import asdict, dataclass, replace
 from app.backends.models import Backend
 from app.backends.pacing import SIGHT_WARNINGS
 from app.backends.repository import name_if_unchanged
+from app.contract.measurements import HARVEST, SLOWDOWN, TPOT, TTFT
 from app.experiment import store as experiment
 from app.experiment.blocks import Block
 from app.history import store
 from app.history.percentiles import EDGES
+from app.history.reading import Sums
 from app.history.reasons import recorded_as
 from app.history.store import Stretch
 from app.infra.db import Database, now
@@ -51,8 +53,7 @@ class Recorder:
     def __post_init__(self) -> None:
         self._noted_at = self._saved_at = self.clock()
         self._last_totals = self._read_totals()
-        self.latest: Mapping[str, float] = {}
-        """The figures of the last stretch."""
+        self._latest: Mapping[str, float] = {}  # These are the figures of the last stretch.
         self._was_open = self._failing = False
         self._unsaved: deque[Stretch] = deque(maxlen=_MAX_UNSAVED_STRETCHES)
 
@@ -78,6 +79,17 @@ class Recorder:
                     log.exception("Could not save the history of %s", self.backend.name)
                 self._failing = True
 
+    def contract_figures(self, tokens_per_second: float) -> dict[str, float | None]:
+        """What each version of the contract is compared with the one before by."""
+        latest, found = Sums(self._latest), self.governor.allowance.slowdown
+        medians = [median.ratio for median in (found.ttft_p50, found.tpot_p50) if median]
+        return {
+            HARVEST: tokens_per_second,
+            TTFT: latest.ratio("ttft_sum", "ttft_count"),
+            TPOT: latest.ratio("tpot_sum", "tpot_count"),
+            SLOWDOWN: max(medians, default=None),
+        }
+
     def _read_totals(self) -> dict[str, float]:
         return {**asdict(self.totals), "pauses": self.governor.status().pauses}
 
@@ -98,7 +110,7 @@ class Recorder:
         self.governor.timed.clear()
         # One look at the engine stands for the whole stretch, which is right on average.
         is_spare = is_up and status.sight not in SIGHT_WARNINGS and not status.chat_sequences
-        self.latest = figures = figures | {
+        self._latest = figures = figures | {
             "seconds": seconds,
             "open_seconds": seconds * status.open_sequences,
             "chat_open_seconds": seconds * status.chat_sequences,

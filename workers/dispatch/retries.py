@@ -1,12 +1,13 @@
 """Decide whether a failed request is tried again, how soon, and whether that costs an attempt."""
 
+from dataclasses import dataclass, field
 from http import HTTPStatus
-from random import Random
+from random import uniform
 
 from app.ledger.outcomes import Answer, Unanswered
-from workers.dispatch.clock import Clock
 from workers.dispatch.outbox import Outbox
 from workers.dispatch.queues import ClaimedRequest
+from workers.dispatch.stage import Stage
 from workers.engines.vllm.failures import Failure, Kind
 
 # Eight attempts outlast a rate limit that is counted by the minute, and end within two minutes.
@@ -21,11 +22,10 @@ _MIN_DELAY_SECONDS = 0.001
 _REMEMBERED_REJECTIONS = 10_000
 
 
-class Retries:
-    def __init__(self, outbox: Outbox, first_backoff_s: float, clock: Clock) -> None:
-        self._outbox, self._first_backoff_s, self._clock = outbox, first_backoff_s, clock
-        self._random = Random()
-        self._rejected: set[tuple[str, int]] = set()
+@dataclass(eq=False, kw_only=True)
+class Retries(Stage):
+    outbox: Outbox
+    _rejected: set[tuple[str, int]] = field(default_factory=set)
 
     def spend_attempt(self, request: ClaimedRequest, failure: Failure, waited_s: float = 0) -> None:
         """Retry the request or end it. The time waited since the failure counts as backoff."""
@@ -34,14 +34,14 @@ class Retries:
         final = failure.kind is Kind.REJECTED and self._is_second_rejection(request)
         if not final and attempts < _MAX_ATTEMPTS[failure.kind]:
             delay_s = max(self._backoff_s(attempts - 1), retry_after_s(failure))
-            self._outbox.give_back(request, attempts, max(delay_s - waited_s, _MIN_DELAY_SECONDS))
+            self.outbox.give_back(request, attempts, max(delay_s - waited_s, _MIN_DELAY_SECONDS))
         elif failure.status is None or failure.status < HTTPStatus.BAD_REQUEST:
             message = f"No answer in {attempts} attempts. The last one: {failure.message}"
-            self._outbox.finish(request, Unanswered("request_timeout", message))
+            self.outbox.finish(request, Unanswered("request_timeout", message))
         else:
             request_id = request.call.request_id if request.call else ""
             body = failure.engines_body if request.caller else failure.body
-            self._outbox.finish(request, Answer(failure.status, body, request_id))
+            self.outbox.finish(request, Answer(failure.status, body, request_id))
 
     def retry_free(self, request: ClaimedRequest, failure: Failure) -> None:
         """Retry at no cost: at once the first time, and then later so that others can pass."""
@@ -52,13 +52,13 @@ class Retries:
 
     def delay(self, request: ClaimedRequest, delay_s: float) -> None:
         if delay_s > _MAX_LOCAL_DELAY_SECONDS:
-            self._outbox.give_back(request, delay_s=delay_s)
+            self.outbox.give_back(request, delay_s=delay_s)
         else:
-            request.queue.delay(request, self._clock.now() + delay_s if delay_s else 0.0)
+            request.queue.delay(request, self.clock.now() + delay_s if delay_s else 0.0)
 
     def _backoff_s(self, doublings: int) -> float:
-        backoff_s = min(self._first_backoff_s * 2.0 ** min(doublings, 30), _MAX_BACKOFF_SECONDS)
-        return backoff_s * self._random.uniform(0.75, 1.0)
+        backoff_s = self.timing.first_backoff_s * 2.0 ** min(doublings, 30)
+        return min(backoff_s, _MAX_BACKOFF_SECONDS) * uniform(0.75, 1.0)
 
     def _is_second_rejection(self, request: ClaimedRequest) -> bool:
         """Note the rejection. Forgetting one is harmless, since it only costs another try."""

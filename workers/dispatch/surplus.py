@@ -6,19 +6,14 @@ from dataclasses import dataclass
 from app.infra.db import Database
 from app.ledger import ledger
 from app.ledger.leases import Lease
-from workers.dispatch.backlog import Backlog
-from workers.dispatch.monitor import Monitor
 from workers.dispatch.open_requests import OpenRequests
 from workers.dispatch.queues import BatchQueue, ClaimedRequest
-from workers.dispatch.timing import Timing
+from workers.dispatch.stage import Stage
 
 
-@dataclass(eq=False)
-class SurplusClaims:
-    backlog: Backlog
+@dataclass(eq=False, kw_only=True)
+class SurplusClaims(Stage):
     open_requests: OpenRequests
-    monitor: Monitor
-    timing: Timing
     _rebalanced_at: float = 0.0
 
     def release_stalled(self, now: float) -> None:

@@ -5,28 +5,25 @@ from dataclasses import dataclass
 from app.ledger.outcomes import Unanswered
 from app.ledger.suspects import Incident
 from workers.dispatch.attribution import Attribution
-from workers.dispatch.backlog import Backlog
-from workers.dispatch.monitor import Monitor
 from workers.dispatch.open_requests import OpenRequest, OpenRequests
 from workers.dispatch.outbox import Outbox
-from workers.dispatch.timing import Timing
+from workers.dispatch.stage import Stage
 from workers.engines.vllm.failures import Failure, Kind
-from workers.governor.work import Work
 
 
-@dataclass(eq=False)
-class Timeouts:
-    backlog: Backlog
+@dataclass(eq=False, kw_only=True)
+class Timeouts(Stage):
     outbox: Outbox
     open_requests: OpenRequests
     attribution: Attribution
-    monitor: Monitor
-    timing: Timing
     enforced_at: float = 0.0
 
-    def enforce(self, now: float, withheld: list[Work]) -> None:
-        """Time in which the plugin withholds a request counts towards none of its deadlines."""
-        by_work = self.open_requests.by_work
+    def enforce(self, now: float) -> None:
+        """Time in which the plugin withholds a request counts towards none of its timeouts."""
+        if now - self.enforced_at <= self.timing.refresh_interval_s:
+            return
+        by_work, withheld = self.open_requests.by_work, self.governor.withheld()
+        self.attribution.controls.restart_timeouts(withheld)
         for work in withheld:
             if sent := by_work.get(work):
                 sent.withheld_s += now - max(self.enforced_at, sent.opened_at)

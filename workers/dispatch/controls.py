@@ -1,40 +1,31 @@
 """Send control requests through the governor, or it would take them for chat."""
 
 import asyncio
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from workers.dispatch.backlog import Backlog
-from workers.dispatch.clock import Clock
-from workers.dispatch.monitor import Monitor
 from workers.dispatch.queues import ClaimedRequest
+from workers.dispatch.stage import Stage
 from workers.engines.vllm import control
 from workers.engines.vllm.failures import Failure, Kind
 from workers.governor.work import Action, Close, Ending, Work
-from workers.pacing import Pacing
 
 
 @dataclass(slots=True)
-class OwnRequest:
+class _Control:
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
     timeout: asyncio.Timeout | None = None
 
 
-@dataclass(eq=False)
-class OwnRequests:
-    governor: Pacing
-    backlog: Backlog
-    monitor: Monitor
-    clock: Clock
-    on_change: Callable[[], None]
-    by_work: dict[Work, OwnRequest] = field(default_factory=dict)
+@dataclass(eq=False, kw_only=True)
+class Controls(Stage):
+    by_work: dict[Work, _Control] = field(default_factory=dict)
 
-    async def send_control(self, like: ClaimedRequest) -> None:
+    async def send(self, like: ClaimedRequest) -> None:
         """Send a known-good request with the same model, route and priority. Raise its failure."""
         assert like.call
         work = Work(control.PROMPT_TOKENS, max_tokens=1, adapter=like.call.work.adapter)
         work.priority, work.precedence = like.call.work.priority, like.call.work.precedence
-        own = self.by_work[work] = OwnRequest()
+        own = self.by_work[work] = _Control()
         ending = Ending.DROPPED
         try:
             self.on_change()
