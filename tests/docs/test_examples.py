@@ -28,7 +28,7 @@ from tests.support.stack import Stack
 KEY = "the-operator-key-of-these-tests"
 GUIDES = ["README", "docs/first-batch", "docs/tables", "docs/production"]
 PAGES = [*GUIDES, "docs/clients", "docs/files", "docs/contract", "docs/access", "docs/flex"]
-PAGES += ["docs/sources", "docs/validity"]
+PAGES += ["docs/sources", "docs/validity", "docs/deadlines"]
 # These install, start a service, take minutes or need another program.
 # Other tests run them, or only read them.
 SET_UP = re.compile(
