@@ -18,7 +18,7 @@ import click
 from sqlalchemy import insert
 
 from app.fleet.registry import register
-from app.history.models import FIGURES, Sample
+from app.history.models import Sample, figures_of
 from app.history.store import EVER, KEPT
 from app.infra.db import Database, now
 from app.infra.ids import new_id
@@ -142,7 +142,7 @@ def _states(start: int, length: int, chance: random.Random) -> Iterator[dict[str
     for (reason, loaded), share in shares.items():
         seconds, beside_chat = share * length, reason.startswith("chat")
         sequences = loaded * (6 if beside_chat else 120)
-        figures = dict.fromkeys(FIGURES, 0.0) | {
+        figures = dict.fromkeys(figures_of(Sample), 0.0) | {
             "seconds": seconds,
             "open_seconds": seconds * sequences,
             "output_tokens": seconds * sequences * 60,

@@ -4,13 +4,18 @@ from typing import Any
 from sqlalchemy import Integer, false, true
 from sqlalchemy.orm import Mapped, mapped_column
 
+from app.backends.status import BackendStatus
 from app.infra.db import Base, Serial
 
+# How long a dead dispatcher holds up its backend. A live one renews many times within it.
+LEASE_SECONDS = 15.0
+# A worker reports on each backend every few seconds, whether or not there is work.
+_STATUS_FRESH_SECONDS = 30.0
 TIMETABLE_HOLD = "hold:timetable"
 """This stop goes on with its end in words, such as ` until Monday 18:00 CET`, if it has one."""
 
 
-class Target:
+class Configured:
     """What an operator says of a backend, or of all those behind a DNS name."""
 
     url: Mapped[str]
@@ -29,11 +34,11 @@ class Target:
     def set_stops(self, stops: Iterable[str]) -> None:
         """`held` and `draining` follow from these, and are there for queries to read."""
         self.stops = sorted(set(stops))
-        self.held = any(one.startswith("hold:") for one in self.stops)
-        self.draining = any(one.startswith("drain:") for one in self.stops)
+        self.held = any(stop.startswith("hold:") for stop in self.stops)
+        self.draining = any(stop.startswith("drain:") for stop in self.stops)
 
 
-class Backend(Target, Base):
+class Backend(Configured, Base):
     __tablename__ = "backends"
     # A stale dispatcher must never take a new backend for the one that it had.
     __table_args__ = ({"sqlite_autoincrement": True},)
@@ -81,11 +86,20 @@ class Backend(Target, Base):
     def known_down(self) -> bool:
         return self.status is not None and not self.status["reachable"]
 
+    @property
+    def needs_slot(self) -> bool:
+        return self.takes_work and not self.known_down
+
+    def fresh_status(self, now: float) -> BackendStatus | None:
+        """An old report says nothing about the present."""
+        is_fresh = (self.status_at or 0) > now - _STATUS_FRESH_SECONDS
+        return BackendStatus(**self.status) if self.status and is_fresh else None
+
     def is_dispatching(self, now: float) -> bool:
         return (self.lease_expires_at or 0) > now
 
 
-class Group(Target, Base):
+class Group(Configured, Base):
     """A DNS name. Each address behind it is a backend, which takes after this row."""
 
     __tablename__ = "backend_groups"
@@ -119,7 +133,3 @@ class Worker(Base):
     has_store: Mapped[bool] = mapped_column(default=True, server_default=true())
     """Whether it could reach the file store when it last looked."""
     expires_at: Mapped[float]
-
-
-# How long a dead dispatcher holds up its backend. A live one renews many times within it.
-LEASE_SECONDS = 15.0

@@ -79,7 +79,7 @@ SIGHT_WARNINGS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Status:
+class PacingStatus:
     reason: Reason
     sight: Sight
     open_sequences: int
@@ -88,3 +88,6 @@ class Status:
     pauses: int
     """How many requests have been closed, to start again later."""
     allowance: float = 1.0
+
+
+Status = PacingStatus  # MOVING

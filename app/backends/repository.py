@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import ColumnElement, case, select, union, update
+from sqlalchemy import case, select, union, update
 from sqlalchemy.orm import Session
 
 from app.backends.models import Backend, Group
@@ -38,17 +38,15 @@ def backend_names(session: Session) -> list[str]:
     return list(session.scalars(union(select(Backend.name), select(Group.name))))
 
 
-def _is_named(name: str) -> ColumnElement[bool]:
-    return (Backend.name == name) | (Backend.group_name == name)
-
-
 def served_models(session: Session, only: str | None = None) -> dict[str, str]:
     """Each name, with the first name that a backend gives to the same weights.
 
     Empty until each backend has been asked once, and one has listed a model.
     """
     query = select(Backend.models, Backend.status_at)
-    known = session.execute(query.where(_is_named(only)) if only else query).all()
+    if only:
+        query = query.where((Backend.name == only) | (Backend.group_name == only))
+    known = session.execute(query).all()
     if any(models is None and asked_at is None for models, asked_at in known):
         return {}
     served = {}

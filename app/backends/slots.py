@@ -41,7 +41,7 @@ def another_has_store(session: Session, worker: str) -> bool:
 
 def shortage(slots: int, backends: Iterable[Backend]) -> str | None:
     """In plain words, if there are workers but too few slots."""
-    needed = sum(backend.takes_work and not backend.known_down for backend in backends)
+    needed = sum(backend.needs_slot for backend in backends)
     if not 0 < slots < needed:
         return None
     return (

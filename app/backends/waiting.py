@@ -8,13 +8,10 @@ from app.backends.labels import without_address
 from app.backends.models import TIMETABLE_HOLD, Backend
 from app.backends.repository import list_backends
 from app.backends.slots import live_slots, shortage
-from app.backends.status import BackendStatus
 
 Reason = tuple[str, str]
 """A code, and the same in plain words."""
 
-# A backend is sampled many times within this, whether or not it has work.
-_STALE_SECONDS = 60.0
 _SHORTAGE = "slackwater.shortage"
 
 
@@ -38,9 +35,9 @@ def why_waiting(
     """Going by the best off among the backends, of which there is at least one."""
     working = [backend for backend in backends if backend.takes_work]
     reports = [
-        (BackendStatus(**backend.status), backend.is_dispatching(moment), backend)
+        (status, backend.is_dispatching(moment), backend)
         for backend in working
-        if backend.status and (backend.status_at or 0) > moment - _STALE_SECONDS
+        if (status := backend.fresh_status(moment))
     ]
     if reports:
         status, dispatching, best = max(reports, key=lambda found: (found[0].reachable, found[1]))
@@ -56,7 +53,7 @@ def why_waiting(
 
 def slot_warnings(session: Session, backends: Sequence[Backend], moment: float) -> list[str]:
     """For a batch that runs on some of its backends, and would on more if there were slots."""
-    fed = {one.is_dispatching(moment) for one in backends if one.takes_work and not one.known_down}
+    fed = {backend.is_dispatching(moment) for backend in backends if backend.needs_slot}
     return [lack] if fed == {True, False} and (lack := _shortage(session)) else []
 
 

@@ -27,17 +27,15 @@ Count = Annotated[int, Field(ge=1, le=10**15)]
 Seconds = Annotated[float, Field(gt=0, le=30 * 86400)]
 Ratio = Annotated[float, Field(gt=1, le=1000)]
 Share = Annotated[float, Field(ge=0, le=1)]
-# A newer field that is left out stays out of the digest, by which a report names its contract.
-_ADDED_LATER = Field(exclude_if=lambda value: value is None)
 
 
-class Part(BaseModel):
+class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
 
 
-class Bound(Part):
+class Bound(Section):
     """How much batch work may slow interactive traffic. Each bound that is set has to hold."""
 
     slowdown: Ratio | None = 1.25
@@ -48,7 +46,7 @@ class Bound(Part):
     """Time per output token, at p95."""
 
 
-class Period(Part):
+class Period(Section):
     """Hours of the week in which batch work is held, or keeps another bound."""
 
     days: Annotated[list[Day], Field(min_length=1, max_length=7)] = list(DAYS)
@@ -76,7 +74,7 @@ class Period(Part):
         return DAYS[local.weekday()] in self.days and begin <= minute and not begin < end <= minute
 
 
-class Timetable(Part):
+class Timetable(Section):
     """What changes by the hour and the weekday."""
 
     time_zone: Annotated[str, Field(max_length=100)]
@@ -85,7 +83,7 @@ class Timetable(Part):
     """Where they overlap, a hold wins, and otherwise the first that is listed."""
 
 
-class Limits(Part):
+class Limits(Section):
     """A class's ceilings. One that is left out does not apply."""
 
     open_requests: Count | None = None
@@ -100,7 +98,7 @@ class Limits(Part):
     """The largest `max_tokens`. A request that asks for more is refused."""
     timeout_seconds: Seconds | None = None
     """How long a request may stay open at the backend."""
-    wait_seconds: Annotated[Seconds | None, _ADDED_LATER] = None
+    wait_seconds: Seconds | None = None
     """How long a flex request may wait for the engine, in all. If left out, 540."""
 
     @property
@@ -109,7 +107,7 @@ class Limits(Part):
         return self.wait_seconds or 540.0
 
 
-class WhenFull(Part):
+class WhenFull(Section):
     """What a full class does with a new batch or request."""
 
     action: Literal["queue", "reject", "downgrade", "reroute"] = "queue"
@@ -122,7 +120,7 @@ class WhenFull(Part):
     """The `Retry-After` of a rejection."""
 
 
-class QueueClass(Part):
+class QueueClass(Section):
     intent: Annotated[str, Field(max_length=500)] = ""
     """What the class is for. `contract show` prints it."""
     traffic: Literal["jobs", "gateway"] = "jobs"
@@ -139,7 +137,7 @@ class QueueClass(Part):
     when_full: WhenFull = WhenFull()
 
 
-class TgiSettings(Part):
+class TgiSettings(Section):
     """Text Generation Inference's own scheduler settings, under its names for them."""
 
     max_batch_total_tokens: Count | None = None
@@ -149,20 +147,20 @@ class TgiSettings(Part):
     max_concurrent_requests: Count | None = None
 
 
-class Declaration(Part):
+class Declaration(Section):
     """What the operator declares about an engine, under vLLM's names. Slackwater cannot set it."""
 
     engine: Literal["vllm", "sglang", "tgi", "llamacpp", "other"] = "vllm"
     """If left out, it is recognised by its list of models. Only vLLM gets a `priority` field."""
-    bound: Annotated[Bound | None, _ADDED_LATER] = None
+    bound: Bound | None = None
     """Takes the place of the contract's whole `bound` on this backend."""
-    open_requests: Annotated[Count | None, _ADDED_LATER] = None
+    open_requests: Count | None = None
     """How many requests to keep open where neither the plugin nor vLLM's metrics can pace them."""
     revision: Annotated[str, Field(max_length=200)] | None = None
     """The model's revision. Answers are not reused across a change of it."""
     quantization: Annotated[str, Field(max_length=200)] | None = None
     scheduling_policy: Literal["priority", "fcfs"] | None = None
-    scheduler_cls: Annotated[Literal["slackwater_vllm.Scheduler"] | None, _ADDED_LATER] = None
+    scheduler_cls: Literal["slackwater_vllm.Scheduler"] | None = None
     """Says that every replica has the plugin, for a router whose replicas cannot be reached."""
     max_num_seqs: Count | None = None
     """Sequence slots. The governor keeps its reserve below this, and need not learn it."""
@@ -179,7 +177,7 @@ class Declaration(Part):
     tgi: TgiSettings | None = None
 
 
-class Prefill(Part):
+class Prefill(Section):
     """How Slackwater feeds prompts to an engine."""
 
     slice_tokens: Count | None = None
@@ -190,20 +188,20 @@ class Prefill(Part):
     """How long short prompts may pass a long one that does not fit yet. 0 forbids passing."""
 
 
-class RequestRules(Part):
+class RequestRules(Section):
     """What a request may contain, given that it reaches the engine under the service's own key."""
 
     media_hosts: list[Annotated[str, Field(pattern=r"^(\*|(\*\.)?[a-z0-9][a-z0-9._-]*)$")]] = []
     """Hosts that media URLs may name: `cdn.example.com`, `*.example.com`, or `*` for any."""
     engine_fields: list[str] = []
     """Fields that control the engine and may pass, such as `chat_template` or `vllm_xargs`."""
-    extra_fields: Annotated[list[Name] | None, _ADDED_LATER] = None
+    extra_fields: list[Name] | None = None
     """Fields that your engines read and vLLM 0.32 does not, such as llama.cpp's `grammar`."""
     cache_salt: Literal["shared", "per_tenant"] = "per_tenant"
     """With `shared`, tenants reuse each other's cached prefixes, and can tell that they do."""
 
 
-class Workload(Part):
+class Workload(Section):
     """The mix of chat and batch work that `contract validate` runs."""
 
     chat_load: Annotated[float, Field(gt=0, le=0.95)] = 0.3
@@ -218,7 +216,7 @@ class Workload(Part):
     """How many chats each run measures."""
 
 
-class Evidence(Part):
+class Evidence(Section):
     """What a change has to show before and after it goes live."""
 
     required: bool = False
@@ -244,13 +242,13 @@ DEFAULT_CLASSES = {
 }
 
 
-class Contract(Part):
+class Contract(Section):
     """How Slackwater shares engines between chat and batch work. Every field has a default."""
 
     format: Literal[1] = 1
     """The version of this format."""
     bound: Bound = Bound()
-    timetable: Annotated[Timetable | None, _ADDED_LATER] = None
+    timetable: Timetable | None = None
     classes: dict[Name, QueueClass] = DEFAULT_CLASSES
     """The queue classes. Those listed here replace all the built-in ones."""
     default_class: Name = "batch"
@@ -311,7 +309,7 @@ class Contract(Part):
     def governor_policy(
         self, backend: str, engine: Engine = VLLM, at: float | None = None
     ) -> Policy:
-        most_urgent = min(one.priority for one in self.classes_for("jobs").values())
+        most_urgent = min(own.priority for own in self.classes_for("jobs").values())
         bound = self.bound_on(backend, at)
         return Policy(
             slowdown=bound.slowdown,

@@ -3,6 +3,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query
 
 from app.access.auth import Operator
+from app.backends.repository import list_backends
 from app.contract import versions, views
 from app.contract.document import json_schema
 from app.contract.live import live_contract
@@ -77,7 +78,8 @@ def roll_back_contract(
 @router.get("/validate")
 def validation_costs(services: ServicesDep, _: Operator) -> LearnedCosts:
     """The engines' costs, for `slackwater contract validate` to simulate."""
-    return views.learned_costs(services)
+    with services.db.read() as session:
+        return LearnedCosts(backends={row.name: row.learned for row in list_backends(session)})
 
 
 @router.post("/validate")

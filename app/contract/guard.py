@@ -1,4 +1,7 @@
-"""Holds one request body to the contract, before it reaches an engine under the service's key."""
+"""Holds one request body to the contract, before it reaches an engine under the service's key.
+
+What is forbidden raises `InvalidRequest`, which is a 400 for that request alone and never retried.
+"""
 
 import hashlib
 import re
@@ -6,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from app.contract.document import Limits, RequestRules
+from app.http.errors import InvalidRequest
 from slackwater._shared.requests.fields import SKIP_FIELD, TOKEN_LIMITS
 from slackwater_vllm.settings import SALT_PREFIX
 
@@ -45,17 +49,17 @@ _OUTPUT_FIELDS = {**TOKEN_LIMITS, "/v1/messages": ("max_tokens",)}
 _COMPLETIONS_DEFAULT_MAX_TOKENS = 16
 
 
-class Refusal(Exception):
-    """The contract forbids this request. It is a 400 for this request alone, and never retried."""
+class _Body(dict[str, Any]):  # MOVING
+    def __call__(self) -> Body:
+        return dict(self)
 
-    def __init__(self, message: str, *, code: str, param: str | None = None) -> None:
-        super().__init__(message)
-        self.message, self.code, self.param = message, code, param
+
+class Refusal(InvalidRequest):  # MOVING
+    code: str
 
     @property
-    def body(self) -> Body:
-        error = {"message": self.message, "type": "invalid_request_error"}
-        return {"error": {**error, "param": self.param, "code": self.code}}
+    def body(self) -> _Body:
+        return _Body(super().body())
 
 
 def guard_body(rules: RequestRules, cache_owner: str, body: Body) -> Body:

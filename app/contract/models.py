@@ -1,4 +1,4 @@
-from typing import Any
+from typing import Any, Literal
 
 from sqlalchemy import BigInteger, ForeignKey
 from sqlalchemy.orm import Mapped, mapped_column
@@ -15,6 +15,10 @@ class ContractReport(Base):
     """Of all but the declarations. Where only this one matches, the report is stale."""
     content: Mapped[dict[str, Any]]
     """A `Report`."""
+
+    @property
+    def verdict(self) -> Literal["passed", "failed"]:
+        return "passed" if self.content["passed"] else "failed"
 
 
 class ContractVersion(Base):

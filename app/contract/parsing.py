@@ -14,19 +14,20 @@ from pydantic_core import ErrorDetails
 
 from app.contract.document import Contract
 from app.contract.rules import Breach, Location, breaches
+from app.http.errors import InvalidRequest
 
 MAX_CHARACTERS = 256 * 1024
 # Aliases can make a small document unfold into a huge or endless one.
 _MAX_NODES = 50_000
 _MAX_DEPTH = 12
 # Finding the line of a fault means searching the document.
-_MAX_PROBLEMS = 100
+_MAX_FAULTS = 100
 # YAML reads 1:2:3 as a number in base 60, in a time that grows with the square of its length.
 _MAX_NUMBER_CHARACTERS = 100
 
 
 @dataclass(frozen=True, slots=True)
-class Problem:
+class Fault:
     line: int
     path: str
     cause: str
@@ -35,46 +36,45 @@ class Problem:
         return f"line {self.line}: {self.path + ': ' if self.path else ''}{self.cause}"
 
 
-class InvalidContract(Exception):
-    def __init__(self, problems: Iterable[Problem]) -> None:
-        self.problems = sorted(problems, key=lambda problem: problem.line)
-        super().__init__("\n".join(map(str, self.problems)))
+class InvalidContract(InvalidRequest):
+    def __init__(self, *faults: Fault, heading: str = "The contract is refused") -> None:
+        self.faults = sorted(faults, key=lambda fault: fault.line)
+        message = "\n".join([f"{heading}:", *map(str, self.faults)])
+        super().__init__(message, code="invalid_contract", param="text")
 
 
 def parse_contract(text: str) -> Contract:
-    root, data = _load(text)
+    data = _load(text)[1]
     if data is None:
         # It is usually a redirection gone wrong, and applying it would remove every limit.
-        raise InvalidContract([Problem(1, "", "The file is empty. For the default, write {}.")])
+        raise InvalidContract(Fault(1, "", "The file is empty. For the default, write {}."))
     try:
         contract = Contract.model_validate(data)
     except ValidationError as error:
-        found = [(detail["loc"], _cause(detail)) for detail in error.errors()[:_MAX_PROBLEMS]]
-        raise InvalidContract(_problem(root, *breach) for breach in found) from None
-    refuse(text, breaches(contract))
+        found = ((detail["loc"], _cause(detail)) for detail in error.errors())
+        raise InvalidContract(*locate(text, found)) from None
+    if faults := locate(text, breaches(contract)):
+        raise InvalidContract(*faults)
     return contract
 
 
-def refuse(text: str, found: Iterable[Breach]) -> None:
-    """Raise `InvalidContract` with the line of each breach, if there is any."""
-    if found := list(islice(found, _MAX_PROBLEMS)):
-        root, _ = _load(text)
-        raise InvalidContract(_problem(root, *breach) for breach in found)
+def locate(text: str, found: Iterable[Breach]) -> list[Fault]:
+    """The first breaches, each with its line."""
+    first = list(islice(found, _MAX_FAULTS))
+    root = _load(text)[0] if first else None
+    return [_fault_at(root, *breach) for breach in first]
 
 
 def to_yaml(contract: Contract) -> str:
-    """Every field in a fixed order, so that two texts differ only where their meaning does."""
-    data = contract.model_dump()
-    data["classes"] = dict(
-        sorted(data["classes"].items(), key=lambda item: (item[1]["priority"], item[0]))
-    )
-    data["backends"] = dict(sorted(data["backends"].items()))
-    return yaml.safe_dump(data, sort_keys=False, allow_unicode=True, width=100)
+    return yaml.safe_dump(contract.model_dump(), sort_keys=False, allow_unicode=True, width=100)
 
 
 def digest(contract: Contract, *, engines: bool = True) -> str:
-    """Names the meaning, with or without the declarations. Comments and layout do not count."""
-    data = contract.model_dump(exclude=None if engines else {"backends"})
+    """Names the meaning, with or without the declarations. Comments and layout do not count.
+
+    Nor do nulls, so that reports stay valid when the format gains an optional field.
+    """
+    data = contract.model_dump(exclude=None if engines else {"backends"}, exclude_none=True)
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
 
 
@@ -97,7 +97,7 @@ def _leaves(data: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]
 
 def _load(text: str) -> tuple[yaml.Node | None, object]:
     if len(text) > MAX_CHARACTERS:
-        raise InvalidContract([Problem(1, "", f"it is longer than {MAX_CHARACTERS} characters")])
+        raise InvalidContract(Fault(1, "", f"it is longer than {MAX_CHARACTERS} characters"))
     try:
         loader = _Loader(text)
         root = loader.get_single_node()
@@ -108,13 +108,13 @@ def _load(text: str) -> tuple[yaml.Node | None, object]:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         cause = ", ".join(part for part in (error.context, error.problem) if part)
-        problem = Problem(mark.line + 1 if mark else 1, "", f"not valid YAML: {cause}")
+        fault = Fault(mark.line + 1 if mark else 1, "", f"not valid YAML: {cause}")
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        problem = Problem(line, "", f"the character U+{error.character:04X} is not allowed")
+        fault = Fault(line, "", f"the character U+{error.character:04X} is not allowed")
     except RecursionError:
-        problem = Problem(1, "", "it is nested too deeply")
-    raise InvalidContract([problem])
+        fault = Fault(1, "", "it is nested too deeply")
+    raise InvalidContract(fault)
 
 
 class _Loader(yaml.SafeLoader):
@@ -128,7 +128,7 @@ class _Loader(yaml.SafeLoader):
         except (ValueError, LookupError, AttributeError, OverflowError):
             # PyYAML lets these out for a value that only looks like its type, such as 2025-13-45.
             cause = f"{str(node.value)[:40]!a} cannot be read as {node.tag.rpartition(':')[2]}"
-            raise InvalidContract([Problem(node.start_mark.line + 1, "", cause)]) from None
+            raise InvalidContract(Fault(node.start_mark.line + 1, "", cause)) from None
         return value
 
 
@@ -139,7 +139,7 @@ def _check_shape(root: yaml.Node) -> None:
         visited += 1
         if visited > _MAX_NODES or depth > _MAX_DEPTH:
             cause = "it is too large or too deeply nested, with its aliases unfolded"
-            raise InvalidContract([Problem(node.start_mark.line + 1, "", cause)])
+            raise InvalidContract(Fault(node.start_mark.line + 1, "", cause))
         if isinstance(node, yaml.SequenceNode):
             pending.extend((item, depth + 1) for item in node.value)
         elif isinstance(node, yaml.MappingNode):
@@ -153,28 +153,28 @@ def _check_keys(mapping: yaml.MappingNode) -> None:
     for key, _ in mapping.value:
         line = key.start_mark.line + 1
         if not isinstance(key, yaml.ScalarNode):
-            raise InvalidContract([Problem(line, "", "a key must be a plain name")])
+            raise InvalidContract(Fault(line, "", "a key must be a plain name"))
         if key.value in lines:
             cause = f"this key is already on line {lines[key.value]}"
-            raise InvalidContract([Problem(line, key.value, cause)])
+            raise InvalidContract(Fault(line, key.value, cause))
         lines[key.value] = line
 
 
-def _problem(root: yaml.Node | None, location: Location, cause: str) -> Problem:
+def _fault_at(root: yaml.Node | None, location: Location, cause: str) -> Fault:
     """Points at the deepest part of the location that the text has."""
-    steps = [step for step in location if step != "[key]"]
+    keys = [str(key) for key in location if key != "[key]"]
     node, line = root, root.start_mark.line if root else 0
-    for step in steps:
+    for key in keys:
         entries = {}
         if isinstance(node, yaml.MappingNode):
-            entries = {key.value: (key, value) for key, value in node.value}
+            entries = {name.value: (name, value) for name, value in node.value}
         elif isinstance(node, yaml.SequenceNode):
             entries = {str(index): (item, item) for index, item in enumerate(node.value)}
-        if str(step) not in entries:
+        if key not in entries:
             break
-        start, node = entries[str(step)]
+        start, node = entries[key]
         line = start.start_mark.line
-    return Problem(line + 1, ".".join(map(str, steps)), cause)
+    return Fault(line + 1, ".".join(keys), cause)
 
 
 def _cause(detail: ErrorDetails) -> str:
@@ -198,11 +198,11 @@ def _cause(detail: ErrorDetails) -> str:
 
 def _fields_at(location: Location) -> list[str]:
     model: type[BaseModel] = Contract
-    steps = iter(location)
-    for step in steps:
-        annotation = model.model_fields[str(step)].annotation
-        if step in ("classes", "backends", "periods"):
-            next(steps)
+    keys = iter(location)
+    for key in keys:
+        annotation = model.model_fields[str(key)].annotation
+        if key in ("classes", "backends", "periods"):
+            next(keys)
         model = next(
             option
             for option in (*get_args(annotation), annotation)

@@ -43,32 +43,24 @@ class Report(BaseModel):
 
 def judge(contract: Contract, candidate: Figures, live: Figures) -> list[Check]:
     slowdown = contract.evidence.max_slowdown
-    ceilings = [
+    bounds = [
         ("TTFT p50, times chat alone", "ttft_p50_ratio", slowdown),
         ("TTFT p95, times chat alone", "ttft_p95_ratio", slowdown),
         ("TPOT p50, times chat alone", "tpot_p50_ratio", slowdown),
         ("TPOT p95, times chat alone", "tpot_p95_ratio", slowdown),
         ("TTFT p95, seconds", "ttft_p95_seconds", contract.bound.ttft_seconds),
         ("TPOT p95, seconds", "tpot_p95_seconds", contract.bound.tpot_seconds),
+        ("Harvest, share of batch alone", "harvest", contract.evidence.min_harvest),
     ]
-    checks = [
+    return [
         Check(
             name=name,
-            relation="at most",
+            relation="at least" if field == "harvest" else "at most",
             bound=bound,
-            candidate=getattr(candidate, field),
+            candidate=(found := getattr(candidate, field)),
             live=getattr(live, field),
-            passed=getattr(candidate, field) <= bound,
+            passed=found >= bound if field == "harvest" else found <= bound,
         )
-        for name, field, bound in ceilings
+        for name, field, bound in bounds
         if bound is not None
     ]
-    harvest = Check(
-        name="Harvest, share of batch alone",
-        relation="at least",
-        bound=contract.evidence.min_harvest,
-        candidate=candidate.harvest,
-        live=live.harvest,
-        passed=candidate.harvest >= contract.evidence.min_harvest,
-    )
-    return [*checks, harvest]

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from difflib import get_close_matches
 from zoneinfo import available_timezones
 
-from app.contract.document import Bound, Contract, QueueClass, Timetable
+from app.contract.document import EVERY_BACKEND, Bound, Contract, QueueClass, Timetable
 from app.contract.guard import ALLOWABLE_FIELDS
 
 Location = tuple[str | int, ...]
@@ -66,6 +66,17 @@ def conflicts(
                 ("classes", name, "when_full", "to"),
                 f"no backend is named {when_full.to} (there are: {_listed(sorted(backends))})",
             )
+
+
+def unknown_backends(contract: Contract, backends: Collection[str]) -> Iterator[str]:
+    """These are only warnings, since a backend may be added later."""
+    for name in contract.backends:
+        if name not in (EVERY_BACKEND, *backends):
+            yield f"The contract has declarations for {name}, but no backend has that name."
+    for period in contract.timetable.periods if contract.timetable else ():
+        for name in period.backends or ():
+            if name not in backends:
+                yield f"The timetable has a period for {name}, but no backend has that name."
 
 
 def _timetable_breaches(timetable: Timetable) -> Iterator[Breach]:

@@ -1,8 +1,5 @@
 """Comparing, applying and rolling back contracts, and their reports. Versions are only added."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
@@ -13,7 +10,7 @@ from app.contract.document import Contract
 from app.contract.live import contract_of, live_version, take_turn
 from app.contract.measurements import rollback_target
 from app.contract.models import ContractReport, ContractVersion
-from app.contract.parsing import InvalidContract, differences, digest, parse_contract, refuse
+from app.contract.parsing import Fault, InvalidContract, differences, digest, locate, parse_contract
 from app.contract.reports import Report, judge
 from app.contract.rules import conflicts
 from app.contract.schemas import (
@@ -24,7 +21,7 @@ from app.contract.schemas import (
     RollbackRequest,
     Standing,
 )
-from app.http.errors import Conflict, InvalidRequest, NotFound
+from app.http.errors import Conflict, NotFound
 from app.infra.db import Database, now
 from app.ledger.backlog import batches_by_class
 
@@ -37,9 +34,10 @@ _LACKING = {
 
 def compare(db: Database, text: str) -> Comparison:
     """What an apply would change. It refuses the same texts."""
-    with _located(), db.read() as session:
+    with db.read() as session:
         contract, live = parse_contract(text), live_version(session)
-        _check_fit(session, text, contract, live)
+        if faults := _misfits(session, text, contract, live):
+            raise InvalidContract(*faults)
         return Comparison(
             live_version=live.version,
             changes=differences(contract_of(live), contract),
@@ -48,16 +46,16 @@ def compare(db: Database, text: str) -> Comparison:
 
 
 def apply(db: Database, caller: Caller, request: ApplyRequest) -> Applied:
-    with _located():
-        contract = parse_contract(request.text)
-    with _located(), db.write() as session:
+    contract = parse_contract(request.text)
+    with db.write() as session:
         take_turn(session)
         live = live_version(session)
         before = contract_of(live)
         if contract == before:
             return Applied(version=live.version, changes=[])
         _check_base(live, request.base_version)
-        _check_fit(session, request.text, contract, live)
+        if faults := _misfits(session, request.text, contract, live):
+            raise InvalidContract(*faults)
         evidence, report = standing(session, contract)
         required = contract.evidence.required or before.evidence.required
         lacking = evidence == "failed" or (required and evidence != "passed")
@@ -67,13 +65,9 @@ def apply(db: Database, caller: Caller, request: ApplyRequest) -> Applied:
                 "or apply it with --force.",
                 code="evidence_required",
             )
-        row = ContractVersion(
-            text=request.text,
-            document=contract.model_dump(),
-            forced=lacking,
-            report_id=report.id if report and evidence != "stale" else None,
-        )
-        return _add(session, caller, request, live, row)
+        report_id = report.id if report and evidence != "stale" else None
+        row = ContractVersion(text=request.text, forced=lacking, report_id=report_id)
+        return _add(session, caller, request, row, contract)
 
 
 def roll_back(db: Database, caller: Caller, request: RollbackRequest) -> Applied:
@@ -88,21 +82,14 @@ def roll_back(db: Database, caller: Caller, request: RollbackRequest) -> Applied
         old = find_version(session, target)
         if contract_of(old) == contract_of(live):
             return Applied(version=live.version, changes=[])
-        with _located(f"Version {target} cannot be restored now"):
-            _check_fit(session, old.text, contract_of(old), live)
-        row = ContractVersion(
-            text=old.text,
-            document=contract_of(old).model_dump(),
-            restores=target,
-            forced=False,
-            report_id=old.report_id,
-        )
-        return _add(session, caller, request, live, row)
+        if faults := _misfits(session, old.text, contract_of(old), live):
+            raise InvalidContract(*faults, heading=f"Version {target} cannot be restored now")
+        row = ContractVersion(text=old.text, restores=target, forced=False, report_id=old.report_id)
+        return _add(session, caller, request, row, contract_of(old))
 
 
 def store_report(db: Database, caller: Caller, request: ReportRequest) -> Report:
-    with _located():
-        contract = parse_contract(request.text)
+    contract = parse_contract(request.text)
     checks = judge(contract, request.candidate, request.live)
     with db.write() as session:
         report = Report(
@@ -119,8 +106,7 @@ def store_report(db: Database, caller: Caller, request: ReportRequest) -> Report
             content=report.model_dump(),
         )
         session.add(row)
-        verdict = "passed" if report.passed else "failed"
-        record(session, caller, "contract.validate", row.digest[:12], verdict)
+        record(session, caller, "contract.validate", row.digest[:12], row.verdict)
     return report
 
 
@@ -136,7 +122,7 @@ def standing(session: Session, contract: Contract) -> tuple[Standing, ContractRe
         return "none", None
     if report.digest != digest(contract):
         return "stale", report
-    return "passed" if report.content["passed"] else "failed", report
+    return report.verdict, report
 
 
 def latest_by(session: Session, author: str) -> ContractVersion | None:
@@ -155,10 +141,11 @@ def _add(
     session: Session,
     caller: Caller,
     request: ApplyRequest | RollbackRequest,
-    live: ContractVersion,
     row: ContractVersion,
+    contract: Contract,
 ) -> Applied:
-    row.version = live.version + 1
+    live = live_version(session)
+    row.version, row.document = live.version + 1, contract.model_dump()
     row.author = f"{request.author} ({caller.name})" if request.author else caller.name
     row.reason = request.reason
     row.applied_at = now(session)
@@ -166,7 +153,7 @@ def _add(
     action = "contract.apply" if row.restores is None else "contract.rollback"
     detail = f"{'Forced. ' if row.forced else ''}{row.reason}".strip()
     record(session, caller, action, str(row.version), detail or None)
-    return Applied(version=row.version, changes=differences(contract_of(live), contract_of(row)))
+    return Applied(version=row.version, changes=differences(contract_of(live), contract))
 
 
 def _check_base(live: ContractVersion, base_version: int) -> None:
@@ -178,16 +165,6 @@ def _check_base(live: ContractVersion, base_version: int) -> None:
         )
 
 
-def _check_fit(session: Session, text: str, contract: Contract, live: ContractVersion) -> None:
-    backends = backend_names(session)
-    refuse(text, conflicts(contract, batches_by_class(session), backends, live.version))
-
-
-@contextmanager
-def _located(heading: str = "The contract is refused") -> Iterator[None]:
-    try:
-        yield
-    except InvalidContract as error:
-        raise InvalidRequest(
-            f"{heading}:\n{error}", code="invalid_contract", param="text"
-        ) from None
+def _misfits(session: Session, text: str, contract: Contract, live: ContractVersion) -> list[Fault]:
+    unfinished, backends = batches_by_class(session), backend_names(session)
+    return locate(text, conflicts(contract, unfinished, backends, live.version))

@@ -1,18 +1,18 @@
 """Versions as operators see them: with their evidence, their measurements and in plain words."""
 
-from sqlalchemy import select, union
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from app.access.key_lookup import callers_by_hash
-from app.backends.models import Backend, Group
-from app.contract.document import EVERY_BACKEND
+from app.backends.repository import backend_names
 from app.contract.explanation import explain
 from app.contract.live import contract_of, live_version
 from app.contract.measurements import measured, measured_before, regressions, rollback_target
 from app.contract.models import ContractReport, ContractVersion
 from app.contract.parsing import to_yaml
 from app.contract.reports import Report
-from app.contract.schemas import History, LearnedCosts, Version, VersionDetail
+from app.contract.rules import unknown_backends
+from app.contract.schemas import History, Version, VersionDetail
 from app.contract.versions import find_version, standing
 from app.infra.services import Services
 
@@ -23,24 +23,13 @@ def show(services: Services, version: int | None) -> VersionDetail:
         row = live if version is None else find_version(session, version)
         contract, earlier = contract_of(row), measured_before(session, row.version)
         keys = callers_by_hash(session, services.settings.operator_key)
-        known = {EVERY_BACKEND, *session.scalars(union(select(Backend.name), select(Group.name)))}
         return VersionDetail(
             **dict(_summary(session, row)),
             live=row is live,
             text=row.text or to_yaml(contract),
             document=contract.model_dump(),
             explanation=explain(contract, list(keys.values())),
-            warnings=[
-                f"The contract has declarations for {name}, but no backend has that name."
-                for name in contract.backends
-                if name not in known
-            ]
-            + [
-                f"The timetable has a period for {name}, but no backend has that name."
-                for period in (contract.timetable.periods if contract.timetable else ())
-                for name in period.backends or ()
-                if name not in known - {EVERY_BACKEND}
-            ],
+            warnings=list(unknown_backends(contract, backend_names(session))),
             previous=None if earlier is None else _summary(session, find_version(session, earlier)),
             rollback_to=rollback_target(row),
         )
@@ -56,18 +45,12 @@ def history(services: Services, after: int | None, limit: int) -> History:
     return History(data=data, has_more=len(rows) > limit)
 
 
-def learned_costs(services: Services) -> LearnedCosts:
-    with services.db.read() as session:
-        rows = session.execute(select(Backend.name, Backend.learned).order_by(Backend.id))
-        return LearnedCosts(backends=dict(rows.all()))
-
-
 def _summary(session: Session, row: ContractVersion) -> Version:
     if row.report_id is None:
         evidence, report = standing(session, contract_of(row))
     else:
         report = session.get_one(ContractReport, row.report_id)
-        evidence = "passed" if report.content["passed"] else "failed"
+        evidence = report.verdict
     return Version(
         version=row.version,
         author=row.author,

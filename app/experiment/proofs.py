@@ -7,6 +7,7 @@ from sqlalchemy.orm import Session
 
 from app.access.audit import record
 from app.access.caller import Caller
+from app.backends.addresses import is_chosen
 from app.backends.costs import engine_seconds
 from app.backends.models import Backend
 from app.backends.repository import list_backends
@@ -55,10 +56,10 @@ class ProofObject(BaseModel):
 
 def start(session: Session, caller: Caller, request: ProofRequest) -> Proof:
     seconds, name = parse_duration(request.duration, param="duration", most_days=1), request.backend
-    named = [one for one in list_backends(session) if name in (None, one.name, one.group_name)]
+    named = [backend for backend in list_backends(session) if is_chosen(backend.name, name)]
     if name and not named:
         raise NotFound("backend", name, param="backend")
-    if not (names := [one.name for one in named if one.takes_work]):
+    if not (names := [backend.name for backend in named if backend.takes_work]):
         raise Conflict("No backend takes batch work now. `slackwater backends` says why.")
     if any(set(other.backends) & set(names) for other in store.running_proofs(session)):
         raise Conflict("Another proof is running on these backends. Wait for it to end.")
@@ -94,14 +95,14 @@ def stop(session: Session, proof: Proof) -> None:
 def view(session: Session, proof: Proof) -> ProofObject:
     moment = now(session)
     seconds = min(moment, proof.renewed_until) - proof.began_at
-    backends = [one for one in list_backends(session) if one.name in proof.backends]
+    backends = [backend for backend in list_backends(session) if backend.name in proof.backends]
     return ProofObject(
         id=proof.id,
         began_at=proof.began_at,
         ends_at=proof.ends_at,
         seconds=round(seconds, 1),
         running=moment < proof.renewed_until,
-        backends=[_of_backend(session, one, proof.began_at, seconds) for one in backends],
+        backends=[_of_backend(session, backend, proof.began_at, seconds) for backend in backends],
     )
 
 

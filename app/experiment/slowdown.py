@@ -83,7 +83,7 @@ class Slowdown(BaseModel):
         return min(over) if over else max(1.0, for_tails, *under)
 
 
-class Comparison:
+class BlockComparison:
     """Blocks, made ready once to be measured with intervals of any width."""
 
     def __init__(self, blocks: Sequence[Block]) -> None:
@@ -107,7 +107,7 @@ class Comparison:
 
 
 def measure(blocks: Sequence[Block], tail: float = _TAIL) -> Slowdown:
-    return Comparison(blocks).measure(tail)
+    return BlockComparison(blocks).measure(tail)
 
 
 class _Table:
@@ -180,3 +180,6 @@ def _percentile(up_to: np.ndarray, percent: int) -> np.ndarray:
     below = np.where(index > 0, np.take_along_axis(up_to, index - 1, -1), 0.0)
     share = (rank - below) / (np.take_along_axis(up_to, index, -1) - below)
     return np.asarray(index + share - 0.5)[..., 0]
+
+
+Comparison = BlockComparison  # MOVING

@@ -12,7 +12,7 @@ from app.access.audit import record
 from app.access.caller import Caller
 from app.backends.models import Backend, Group
 from app.fleet.registry import HELD_WITH_ALL, Roster, forget
-from app.http.errors import Conflict, NotFound
+from app.http.errors import Conflict
 
 Stop = Literal["hold", "drain"]
 
@@ -23,32 +23,30 @@ _DRAINS = {"drain:group", "drain:own"}
 
 def hold(session: Session, caller: Caller, name: str | None) -> None:
     """Without a name it holds every backend, and those that are added later."""
-    roster = Roster.lock(session)
-    roster.fleet.held |= name is None
-    _stop(roster, name, "hold")
-    record(session, caller, "backend.hold", name or _ALL)
+    _stop(session, caller, name, "hold")
 
 
 def drain(session: Session, caller: Caller, name: str) -> None:
-    _stop(Roster.lock(session), name, "drain")
-    record(session, caller, "backend.drain", name)
+    _stop(session, caller, name, "drain")
+
+
+def _stop(session: Session, caller: Caller, name: str | None, stop: Stop) -> None:
+    roster = Roster.lock(session)
+    roster.fleet.held |= name is None
+    for target in (targets := roster.chosen(name)):
+        target.set_stops([*target.stops, _label(stop, name, targets)])
+    record(session, caller, f"backend.{stop}", name or _ALL)
 
 
 def release(session: Session, caller: Caller, name: str | None, only: Stop | None = None) -> None:
     """With `only`, it ends just what that command began for this name, and so can be repeated."""
     roster = Roster.lock(session)
-    targets = _chosen(roster, name)
+    targets = roster.chosen(name)
     ending = {_label(only, name, targets)} if only else _next_to_end(roster, name, targets)
     roster.fleet.held &= name is not None or HELD_WITH_ALL not in ending
     for target in targets:
         target.set_stops(set(target.stops) - ending)
     record(session, caller, "backend.release", name or _ALL, only)
-
-
-def _stop(roster: Roster, name: str | None, stop: Stop) -> None:
-    targets = _chosen(roster, name)
-    for target in targets:
-        target.set_stops([*target.stops, _label(stop, name, targets)])
 
 
 def _label(stop: Stop, name: str | None, targets: list[Backend | Group]) -> str:
@@ -59,12 +57,12 @@ def _label(stop: Stop, name: str | None, targets: list[Backend | Group]) -> str:
 def _next_to_end(roster: Roster, name: str | None, targets: list[Backend | Group]) -> set[str]:
     if name is None:
         return {HELD_WITH_ALL} if roster.fleet.held else _HOLDS
-    steps = {_label("hold", name, targets)}, _HOLDS, {_label("drain", name, targets)}
-    return next((step for step in steps if step & set(targets[0].stops)), _HOLDS | _DRAINS)
+    by_turn = {_label("hold", name, targets)}, _HOLDS, {_label("drain", name, targets)}
+    return next((stops for stops in by_turn if stops & set(targets[0].stops)), _HOLDS | _DRAINS)
 
 
 def remove(session: Session, caller: Caller, name: str) -> None:
-    chosen = _chosen(Roster.lock(session), name)
+    chosen = Roster.lock(session).chosen(name)
     first = chosen[0]
     if isinstance(first, Backend) and first.group_name and first.missing_since is None:
         raise Conflict(
@@ -73,11 +71,3 @@ def remove(session: Session, caller: Caller, name: str) -> None:
     for target in chosen:
         forget(session, target)
     record(session, caller, "backend.remove", name)
-
-
-def _chosen(roster: Roster, name: str | None) -> list[Backend | Group]:
-    if name is None:
-        return roster.targets
-    if not (found := roster.named(name)):
-        raise NotFound("backend", name, param="backend")
-    return found

@@ -8,6 +8,7 @@ from sqlalchemy.orm import Session
 from app.backends.addresses import DNS, parse_address
 from app.backends.models import Backend, Fleet, Group
 from app.backends.repository import list_groups
+from app.http.errors import NotFound
 from app.infra.db import Database
 from app.ledger.leases import revoke
 from app.ledger.lifecycle import ACTIVE
@@ -34,13 +35,16 @@ class Roster:
     def targets(self) -> list[Backend | Group]:
         return [*self.groups, *self.backends]
 
-    def named(self, name: str) -> list[Backend | Group]:
-        """A backend, or a group and then its replicas. Empty if there is neither."""
-        return [
-            one
-            for one in self.targets
-            if one.name == name or (isinstance(one, Backend) and one.group_name == name)
-        ]
+    def replicas(self, group: str) -> list[Backend]:
+        return [backend for backend in self.backends if backend.group_name == group]
+
+    def chosen(self, name: str | None) -> list[Backend | Group]:
+        """A backend, or a group and then its replicas. Without a name, all."""
+        if name is None:
+            return self.targets
+        if not (found := [target for target in self.targets if target.name == name]):
+            raise NotFound("backend", name, param="backend")
+        return [*found, *self.replicas(name)]
 
 
 def register(
@@ -56,8 +60,8 @@ def add(
     """Add a backend or a group, or update the one that has this name or this URL."""
     name, url = parse_address(address)
     roster, kind = Roster.lock(session), Group if url.startswith(DNS) else Backend
-    by_name = next((one for one in roster.targets if one.name == name), None)
-    by_url = next((one for one in roster.targets if one.url == url), None)
+    by_name = next((row for row in roster.targets if row.name == name), None)
+    by_url = next((row for row in roster.targets if row.url == url), None)
     is_replica = isinstance(by_url, Backend) and by_url.group_name
     if by_url and (is_replica or by_name not in (None, by_url)):
         # Two dispatchers on one engine would each take the other for chat.
@@ -71,36 +75,34 @@ def add(
         target.set_stops([HELD_WITH_ALL] if roster.fleet.held else [])
         session.add(target)
     elif target.url != url:
-        _move(session, roster, target, url)
+        _start_afresh(session, roster, target)
+        target.url = url
+        if isinstance(target, Backend):
+            target.models = target.status = target.status_at = target.learned = None
     elif target.name != name and address.startswith(f"{name}="):
-        _rename(session, roster, target, name)
+        _reroute(session, target, name)
+        _start_afresh(session, roster, target)
+        target.name = name
 
-    for one in (target, *roster.named(target.name)):
-        wanted = credential or target.credential, ca or target.ca
-        if wanted != (one.credential, one.ca):
-            one.credential, one.ca = wanted
-            if isinstance(one, Backend) and one in roster.backends:
+    wanted = credential or target.credential, ca or target.ca
+    for row in (target, *roster.replicas(target.name)):
+        if wanted != (row.credential, row.ca):
+            row.credential, row.ca = wanted
+            if isinstance(row, Backend) and row in roster.backends:
                 # Whoever watches or feeds it starts again, with the new ones.
-                revoke(session, one)
+                revoke(session, row)
     return target
 
 
-def _move(session: Session, roster: Roster, target: Backend | Group, url: str) -> None:
-    target.url = url
+def _start_afresh(session: Session, roster: Roster, target: Backend | Group) -> None:
+    """A backend's dispatcher starts again, and a group's replicas are found by the next look-up."""
     if isinstance(target, Backend):
         revoke(session, target)
-        target.models = target.status = target.status_at = target.learned = None
-    else:
-        _forget_replicas(session, roster, target)
-
-
-def _rename(session: Session, roster: Roster, target: Backend | Group, name: str) -> None:
-    _reroute(session, target, name)
-    if isinstance(target, Backend):
-        revoke(session, target)
-    else:
-        _forget_replicas(session, roster, target)
-    target.name = name
+        return
+    target.looked_up = False
+    for replica in roster.replicas(target.name):
+        forget(session, replica)
+        roster.backends.remove(replica)
 
 
 def _reroute(session: Session, target: Backend | Group, to: str | None) -> None:
@@ -108,14 +110,6 @@ def _reroute(session: Session, target: Backend | Group, to: str | None) -> None:
     bound = select(Batch).where(Batch.backend == target.name, Batch.status.in_(ACTIVE))
     for batch in session.scalars(bound.order_by(Batch.number).with_for_update()):
         batch.backend = to
-
-
-def _forget_replicas(session: Session, roster: Roster, group: Group) -> None:
-    """The next look-up finds them afresh."""
-    group.looked_up = False
-    for replica in [one for one in roster.backends if one.group_name == group.name]:
-        forget(session, replica)
-        roster.backends.remove(replica)
 
 
 def forget(session: Session, target: Backend | Group) -> None:
@@ -126,9 +120,7 @@ def forget(session: Session, target: Backend | Group) -> None:
     session.delete(target)
 
 
-def remove(db: Database, name: str) -> bool:
+def remove(db: Database, name: str) -> None:  # MOVING
     with db.write() as session:
-        found = Roster.lock(session).named(name)
-        for target in found:
+        for target in Roster.lock(session).chosen(name):
             forget(session, target)
-        return bool(found)

@@ -15,9 +15,6 @@ from app.history.reasons import Kind, kind_of
 from app.infra.db import now
 from app.ledger.intake import ramp_limit
 
-# A worker reports on every backend at least each 5 s.
-_STALE_SECONDS = 20.0
-
 State = Literal["active", "ramping", "held", "draining", "drained"]
 
 
@@ -44,11 +41,11 @@ class BackendObject(BaseModel):
 
     @classmethod
     def of(cls, backend: Backend, now: float) -> Self:
-        status = backend.status or {}
-        if now - (backend.status_at or now) > _STALE_SECONDS:
-            status = {"reason": "no_worker", "message": "no worker has reported on it lately"}
-        reason, message = status.get("reason"), status.get("message")
-        if status.get("reachable") is not False:
+        status = backend.fresh_status(now)
+        reason, message = (status.reason, status.message) if status else (None, None)
+        if backend.status and not status:
+            reason, message = "no_worker", "no worker has reported on it lately"
+        if not status or status.reachable:
             reason, message = stand_down(backend) or (reason, message)
         return cls(
             name=backend.name,
@@ -59,13 +56,13 @@ class BackendObject(BaseModel):
             stops=backend.stops,
             engine=recognise(backend.models).name if backend.models else None,
             models=list(backend.models or ()),
-            reachable=status.get("reachable"),
+            reachable=status.reachable if status else None,
             dispatching=backend.is_dispatching(now),
             reason=reason,
             kind=kind_of(reason) if reason else None,
             message=message,
-            warnings=status.get("warnings", []),
-            figures=status.get("figures", {}),
+            warnings=status.warnings if status else [],
+            figures=status.figures if status else {},
             updated_at=None if backend.status_at is None else int(backend.status_at),
         )
 
@@ -88,7 +85,7 @@ class BackendList(BaseModel):
     @classmethod
     def read(cls, session: Session) -> Self:
         moment, backends, slots = now(session), list_backends(session), live_slots(session)
-        warnings = [shortage(slots, backends), *(one.problem for one in list_groups(session))]
+        warnings = [shortage(slots, backends), *(group.problem for group in list_groups(session))]
         return cls(
             data=[BackendObject.of(backend, moment) for backend in backends],
             held=session.scalars(select(Fleet.held)).one(),

@@ -1,14 +1,19 @@
 """Keeps the timetable's holds among the backends' stops, where they act as an operator's do."""
 
 from collections.abc import Iterable
+from datetime import datetime
+from zoneinfo import ZoneInfo
 
 from app.backends.models import TIMETABLE_HOLD, Backend
 from app.backends.repository import list_backends
 from app.contract.document import Contract
 from app.contract.live import live_contract
-from app.contract.timetable import hold_ends
+from app.contract.timetable import holds_between
 from app.fleet.registry import Roster
 from app.infra.services import Services
+
+# A hold that has not ended after a week and a day never ends.
+_LOOK_AHEAD_SECONDS = 8 * 86400
 
 
 def follow_timetable(services: Services, at: float) -> None:
@@ -26,9 +31,11 @@ def _changes(contract: Contract, backends: Iterable[Backend], at: float) -> dict
     changes = {}
     for backend in backends:
         stops = {stop for stop in backend.stops if not stop.startswith(TIMETABLE_HOLD)}
-        if contract.holds(backend.name, at):
-            end = hold_ends(contract, backend.name, at)
-            stops.add(f"{TIMETABLE_HOLD} until {end:%A %H:%M %Z}" if end else TIMETABLE_HOLD)
+        if contract.timetable and contract.holds(backend.name, at):
+            _, end = next(holds_between(contract, backend.name, at, at + _LOOK_AHEAD_SECONDS))
+            local = datetime.fromtimestamp(end, ZoneInfo(contract.timetable.time_zone))
+            until = f" until {local:%A %H:%M %Z}" if end < at + _LOOK_AHEAD_SECONDS else ""
+            stops.add(TIMETABLE_HOLD + until)
         if stops != set(backend.stops):
             changes[backend] = stops
     return changes

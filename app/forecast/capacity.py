@@ -28,7 +28,7 @@ def work_of(input_tokens: float, output_tokens: float) -> float:
     return input_tokens + _OUTPUT_WEIGHT * output_tokens
 
 
-class Period(NamedTuple):
+class Observation(NamedTuple):
     """A stretch of one engine's history, within one hour."""
 
     start: float
@@ -58,7 +58,7 @@ class Week:
         return self.rates[int(moment // HOUR) % WEEK_HOURS]
 
 
-def learn_week(periods: Sequence[Period]) -> Week | None:
+def learn_week(periods: Sequence[Observation]) -> Week | None:
     """Time without batch work counts at the rate that was reached beside as much chat."""
     busy = _grouped((p for p in periods if p.busy_s), _chat_level)
     answers = sum(period.answers for period in periods)
@@ -93,7 +93,7 @@ def learn_week(periods: Sequence[Period]) -> Week | None:
     return Week(rates, spread, sum(period.work for period in periods) / answers)
 
 
-def surprise(week: Week, recent: Sequence[Period]) -> float:
+def surprise(week: Week, recent: Sequence[Observation]) -> float:
     """The present rate as a factor on the usual one. It takes several answers to move it."""
     expected = sum(period.busy_s * week.rate_at(period.start) for period in recent)
     prior = 5 * week.answer_work
@@ -154,7 +154,7 @@ class Capacity:
         return _interpolate(self._work, self._times, work, 1 / self.mean_rate)
 
 
-def arrivals(periods: Sequence[Period], under_way: float, now: float) -> float:
+def arrivals(periods: Sequence[Observation], under_way: float, now: float) -> float:
     """The work a second that has been done for others than the batches now under way."""
     seconds = max(now - min((period.start for period in periods), default=now), 24 * HOUR)
     return max(0.0, sum(period.work for period in periods) - under_way) / seconds
@@ -169,17 +169,19 @@ def _interpolate(xs: list[float], ys: list[float], x: float, last_slope: float) 
     return ys[at - 1] + (ys[at] - ys[at - 1]) * (x - xs[at - 1]) / (xs[at] - xs[at - 1])
 
 
-def _chat_level(period: Period) -> int:
+def _chat_level(period: Observation) -> int:
     """Each level has about 1.4 times the chat of the one below."""
     return round(2 * math.log2(1 + 8 * period.chats))
 
 
-def _grouped(periods: Iterable[Period], key: Callable[[Period], int]) -> dict[int, list[Period]]:
+def _grouped(
+    periods: Iterable[Observation], key: Callable[[Observation], int]
+) -> dict[int, list[Observation]]:
     groups = defaultdict(list)
     for period in periods:
         groups[key(period)].append(period)
     return groups
 
 
-def _rate(periods: Sequence[Period]) -> float:
+def _rate(periods: Sequence[Observation]) -> float:
     return sum(period.work for period in periods) / sum(period.seconds for period in periods)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from app.contract.document import Contract
 from app.forecast.capacity import HOUR, Capacity
 from app.forecast.schemas import Cause, Ends
-from app.forecast.shares import Account, Job, kept_by, play
+from app.forecast.shares import Account, QueuedJob, kept_by, play
 
 DEBT_LIMIT_SECONDS = 8 * HOUR
 """A tenant may be ahead of its share by what the whole pool does in this long: a night's work."""
@@ -39,15 +39,15 @@ class Pool:
 
     capacity: Capacity
     contract: Contract
-    jobs: Sequence[Job]
+    jobs: Sequence[QueuedJob]
     """In the order of their arrival."""
     debts: Mapping[Account, float] = field(default_factory=dict)
     arrivals: float = 0.0
     """The work a second that has lately come, and may come again."""
 
 
-def plan(pool: Pool) -> dict[Job, Prospect]:
-    capacity, urgent = pool.capacity, set[Job]()
+def plan(pool: Pool) -> dict[QueuedJob, Prospect]:
+    capacity, urgent = pool.capacity, set[QueuedJob]()
     positions = _positions(pool, urgent)
     promised = _promise(pool, positions)
     usual, crowded = (capacity.beside(pool.arrivals * factor) for factor in _ARRIVAL_FACTORS)
@@ -71,12 +71,12 @@ def plan(pool: Pool) -> dict[Job, Prospect]:
     }
 
 
-def _positions(pool: Pool, urgent: set[Job]) -> dict[Job, float]:
+def _positions(pool: Pool, urgent: set[QueuedJob]) -> dict[QueuedJob, float]:
     played = play(pool.jobs, urgent, pool.debts, pool.contract, pool.capacity.now)
     return {job: max(position, job.work / job.reach) for job, position in played.items()}
 
 
-def _promise(pool: Pool, by_shares: Mapping[Job, float]) -> dict[Job, float]:
+def _promise(pool: Pool, by_shares: Mapping[QueuedJob, float]) -> dict[QueuedJob, float]:
     """The promised jobs, each with the position that it would have if all of them were urgent."""
     capacity, contract = pool.capacity, pool.contract
     fair = {name for name, own in contract.classes.items() if own.order == "fair"}
@@ -118,11 +118,11 @@ def _promise(pool: Pool, by_shares: Mapping[Job, float]) -> dict[Job, float]:
     return promised
 
 
-def _best(pool: Pool, job: Job, position: float) -> float:
+def _best(pool: Pool, job: QueuedJob, position: float) -> float:
     return position / (1 + math.hypot(pool.capacity.spread, job.spread))
 
 
-def _worst(pool: Pool, job: Job, position: float) -> float:
+def _worst(pool: Pool, job: QueuedJob, position: float) -> float:
     return position * (1 + math.hypot(pool.capacity.spread, job.spread))
 
 
@@ -130,7 +130,7 @@ def _ends(
     pool: Pool,
     usual: Capacity,
     crowded: Capacity,
-    job: Job,
+    job: QueuedJob,
     position: float,
     if_urgent: float | None,
 ) -> Ends:

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 from app.backends.addresses import names_of
 from app.backends.models import Backend
 from app.backends.repository import list_backends, list_groups
-from app.forecast.capacity import Period
+from app.forecast.capacity import Observation
 from app.forecast.models import Debt, Forecaster
 from app.forecast.schemas import Cause, Ends
 from app.forecast.shares import Account
@@ -19,7 +19,7 @@ from app.history.reasons import WANTING_MORE
 from app.infra.db import Database
 from app.ledger.backlog import IS_ACTIVE
 from app.ledger.leases import Lease, hold
-from app.ledger.models import DUE_AT, Batch, BatchForecast, Lane
+from app.ledger.models import DEADLINE, DUE_AT, Batch, BatchForecast, Lane
 
 _FIGURES = (
     Sample.seconds,
@@ -38,6 +38,17 @@ _OPEN_LANES = (
     .where(IS_ACTIVE, (Lane.unfinished > 0) | (Lane.model.is_(None) & Batch.awaits_models))
     .order_by(Batch.number)
 )
+_STORED = (
+    select(Batch.number, Batch.id, Batch.tenant, Batch.created_at, Batch.deadline_at)
+    .add_columns(DEADLINE.label("deadline"), *BatchForecast.__table__.columns)
+    .outerjoin(BatchForecast)
+    .where(IS_ACTIVE)
+)
+
+
+def stored_forecasts(session: Session) -> Sequence[Any]:
+    """A row for each unfinished batch. Its `cause` is None if it has no forecast."""
+    return session.connection().execute(_STORED).all()
 
 
 def open_lanes(session: Session) -> Sequence[Any]:
@@ -45,7 +56,7 @@ def open_lanes(session: Session) -> Sequence[Any]:
     return session.connection().execute(_OPEN_LANES).all()
 
 
-def periods_by_source(session: Session, step: int, since: float) -> dict[str, list[Period]]:
+def periods_by_source(session: Session, step: int, since: float) -> dict[str, list[Observation]]:
     """By backend, or for replicas by group, so that what is known outlives them."""
     query = (
         select(Sample.backend, Sample.start, *map(func.sum, _FIGURES))
@@ -55,7 +66,7 @@ def periods_by_source(session: Session, step: int, since: float) -> dict[str, li
     found, rows = defaultdict(list), session.connection().execute(query)
     for name, start, seconds, busy_s, prompt, output, answers, chat_s in rows:
         if seconds:
-            period = Period(start, seconds, busy_s, prompt, output, answers, chat_s / seconds)
+            period = Observation(start, seconds, busy_s, prompt, output, answers, chat_s / seconds)
             found[names_of(name)[1]].append(period)
     return found
 

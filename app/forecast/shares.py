@@ -20,7 +20,7 @@ _LEAST_KEPT = 0.05
 
 
 @dataclass(eq=False, slots=True)
-class Job:
+class QueuedJob:
     """What is left of one batch for one model."""
 
     number: int
@@ -39,7 +39,7 @@ class Job:
     """The work that has been done for its batch."""
 
 
-_Positions = list[tuple[float, Job]]
+_Positions = list[tuple[float, QueuedJob]]
 
 
 class _Member(NamedTuple):
@@ -60,7 +60,7 @@ def kept_share(queue_class: QueueClass) -> float:
     return max(queue_class.min_share, _LEAST_KEPT)
 
 
-def kept_by(contract: Contract, jobs: Iterable[Job]) -> float:
+def kept_by(contract: Contract, jobs: Iterable[QueuedJob]) -> float:
     names = {job.account[0] for job in jobs}
     return min(1 - _LEAST_KEPT, sum(kept_share(contract.job_class(name)) for name in names))
 
@@ -74,12 +74,12 @@ def cost_per_token(seconds_left: float, seconds_to_deadline: float) -> float:
 
 
 def play(
-    jobs: Sequence[Job],
-    urgent: Collection[Job],
+    jobs: Sequence[QueuedJob],
+    urgent: Collection[QueuedJob],
     debts: Mapping[Account, float],
     contract: Contract,
     now: float,
-) -> dict[Job, float]:
+) -> dict[QueuedJob, float]:
     """The position of each job. The urgent go first, by deadline, and the rest by their shares."""
     first = _in_turn(sorted(urgent, key=lambda job: (job.due_at, job.number)))
     owed = defaultdict(float, debts)
@@ -99,7 +99,7 @@ def play(
 
 
 def _within_class(
-    own: QueueClass, jobs: list[Job], debts: Mapping[Account, float], now: float
+    own: QueueClass, jobs: list[QueuedJob], debts: Mapping[Account, float], now: float
 ) -> _Positions:
     if own.order == "fcfs":
         return _in_turn(jobs)
@@ -112,13 +112,13 @@ def _within_class(
     return shared + _in_turn((j for j in jobs if not j.admitted), shared[-1][0] if shared else 0.0)
 
 
-def _in_turn(jobs: Iterable[Job], done: float = 0.0) -> _Positions:
+def _in_turn(jobs: Iterable[QueuedJob], done: float = 0.0) -> _Positions:
     return [(done := done + job.work, job) for job in jobs]
 
 
 def _fairly(members: list[_Member]) -> _Positions:
     """Sweep the virtual time of fair queueing, in which each member gets its weight per unit."""
-    events: list[tuple[float, float, Job | None]] = []
+    events: list[tuple[float, float, QueuedJob | None]] = []
     for positions, weight, debt in members:
         events.append((debt, weight, None))
         events += [(debt + position / weight, 0.0, job) for position, job in positions]
@@ -148,3 +148,6 @@ def _by_priority(streams: list[tuple[float, _Positions]]) -> _Positions:
         left = [(share, its, done + rate * span) for (share, its, done), rate in phase if its]
         total += span
     return sorted(found, key=itemgetter(0))
+
+
+Job = QueuedJob  # MOVING

@@ -13,7 +13,7 @@ from app.backends.costs import engine_seconds
 from app.backends.models import Backend
 from app.backends.repository import list_backends
 from app.contract.document import Contract
-from app.contract.timetable import spans
+from app.contract.timetable import holds_between
 from app.forecast import repository
 from app.forecast.capacity import (
     HORIZON_SECONDS,
@@ -21,7 +21,7 @@ from app.forecast.capacity import (
     WEEK_HOURS,
     Capacity,
     Engines,
-    Period,
+    Observation,
     Week,
     arrivals,
     learn_week,
@@ -30,7 +30,7 @@ from app.forecast.capacity import (
 )
 from app.forecast.plan import Pool, Prospect, plan
 from app.forecast.schemas import Cause, Ends
-from app.forecast.shares import Job, work_spread
+from app.forecast.shares import QueuedJob, work_spread
 
 # These stand in until an engine has answered a request. The rate is about that of one GPU.
 _ASSUMED_PROMPT_TOKENS, _ASSUMED_ANSWER_TOKENS = 1024, 256
@@ -50,11 +50,13 @@ class Site:
     pool: Pool | None = None
     """That of the backends that are running, if their pace is known."""
     if_resumed: Capacity | None = None
-    jobs: dict[Job, str] = field(default_factory=dict)
+    jobs: dict[QueuedJob, str] = field(default_factory=dict)
     """Each with its model."""
-    stopped: dict[Job, Cause] = field(default_factory=dict)
+    stopped: dict[QueuedJob, Cause] = field(default_factory=dict)
 
-    def add(self, job: Job, model: str, choice: str | None, stop: Cause | None = None) -> None:
+    def add(
+        self, job: QueuedJob, model: str, choice: str | None, stop: Cause | None = None
+    ) -> None:
         able = [b for b in self.backends if model in (b.models or ()) and is_chosen(b.name, choice)]
         self.jobs[job], running = model, sum(map(_is_running, able))
         if stop:
@@ -67,7 +69,7 @@ class Site:
         else:
             job.reach = running / sum(map(_is_running, self.backends))
 
-    def prospects(self) -> dict[Job, Prospect]:
+    def prospects(self) -> dict[QueuedJob, Prospect]:
         """A job that runs at a pace that is not known yet has none."""
         jobs = [job for job in self.jobs if job not in self.stopped]
         found = plan(replace(self.pool, jobs=jobs)) if self.pool and jobs else {}
@@ -99,7 +101,7 @@ def read_sites(session: Session, contract: Contract, now: float) -> defaultdict[
         site = Site(models, [backend for backend in backends if _source(backend) in names])
         sites.update(dict.fromkeys(models, site))
         periods = [period for name in names for period in history[name]]
-        total = Period(*map(math.fsum, zip(*periods, strict=True))) if periods else None
+        total = Observation(*map(math.fsum, zip(*periods, strict=True))) if periods else None
         if total and total.answers:
             site.answer_tokens = total.output_tokens / total.answers
         members = {name: [b for b in site.backends if _source(b) == name] for name in names}
@@ -110,8 +112,7 @@ def read_sites(session: Session, contract: Contract, now: float) -> defaultdict[
         running, every = [], []
         for name, replicas in members.items():
             week, named = weeks[name] or known, replicas[0].name if replicas else name
-            terms = spans(contract, named, now, now + HORIZON_SECONDS)
-            holds = [(span.start, span.end) for span in terms if span.bound is None]
+            holds = list(holds_between(contract, named, now, now + HORIZON_SECONDS))
             every.append(engines := Engines(week, len(replicas) or 1, holds=holds))
             if count := sum(map(_is_running, replicas)):
                 running.append(
@@ -144,7 +145,7 @@ def combined(parts: Sequence[Ends]) -> Ends:
     return last._replace(earliest_at=earliest, expected_at=expected)
 
 
-def _job(row: Any, site: Site) -> Job:
+def _job(row: Any, site: Site) -> QueuedJob:
     if row.answers and row.input_tokens:
         work = work_of(row.input_tokens, row.output_tokens) / row.answers * row.unfinished
     elif row.total:
@@ -153,7 +154,7 @@ def _job(row: Any, site: Site) -> Job:
     else:
         output = row.estimated_tokens * _ASSUMED_ANSWER_TOKENS / _ASSUMED_PROMPT_TOKENS
         work = work_of(row.estimated_tokens, output)
-    return Job(
+    return QueuedJob(
         row.number,
         (row.queue_class, row.tenant),
         max(work, 1.0),

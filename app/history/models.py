@@ -63,7 +63,7 @@ class Bucket(Base):
     chats: Mapped[float]
 
 
-class Usage(Base):
+class UsageSample(Base):
     """What became of one tenant's requests in one class and period."""
 
     __tablename__ = "history_usage"
@@ -90,7 +90,9 @@ class Usage(Base):
     waits_over_60s: Mapped[float]
 
 
-USAGE_FIGURES = tuple(column.name for column in Usage.__table__.columns if not column.primary_key)
-FIGURES = tuple(
-    column.name for column in Sample.__table__.columns if not (column.primary_key or column.info)
-)
+Table = type[Sample | Bucket | UsageSample]
+
+
+def figures_of(table: Table) -> list[str]:
+    """The columns that are sums."""
+    return [c.name for c in table.__table__.columns if not (c.primary_key or c.info)]

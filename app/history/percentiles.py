@@ -1,43 +1,21 @@
 """Chat's percentiles. They come from counts, since percentiles themselves cannot be added up."""
 
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Iterable
 from itertools import accumulate
 from math import inf
-from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, func, select
-from sqlalchemy.orm import Session
-
-from app.history.models import Bucket
+from app.history.reading import Sums
 from slackwater_vllm.report import BUCKET_SECONDS
 
 EDGES = (*BUCKET_SECONDS, inf)
 
 
-class Count(NamedTuple):
-    loaded: bool
-    latency: str
-    edge: float
-    chats: float
-
-
-def counts_by_backend(session: Session, condition: ColumnElement[bool]) -> dict[str, list[Count]]:
-    groups = (Bucket.backend, Bucket.loaded, Bucket.latency, Bucket.edge)
-    query = select(*groups, func.sum(Bucket.chats)).where(condition).group_by(*groups)
-    found: dict[str, list[Count]] = defaultdict(list)
-    for backend, loaded, latency, edge, chats in session.connection().execute(query):
-        found[backend].append(Count(loaded, latency, edge, chats))
-    return found
-
-
-def cumulative(counts: Iterable[Count], latency: str, loaded: bool | None = None) -> list[float]:
-    """How many chats took no longer than each of `EDGES`: with batch load, without, or all."""
+def cumulative(sums: Sums, latency: str) -> list[float]:
+    """How many chats took no longer than each of `EDGES`."""
     chats = [0.0] * len(EDGES)
-    for count in counts:
-        if count.latency == latency and loaded in (None, count.loaded):
-            chats[bisect_left(EDGES, count.edge)] += count.chats
+    for key, count in sums.items():
+        if isinstance(key, tuple) and key[0] == latency:
+            chats[bisect_left(EDGES, key[1])] += count
     return list(accumulate(chats))
 
 
@@ -53,3 +31,7 @@ def percentile(up_to: list[float], percent: int) -> float | None:
     low, high = BUCKET_SECONDS[index - 1 : index + 1]
     share = (rank - up_to[index - 1]) / (up_to[index] - up_to[index - 1])
     return float(low * (high / low) ** share)
+
+
+def counts_by_backend(*old: object) -> Sums:  # MOVING
+    return Sums()

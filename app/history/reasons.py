@@ -13,22 +13,15 @@ class Kind(StrEnum):
     TROUBLE = "trouble"
 
 
-_BACK_OFFS = (*BECAUSE_OF_CHAT, "engine_slow", Reason.OVERLOADED)
 _KINDS: dict[str, Kind] = {
-    **dict.fromkeys(Reason, Kind.WORKING),
-    **dict.fromkeys(_BACK_OFFS, Kind.BACK_OFF),
-    Reason.CONTROL_WINDOW: Kind.IDLE,
+    **dict.fromkeys((*Reason, "class_ceiling", "retrying"), Kind.WORKING),
+    **dict.fromkeys((*BECAUSE_OF_CHAT, Reason.OVERLOADED, "engine_slow"), Kind.BACK_OFF),
+    **dict.fromkeys((Reason.CONTROL_WINDOW, "idle"), Kind.IDLE),
+    **dict.fromkeys(("held", "draining"), Kind.HELD),
     Reason.STALE_METRICS: Kind.TROUBLE,
-    **dict.fromkeys(("class_ceiling", "retrying"), Kind.WORKING),
-    "idle": Kind.IDLE,
-    "held": Kind.HELD,
-    "draining": Kind.HELD,
 }
 ORDINARY = [str(code) for code, kind in _KINDS.items() if kind in (Kind.IDLE, Kind.WORKING)]
-WANTING_MORE = [
-    *(str(code) for code in Reason if _KINDS[code] in (Kind.WORKING, Kind.BACK_OFF)),
-    Reason.CONTROL_WINDOW.value,
-]
+WANTING_MORE = [code.value for code in Reason if _KINDS[code] is not Kind.TROUBLE]
 _WORDS: dict[str, str] = {
     **{reason.value: words for reason, words in EXPLANATIONS.items()},
     "engine_slow": "backing off, because the backend answers our requests more slowly",

@@ -12,9 +12,9 @@ from sqlalchemy.orm import Session
 from sqlalchemy.sql.elements import KeyedColumnElement
 
 from app.backends.models import Backend
-from app.history.models import FIGURES, Bucket, Sample, Usage
+from app.history.models import Bucket, Sample, Table, UsageSample, figures_of
 from app.http.durations import DAY
-from app.infra.db import Base, Database, now
+from app.infra.db import Database, now
 
 _HOUR = 3600
 KEPT = {1: _HOUR + 300, 60: 2 * DAY, 900: 14 * DAY, 6 * _HOUR: 400 * DAY}
@@ -41,8 +41,8 @@ _Rows = dict[tuple[object, ...], dict[str, float]]
 
 def add(session: Session, backend: str, stretches: Iterable[Stretch]) -> None:
     """The stretches' times are those of the database's clock."""
-    sums: _Rows = defaultdict(lambda: dict.fromkeys(FIGURES, 0.0))
-    buckets: _Rows = defaultdict(lambda: {"chats": 0.0})
+    sums: _Rows = defaultdict(lambda: defaultdict(float))
+    buckets: _Rows = defaultdict(lambda: defaultdict(float))
     for stretch in stretches:
         for step, start, share in _periods(stretch.begin, stretch.end):
             row = sums[step, start, backend, stretch.reason, stretch.loaded]
@@ -56,26 +56,17 @@ def add(session: Session, backend: str, stretches: Iterable[Stretch]) -> None:
     add_rows(session, Bucket, buckets)
 
 
-def add_answers(
-    session: Session, backend: str, moment: float, figures: Mapping[str, float]
-) -> None:
-    """Call it in the transaction that saves them, so that a crash cannot part the two.
-
-    They take no time, and so have no reason.
-    """
-    add(session, backend, [Stretch(moment - 0.001, moment, "", True, figures)])
-
-
-def add_rows(session: Session, table: type[Base], rows: Mapping[Any, dict[str, float]]) -> None:
+def add_rows(session: Session, table: Table, rows: Mapping[Any, Mapping[str, float]]) -> None:
     if not rows:
         return
     connection, columns = session.connection(), table.__table__.columns
     names = [column.name for column in columns if column.primary_key]
     insert = (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(table)
     added = {c.name: _merged(c, insert.excluded[c.name]) for c in columns if not c.primary_key}
+    zeros = dict.fromkeys(figures_of(table), 0.0)
     connection.execute(
         insert.on_conflict_do_update(index_elements=names, set_=added),
-        [dict(zip(names, key, strict=True)) | row for key, row in rows.items()],
+        [dict(zip(names, key, strict=True)) | {**zeros, **rows[key]} for key in rows],
     )
 
 
@@ -83,10 +74,6 @@ def _merged(column: KeyedColumnElement[float], new: ColumnElement[float]) -> Col
     if keeps := column.info.get("keeps"):
         return func.coalesce(column, new) if keeps == "first" else new
     return column + new
-
-
-def periods_at(moment: float) -> list[tuple[int, int]]:
-    return [(EVER, EVER), *((step, int(moment // step) * step) for step in KEPT)]
 
 
 def _periods(begin: float, end: float) -> Iterator[tuple[int, int, float]]:
@@ -102,7 +89,7 @@ def thin(db: Database) -> None:
     """Delete what has grown too old for its resolution, and the totals of removed backends."""
     with db.write() as session:
         moment = int(now(session))
-        for table in (Sample, Bucket, Usage):
+        for table in (Sample, Bucket, UsageSample):
             for step, kept in KEPT.items():
                 old = table.start < moment - kept - step
                 session.connection().execute(delete(table).where(table.step == step, old))

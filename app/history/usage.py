@@ -1,15 +1,13 @@
 """What each tenant has been served in each class."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, func, select, true
-from sqlalchemy.orm import InstrumentedAttribute, Session
+from sqlalchemy.orm import Session
 
-from app.history.models import USAGE_FIGURES, Usage
-from app.history.reading import Sums
-from app.history.store import add_answers, add_rows, periods_at
+from app.history import store
+from app.history.models import UsageSample
 from app.infra.db import now
 
 WAIT_EDGES = {1: "waits_over_1s", 10: "waits_over_10s", 60: "waits_over_60s"}
@@ -32,6 +30,7 @@ def answer_figures(input_tokens: int, output_tokens: int, waited_s: float) -> di
 def add(session: Session, counts: Mapping[tuple[Account, str | None], Counter[str]]) -> None:
     """`counts` are by account, and by the backend that answered.
 
+    Call it in the transaction that saves the answers, so that a crash cannot part the two.
     Rows are written in one order, the backends' first, so that nothing can deadlock.
     """
     accounts: defaultdict[Account, Counter[str]] = defaultdict(Counter)
@@ -41,25 +40,16 @@ def add(session: Session, counts: Mapping[tuple[Account, str | None], Counter[st
             accounts[account].update(figures)
         if backend and figures["answers"]:
             backends[backend].update({name: figures[name] for name in _OF_A_BACKEND})
-    moment, blank = now(session), dict.fromkeys(USAGE_FIGURES, 0.0)
+    moment = now(session)
     for backend in sorted(backends):
-        add_answers(session, backend, moment, backends[backend])
+        # Answers take no time, and so have no reason.
+        answers = store.Stretch(moment - 0.001, moment, "", True, backends[backend])
+        store.add(session, backend, [answers])
+    periods = [
+        (store.EVER, store.EVER),
+        *((step, int(moment // step) * step) for step in store.KEPT),
+    ]
     rows = {
-        (*period, *account): blank | dict(accounts[account])
-        for account in sorted(accounts)
-        for period in periods_at(moment)
+        (*period, *account): accounts[account] for account in sorted(accounts) for period in periods
     }
-    add_rows(session, Usage, rows)
-
-
-def of_tenant(tenant: str | None) -> ColumnElement[bool]:
-    return true() if tenant is None else Usage.tenant == tenant
-
-
-def usage_by(
-    session: Session, condition: ColumnElement[bool], *groups: InstrumentedAttribute[Any]
-) -> Iterator[tuple[tuple[Any, ...], Sums]]:
-    totals = (func.sum(Usage.__table__.columns[name]) for name in USAGE_FIGURES)
-    query = select(*groups, *totals).where(condition).group_by(*groups).order_by(*groups)
-    for row in session.connection().execute(query):
-        yield row[: len(groups)], Sums(dict(zip(USAGE_FIGURES, row[len(groups) :], strict=True)))
+    store.add_rows(session, UsageSample, rows)

@@ -10,7 +10,7 @@ from app.access.auth import Authenticated
 from app.http.dependencies import ServicesDep
 from app.http.errors import ApiError
 from app.observability.health import ESSENTIAL, check_parts
-from app.observability.metrics import Metrics
+from app.observability.metrics import scrape
 
 router = APIRouter(tags=["Health"])
 
@@ -41,4 +41,4 @@ def readiness(services: ServicesDep) -> Readiness:
 def metrics(services: ServicesDep, caller: Authenticated) -> Response:
     """Any total would tell one tenant of another, so only an operator's key sees those."""
     tenant = None if caller.operator else caller.tenant
-    return Response(generate_latest(Metrics(services, tenant)), media_type=_TEXT_FORMAT)
+    return Response(generate_latest(scrape(services, tenant)), media_type=_TEXT_FORMAT)

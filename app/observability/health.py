@@ -6,7 +6,6 @@ from contextlib import closing
 
 import redis
 
-from app.backends.models import Backend
 from app.backends.repository import list_backends
 from app.backends.slots import live_slots
 from app.infra.db import now
@@ -16,8 +15,6 @@ log = logging.getLogger(__name__)
 
 ESSENTIAL = ("database", "file store")
 """Without the others, work is still accepted, and only waits."""
-# A worker reports on each backend every few seconds, whether or not there is work.
-_SILENT_SECONDS = 30.0
 _PING_SECONDS = 1.0
 
 
@@ -29,18 +26,14 @@ def check_parts(services: Services) -> dict[str, bool]:
         with services.db.read() as session:
             moment, backends = now(session), list_backends(session)
             parts["workers"] = live_slots(session) > 0
-        if watched := [one for one in backends if is_watched(one, moment)]:
-            parts["backends"] = any(one.status and one.status["reachable"] for one in watched)
+        if statuses := [status for backend in backends if (status := backend.fresh_status(moment))]:
+            parts["backends"] = any(status.reachable for status in statuses)
 
     parts["database"] = _answers(read_backends)
     parts["file store"] = _answers(services.storage.check)
     if url := services.settings.redis_url:
         parts["broker"] = _answers(lambda: _ping(url))
     return parts
-
-
-def is_watched(backend: Backend, moment: float) -> bool:
-    return backend.status is not None and (backend.status_at or 0) > moment - _SILENT_SECONDS
 
 
 def _answers(check: Callable[[], object]) -> bool:

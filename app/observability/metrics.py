@@ -3,224 +3,182 @@
 Labels hold only what an operator names, such as backends, models and tenants, and fixed words.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from itertools import product
+from collections import Counter
+from functools import partial
 
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    SummaryMetricFamily,
-)
-from prometheus_client.metrics_core import Metric
-from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
+from app.backends.costs import engine_seconds
 from app.backends.models import Backend
-from app.backends.repository import list_backends
+from app.backends.repository import list_backends, served_models
 from app.backends.slots import live_slots
-from app.contract.live import live_contract, live_version
+from app.contract.document import Contract
+from app.contract.live import contract_of, live_version
 from app.contract.measurements import regressions
 from app.experiment.blocks import LATENCIES
-from app.experiment.slowdown import PERCENTILES
-from app.history.models import Bucket, Sample
-from app.history.percentiles import (
-    EDGES,
-    counts_by_backend,
-    cumulative,
-    percentile,
-)
-from app.history.reading import Span, Sums, sums_by
-from app.history.store import EVER
+from app.experiment.slowdown import PERCENTILES, measure
+from app.experiment.store import blocks_of
+from app.forecast.models import Forecaster
+from app.forecast.repository import stored_ends, stored_forecasts
+from app.history.models import UsageSample
+from app.history.percentiles import EDGES, cumulative, percentile
+from app.history.reading import ALL_TIME, Activity, Span, Sums, activities, usage_by
+from app.history.usage import WAIT_EDGES
 from app.infra.db import now
 from app.infra.services import Services
 from app.ledger.lifecycle import ENDED, Status
 from app.ledger.models import IS_KEPT, Batch
-from app.observability.deadlines import demand_metrics
-from app.observability.experiment import experiment_metrics
-from app.observability.flex import flex_metrics
-from app.observability.health import check_parts, is_watched
-from app.observability.queues import queue_depths
-from app.observability.tenants import tenant_metrics
+from app.observability.catalogue import MetricsPage
+from app.observability.health import check_parts
+from app.observability.queues import queue_depths, unfinished_by_tenant
 from app.webhooks.models import Delivery
 
-_FIGURES = {
-    "open_sequences": "Batch sequences that are open at the backend.",
-    "chat_sequences": "Interactive sequences at the backend.",
-    "allowance": "How much of the bound is spent, as a factor on what is predicted to be safe.",
-}
-_OUTPUT = {
-    "answers": "Requests that the backend has answered.",
-    "input_tokens": "Prompt tokens of those answers.",
-    "output_tokens": "Output tokens of those answers.",
-    "pauses": "Requests that were closed to give way.",
-}
-_CHAT_TIME = {
-    "chat_seconds": ("chat_seconds", "Time in which chat was running."),
-    "spare_seconds": ("spare_seconds", "Time in which the engine was seen to have no chat."),
-}
-_LATENCIES = {
-    "chat_ttft_seconds": ("ttft_count", "ttft_sum", "Chat's time to first token."),
-    "chat_tpot_seconds": ("tpot_count", "tpot_sum", "Chat's time per output token."),
-}
+# A breach that has been mended must soon leave the figures, and a scrape must stay quick.
+_RECENT_SECONDS, _RECENT_BLOCKS = 6 * 3600, 30
+_EDGE_LABELS: list[str] = list(map(floatToGoString, EDGES))
 _LOADS = {True: "batch", False: "none"}
-_RECENT = "5m"
 
 
-@dataclass(frozen=True)
-class Metrics(Collector):
-    services: Services
-    tenant: str | None
-    """Nothing but this tenant's own series is shown. None is for an operator, who sees all."""
-
-    def collect(self) -> Iterator[Metric]:
-        if self.tenant is not None:
-            with self.services.db.read() as session:
-                yield from tenant_metrics(session, self.tenant)
-            return
-        parts = {name.replace(" ", "_"): up for name, up in check_parts(self.services).items()}
-        yield _gauge("part_up", "Whether a part of the service answers.", "part", parts)
-        with self.services.db.read() as session:
-            backends = list_backends(session)
-            yield from _backends(backends, now(session))
-            slots = live_slots(session)
-            yield _single("dispatcher_slots", "How many backends the workers can feed.", slots)
-            names = [backend.name for backend in backends]
-            yield from _history(session, names)
-            yield from _percentiles(session, names)
-            yield from experiment_metrics(session, backends)
-            yield from _batches(session)
-            yield from self._queues(session)
-            yield from demand_metrics(session)
-            yield from tenant_metrics(session, None)
-            yield from _contract(session)
-
-    def _queues(self, session: Session) -> Iterator[Metric]:
-        depths = queue_depths(session, live_contract(self.services).current())
-        for unit, text in (
-            ("batches", "Batches that are being read or run."),
-            ("requests", "Their unfinished requests."),
-            ("tokens", "The estimated prompt tokens of those requests."),
-        ):
-            values = {depth.queue_class: getattr(depth, unit) for depth in depths}
-            yield _gauge(f"queued_{unit}", text, "queue_class", values)
-        yield from flex_metrics(session, depths)
-        waiting = session.scalar(select(func.count()).select_from(Delivery))
-        yield _single("queued_webhooks", "Events that an endpoint has yet to accept.", waiting)
+def scrape(services: Services, tenant: str | None) -> MetricsPage:
+    """A tenant sees nothing but its own series. None is for an operator, who sees all."""
+    if tenant is not None:
+        with services.db.read() as session:
+            _add_tenants(page := MetricsPage("tenant_"), session, tenant)
+        return page
+    page = MetricsPage()
+    for part, is_up in check_parts(services).items():
+        page.add("part_up", is_up, part=part.replace(" ", "_"))
+    with services.db.read() as session:
+        moment, live = now(session), live_version(session)
+        ever, recent = activities(session, ALL_TIME), activities(session, Span.before(moment, "5m"))
+        for backend in list_backends(session):
+            _add_state(page, backend, moment)
+            _add_history(page, backend.name, ever[backend.name], recent[backend.name])
+            _add_slowdown(page, session, backend.name, moment)
+        page.add("dispatcher_slots", live_slots(session))
+        page.add("contract_version", live.version)
+        page.add("contract_regressions", len(regressions(session, live)))
+        page.add("queued_webhooks", session.query(Delivery).count())
+        _add_batches(page, session)
+        _add_queues(page, session, contract_of(live))
+        _add_demand(page, session)
+        _add_tenants(page, session, None)
+    return page
 
 
-def _backends(backends: list[Backend], moment: float) -> Iterator[Metric]:
-    watched = {one.name: is_watched(one, moment) for one in backends}
-    yield _gauge("backend_watched", "Whether a worker reports on it.", "backend", watched)
-    taking = {one.name: one.takes_work for one in backends}
-    yield _gauge("backend_active", "Whether it is neither held nor draining.", "backend", taking)
-    held = {one.name: one.held for one in backends}
-    yield _gauge("backend_held", "Whether an operator has stopped batch work.", "backend", held)
-
-    # An old report says nothing about the present.
-    statuses = {one.name: one.status for one in backends if one.status and watched[one.name]}
-    up = {name: status["reachable"] for name, status in statuses.items()}
-    yield _gauge("backend_up", "Whether it answers.", "backend", up)
-    warnings = {name: len(status["warnings"]) for name, status in statuses.items()}
-    yield _gauge("backend_warnings", "As `slackwater backends` shows them.", "backend", warnings)
-    for figure, text in _FIGURES.items():
-        values = {name: status["figures"].get(figure, 0) for name, status in statuses.items()}
-        yield _gauge(f"backend_{figure}", text, "backend", values)
+def _add_state(page: MetricsPage, backend: Backend, moment: float) -> None:
+    add, status = partial(page.add, backend=backend.name), backend.fresh_status(moment)
+    add("backend_watched", status is not None)
+    add("backend_active", backend.takes_work)
+    add("backend_held", backend.held)
+    if status:
+        add("backend_up", status.reachable)
+        add("backend_warnings", len(status.warnings))
+        for figure in ("open_sequences", "chat_sequences", "allowance"):
+            add(f"backend_{figure}", status.figures.get(figure, 0))
+    for token, counts in (("input", (1, 0)), ("output", (0, 1))):
+        if seconds := engine_seconds(backend.learned, *counts):
+            add("token_cost_seconds", seconds, token=token)
 
 
-def _history(session: Session, backends: list[str]) -> Iterator[Metric]:
-    text = "Time watched, by why no more was being sent."
-    time = CounterMetricFamily("slackwater_backend_seconds", text, labels=["backend", "reason"])
-    totals: dict[tuple[str, bool], Sums] = defaultdict(Sums)
-    reasons: dict[tuple[str, str], float] = defaultdict(float)
-    condition = (Sample.step == EVER) & Sample.backend.in_(backends)
-    groups = (Sample.backend, Sample.reason, Sample.loaded)
-    for (backend, reason, loaded), sums in sums_by(session, condition, *groups):
-        totals[backend, loaded].update(sums)
-        if reason:
-            reasons[backend, reason] += sums["seconds"]
-    for labels, seconds in reasons.items():
-        time.add_metric(labels, seconds)
-    yield time
-
-    for figure, text in _OUTPUT.items():
-        counter = CounterMetricFamily(f"slackwater_{figure}", text, labels=["backend"])
-        for backend in backends:
-            counter.add_metric([backend], sum(totals[backend, one][figure] for one in _LOADS))
-        yield counter
-
-    split = {(name, load): totals[name, one] for name in backends for one, load in _LOADS.items()}
-    for name, (figure, text) in _CHAT_TIME.items():
-        counter = CounterMetricFamily(f"slackwater_{name}", text, labels=["backend", "load"])
-        for labels, sums in split.items():
-            counter.add_metric(labels, sums[figure])
-        yield counter
-    for name, (count, total, text) in _LATENCIES.items():
-        summary = SummaryMetricFamily(f"slackwater_{name}", text, labels=["backend", "load"])
-        for labels, sums in split.items():
-            summary.add_metric(labels, sums[count], sums[total])
-        yield summary
-
-
-def _percentiles(session: Session, backends: list[str]) -> Iterator[Metric]:
-    """Where no chat was timed there is no series, since a zero would read as a latency."""
-    ever = counts_by_backend(session, Bucket.step == EVER)
-    recent = counts_by_backend(session, Span.before(now(session), _RECENT).covers(Bucket))
-    for latency in LATENCIES:
-        stem, text = f"slackwater_chat_{latency}", f"Chat's {latency.upper()}"
-        histogram = HistogramMetricFamily(
-            f"{stem}_measured_seconds", f"{text}.", labels=["backend", "load"]
-        )
-        gauge = GaugeMetricFamily(
-            f"{stem}_percentile_seconds",
-            f"{text}, over the last {_RECENT}.",
-            labels=["backend", "load", "percentile"],
-        )
-        for backend, (loaded, load) in product(backends, _LOADS.items()):
-            if ever[backend]:
-                up_to = cumulative(ever[backend], latency, loaded)
-                buckets = list(zip(map(floatToGoString, EDGES), up_to, strict=True))
-                histogram.add_metric([backend, load], buckets, sum_value=None)
-            up_to = cumulative(recent[backend], latency, loaded)
+def _add_history(page: MetricsPage, backend: str, ever: Activity, recent: Activity) -> None:
+    for reason, seconds in ever.seconds_by_reason.items():
+        page.add("backend_seconds", seconds, backend=backend, reason=reason)
+    whole = ever.whole
+    for figure in ("answers", "input_tokens", "output_tokens", "pauses"):
+        page.add(figure, whole[figure], backend=backend)
+    # Where no chat was timed there is no series, since a zero would read as a latency.
+    was_timed = any(cumulative(whole, latency)[-1] for latency in LATENCIES)
+    for loaded, load in _LOADS.items():
+        add, sums = partial(page.add, backend=backend, load=load), ever.by_load[loaded]
+        for figure in ("chat_seconds", "spare_seconds"):
+            add(figure, sums[figure])
+        for latency in LATENCIES:
+            stem = f"chat_{latency}"
+            for suffix in ("_count", "_sum"):
+                add(f"{stem}_seconds", sums[latency + suffix], suffix)
+            if was_timed:
+                for edge, chats in zip(_EDGE_LABELS, cumulative(sums, latency), strict=True):
+                    add(f"{stem}_measured_seconds", chats, "_bucket", le=edge)
             for percent in PERCENTILES:
-                if seconds := percentile(up_to, percent):
-                    gauge.add_metric([backend, load, str(percent)], seconds)
-        yield from (histogram, gauge)
+                if found := percentile(cumulative(recent.by_load[loaded], latency), percent):
+                    add(f"{stem}_percentile_seconds", found, percentile=str(percent))
 
 
-def _batches(session: Session) -> Iterator[Metric]:
+def _add_slowdown(page: MetricsPage, session: Session, backend: str, moment: float) -> None:
+    """What was not measured has no series."""
+    found = measure(blocks_of(session, backend, moment - _RECENT_SECONDS, most=_RECENT_BLOCKS))
+    for figure, ratio in found.figures().items():
+        add = partial(page.add, backend=backend, figure=figure, clock=found.clocks[-1])
+        add("chat_slowdown", ratio.ratio)
+        add("chat_slowdown_low", ratio.low)
+        add("chat_slowdown_high", ratio.high)
+        if ratio.bound:
+            add("chat_slowdown_bound", ratio.bound)
+
+
+def _add_batches(page: MetricsPage, session: Session) -> None:
     kept = select(Batch.status, func.count()).where(IS_KEPT).group_by(Batch.status)
     counts = dict(session.execute(kept).all())
-    by_status = {status.value: counts.get(status, 0) for status in Status}
-    yield _gauge("batches", "All batches.", "status", by_status)
-
-    def count(condition: ColumnElement[bool]) -> int | None:
-        unended = Batch.status.in_([status for status in Status if status not in ENDED])
-        return session.scalar(select(func.count()).where(unended, condition))
-
-    text = "Batches that are held, since a line of theirs may crash an engine."
-    yield _single("held_batches", text, count(Batch.held_at.is_not(None)))
-    text = "Batches that a worker failed to read or to finalize, and will try again."
-    yield _single("stuck_batches", text, count(Batch.step_failures > 0))
+    for status in Status:
+        page.add("batches", counts.get(status, 0), status=status.value)
+    unended = select(func.count()).where(Batch.status.in_(set(Status).difference(ENDED)))
+    page.add("held_batches", session.scalars(unended.where(Batch.held_at.is_not(None))).one())
+    page.add("stuck_batches", session.scalars(unended.where(Batch.step_failures > 0)).one())
 
 
-def _contract(session: Session) -> Iterator[Metric]:
-    live = live_version(session)
-    yield _single("contract_version", "The live version.", live.version)
-    text = "Backends on which it does worse than the version before."
-    yield _single("contract_regressions", text, len(regressions(session, live)))
+def _add_queues(page: MetricsPage, session: Session, contract: Contract) -> None:
+    usage = usage_by(session, ALL_TIME, UsageSample.queue_class, flex=True)
+    for queue in queue_depths(session, contract):
+        add = partial(page.add, queue_class=queue.queue_class)
+        add("queued_batches", queue.batches)
+        add("queued_requests", queue.requests)
+        add("queued_tokens", queue.tokens)
+        add("flex_queued_requests", queue.flex.requests - queue.flex.running, state="waiting")
+        add("flex_queued_requests", queue.flex.running, state="running")
+        add("flex_longest_wait_seconds", queue.flex.longest_wait_seconds)
+        sums = usage.get(queue.queue_class, Sums())
+        add("flex_requests", sums["answers"], outcome="answered")
+        for outcome in ("failed", "refused", "withdrawn"):
+            add("flex_requests", sums[outcome], outcome=outcome)
+        for direction in ("input", "output"):
+            add("flex_tokens", sums[f"{direction}_tokens"], direction=direction)
+        for edge, over in WAIT_EDGES.items():
+            add("flex_wait_seconds", sums["answers"] - sums[over], "_bucket", le=str(float(edge)))
+        add("flex_wait_seconds", sums["answers"], "_bucket", le="+Inf")
+        add("flex_wait_seconds", sums["answers"], "_count")
+        add("flex_wait_seconds", sums["wait_seconds"], "_sum")
 
 
-def _gauge(name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:
-    gauge = GaugeMetricFamily(f"slackwater_{name}", text, labels=[label])
-    for key, value in values.items():
-        gauge.add_metric([key], value)
-    return gauge
+def _add_demand(page: MetricsPage, session: Session) -> None:
+    """Every known model has a series, since an autoscaler takes a missing one for an error."""
+    state = session.get_one(Forecaster, 1)
+    models = set(served_models(session)).union(state.demand, *state.group_models.values())
+    for model in sorted(models):
+        backlog_hours, late_hours = state.demand.get(model, (0, 0))
+        page.add("backlog_engine_hours", backlog_hours, model=model)
+        page.add("late_engine_hours", late_hours, model=model)
 
 
-def _single(name: str, text: str, value: float | None) -> Metric:
-    return GaugeMetricFamily(f"slackwater_{name}", text, value or 0)
+def _add_tenants(page: MetricsPage, session: Session, only: str | None) -> None:
+    """These are of batches and flex requests together."""
+    usage = usage_by(session, ALL_TIME, UsageSample.tenant, tenant=only)
+    for tenant, sums in usage.items():
+        page.add("tenant_requests", sums["answers"], tenant=tenant, outcome="answered")
+        page.add("tenant_requests", sums["failed"], tenant=tenant, outcome="failed")
+        for way in ("input", "output"):
+            page.add("tenant_tokens", sums[f"{way}_tokens"], tenant=tenant, direction=way)
+    unfinished = unfinished_by_tenant(session)
+    for tenant in sorted({*usage, *unfinished}):
+        if only in (None, tenant):
+            page.add("tenant_queued_requests", unfinished[tenant], tenant=tenant)
+    moment = now(session)
+    outlooks = Counter(
+        (row.tenant, stored_ends(row).outlook(row.deadline, moment))
+        for row in stored_forecasts(session)
+        if row.cause and only in (None, row.tenant)
+    )
+    for (tenant, outlook), count in outlooks.items():
+        page.add("tenant_batches", count, tenant=tenant, outlook=outlook)

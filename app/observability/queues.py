@@ -1,4 +1,6 @@
-"""How much waits in each class, for all tenants together."""
+"""How much waits, in batches and in flex requests."""
+
+from collections import Counter
 
 from pydantic import BaseModel
 from sqlalchemy import func, select
@@ -10,8 +12,10 @@ from app.flex.models import FlexQueue
 from app.ledger.backlog import IS_ACTIVE, queued_tokens
 from app.ledger.models import Batch
 
+_UNFINISHED = func.sum(Batch.total - Batch.completed - Batch.failed)
 
-class Depth(BaseModel):
+
+class ClassDepth(BaseModel):
     queue_class: str
     batches: int
     requests: int
@@ -20,14 +24,13 @@ class Depth(BaseModel):
     flex: flex_queues.Depth
 
 
-def queue_depths(session: Session, contract: Contract) -> list[Depth]:
+def queue_depths(session: Session, contract: Contract) -> list[ClassDepth]:
     """Every class for jobs, the most urgent first, and then any dropped one that has work."""
-    unfinished = func.sum(Batch.total - Batch.completed - Batch.failed)
-    query = select(Batch.queue_class, func.count(), unfinished).where(IS_ACTIVE)
+    query = select(Batch.queue_class, func.count(), _UNFINISHED).where(IS_ACTIVE)
     found = {name: counts for name, *counts in session.execute(query.group_by(Batch.queue_class))}
     flex = flex_queues.depths_by(session, FlexQueue.queue_class)
     return [
-        Depth(
+        ClassDepth(
             queue_class=name,
             batches=found.get(name, (0, 0))[0],
             requests=found.get(name, (0, 0))[1],
@@ -36,3 +39,14 @@ def queue_depths(session: Session, contract: Contract) -> list[Depth]:
         )
         for name in {**contract.classes_for("jobs"), **found, **flex}
     ]
+
+
+def unfinished_by_tenant(session: Session) -> Counter[str]:
+    query = select(Batch.tenant, _UNFINISHED).where(IS_ACTIVE).group_by(Batch.tenant)
+    found = Counter({tenant: int(requests) for tenant, requests in session.execute(query)})
+    for tenant, depth in flex_queues.depths_by(session, FlexQueue.tenant).items():
+        found[tenant] += depth.requests
+    return found
+
+
+Depth = ClassDepth  # MOVING

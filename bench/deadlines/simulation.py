@@ -12,10 +12,10 @@ from typing import cast
 
 from app.contract.document import Contract
 from app.forecast import capacity
-from app.forecast.capacity import Capacity, Engines, Period, Week, work_of
+from app.forecast.capacity import Capacity, Engines, Observation, Week, work_of
 from app.forecast.plan import Pool, plan
 from app.forecast.schemas import Ends
-from app.forecast.shares import Job, work_spread
+from app.forecast.shares import QueuedJob, work_spread
 from app.ledger.ledger import Claim, OpenBatch
 from bench.deadlines.world import DAY, MONDAY, QUARTER, WEEK, Engine, Submission
 from workers.dispatch.backlog import Backlog
@@ -57,7 +57,7 @@ class Simulation:
         self.backlog = Backlog(Contract())
         self._engine, self._deadlines = engine, deadlines
         self._coming, self._open = deque(self.runs), dict[str, Run]()
-        self._history: list[Period] = []
+        self._history: list[Observation] = []
         self._week: Week | None = None
         self._request: ClaimedRequest | None = None
         self._work_left = 0.0
@@ -69,7 +69,7 @@ class Simulation:
             self._history.append(self._quarter(quarter))
         return self.runs
 
-    def _quarter(self, quarter: int) -> Period:
+    def _quarter(self, quarter: int) -> Observation:
         start = MONDAY + quarter * QUARTER
         now, end, rate = float(start), start + QUARTER, self._engine.rates[quarter]
         busy_s, answered = 0.0, []
@@ -84,7 +84,9 @@ class Simulation:
                     answered.append(self._finish(now))
             now = until
         tokens = sum(b.prompt_tokens for b in answered), sum(b.output_tokens for b in answered)
-        return Period(start, QUARTER, busy_s, *tokens, len(answered), self._engine.chats[quarter])
+        return Observation(
+            start, QUARTER, busy_s, *tokens, len(answered), self._engine.chats[quarter]
+        )
 
     def _refresh(self, now: float) -> None:
         while self._coming and self._coming[0].batch.at <= now:
@@ -121,7 +123,7 @@ class Simulation:
             batch, done = run.batch, len(run.answered_at)
             each = work_of(batch.prompt_tokens, batch.output_tokens if done else output / answers)
             account, due_at = (batch.queue_class, batch.tenant), run.due_at(now)
-            job = Job(
+            job = QueuedJob(
                 run.number, account, each * run.left, due_at, batch.deadline, work_spread(done)
             )
             job.was_urgent, job.done, jobs[job] = run.urgent, each * done, run

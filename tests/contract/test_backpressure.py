@@ -7,7 +7,7 @@ from app.batches.admission import admit_waiting
 from app.contract.live import live_contract
 from app.fleet import registry
 from app.ledger.models import Batch
-from tests.support.policy import As, ok, refused
+from tests.support.policy import As, ok, refused, remove_backend
 
 
 def holding_100_tokens(when_full):
@@ -89,7 +89,7 @@ def test_a_rerouted_batch_follows_a_rename_and_is_freed_by_a_removal(api, servic
     assert bound_to() == "spare"
     registry.register(services.db, "renamed=http://127.0.0.1:1")
     assert bound_to() == "renamed"
-    registry.remove(services.db, "renamed")
+    remove_backend(services.db, "renamed")
     assert bound_to() is None
 
 
@@ -105,5 +105,5 @@ def test_reroute_names_the_backend_and_rejects_once_that_has_gone(api, services)
     assert "spare" in told["message"]
     assert ok(api.submit_tokens(20))["slackwater"]["admission"] is None
 
-    registry.remove(services.db, "spare")
+    remove_backend(services.db, "spare")
     refused(api.submit_tokens(80), 429, "queue_class_full")

@@ -3,7 +3,8 @@
 import pytest
 
 from app.contract.document import Limits, RequestRules
-from app.contract.guard import ENGINE_FIELDS, Refusal, check_prompt, guard_body, limit_output
+from app.contract.guard import ENGINE_FIELDS, check_prompt, guard_body, limit_output
+from app.http.errors import InvalidRequest
 
 CHAT = "/v1/chat/completions"
 CLOSED = RequestRules(cache_salt="shared")
@@ -32,7 +33,7 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 def test_remote_media_needs_a_listed_host_wherever_it_sits(shape):
     remote, inline = shape("https://cdn.test/a.png"), shape("data:image/png;base64,AAAA")
-    with pytest.raises(Refusal, match=r"cdn\.test.*media_hosts"):
+    with pytest.raises(InvalidRequest, match=r"cdn\.test.*media_hosts"):
         guard_body(CLOSED, "t", remote)
     assert guard_body(CDN, "t", remote) == remote
     assert guard_body(CLOSED, "t", inline) == inline
@@ -59,15 +60,15 @@ def test_listed_hosts_pass(url):
     ],
 )
 def test_a_url_that_only_resembles_a_listed_one_is_refused(url):
-    with pytest.raises(Refusal) as raised:
+    with pytest.raises(InvalidRequest) as raised:
         guard_body(CDN, "t", image(url))
-    assert raised.value.body["error"]["code"] == "media_url_not_allowed"
+    assert raised.value.body()["error"]["code"] == "media_url_not_allowed"
 
 
 def test_a_star_opens_every_host_but_no_file():
     anywhere = RequestRules(media_hosts=["*"])
     assert guard_body(anywhere, "t", image("http://other.test/a"))
-    with pytest.raises(Refusal):
+    with pytest.raises(InvalidRequest):
         guard_body(anywhere, "t", image("file:///photo.png"))
 
 
@@ -88,7 +89,7 @@ def test_urls_in_text_and_in_schemas_are_not_media():
     ],
 )
 def test_a_field_that_controls_the_engine_passes_only_when_listed(field, body):
-    with pytest.raises(Refusal, match=field):
+    with pytest.raises(InvalidRequest, match=field):
         guard_body(CLOSED, "t", body)
     assert guard_body(RequestRules(engine_fields=[field], cache_salt="shared"), "t", body) == body
 
@@ -125,11 +126,11 @@ def test_a_missing_max_tokens_gets_the_classes(limits, endpoint, body, added):
     [{"max_tokens": 51}, {"max_tokens": "500"}, {"max_tokens": 1, "max_completion_tokens": 51}],
 )
 def test_too_large_a_max_tokens_is_refused_rather_than_cut(body):
-    with pytest.raises(Refusal, match="at most 50"):
+    with pytest.raises(InvalidRequest, match="at most 50"):
         limit_output(Limits(max_tokens=50), CHAT, body)
 
 
 def test_too_long_a_prompt_is_refused():
     check_prompt(Limits(prompt_tokens=10), 10)
-    with pytest.raises(Refusal, match=r"11 tokens.*allows 10"):
+    with pytest.raises(InvalidRequest, match=r"11 tokens.*allows 10"):
         check_prompt(Limits(prompt_tokens=10), 11)

@@ -87,8 +87,8 @@ BAD = {
 def test_a_bad_contract_is_refused_with_line_and_cause(text, line, cause):
     with pytest.raises(InvalidContract) as raised:
         parse_contract(text)
-    assert raised.value.problems[0].line == line
-    assert cause in str(raised.value.problems[0])
+    assert raised.value.faults[0].line == line
+    assert cause in str(raised.value.faults[0])
 
 
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)
@@ -106,7 +106,7 @@ def test_any_text_is_a_contract_or_a_located_refusal(text):
     try:
         assert isinstance(parse_contract(text), Contract)
     except InvalidContract as error:
-        assert all(1 <= problem.line <= text.count("\n") + 1 for problem in error.problems)
+        assert all(1 <= fault.line <= text.count("\n") + 1 for fault in error.faults)
 
 
 @pytest.mark.parametrize("text", ["", " \n", "# nothing\n", "---\n", "null", "\ufeff"])
@@ -155,7 +155,7 @@ def test_layout_and_spelled_out_defaults_do_not_change_the_meaning():
 def test_only_the_first_of_very_many_faults_are_looked_for():
     with pytest.raises(InvalidContract) as refusal:
         parse_contract("".join(f"key{number}: 1\n" for number in range(150)))
-    assert len(refusal.value.problems) == 100
+    assert len(refusal.value.faults) == 100
 
 
 def test_an_endless_number_is_not_worked_out():

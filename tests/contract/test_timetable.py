@@ -6,11 +6,10 @@ from datetime import datetime
 
 import pytest
 
-from app.contract.document import Contract
 from app.contract.explanation import explain
 from app.contract.measurements import HARVEST, TPOT, measured, record_measurement
 from app.contract.parsing import InvalidContract, parse_contract, to_yaml
-from app.contract.timetable import spans
+from app.contract.timetable import holds_between
 from app.fleet.timetable import follow_timetable
 from app.ledger import ledger
 from tests.support.rig import lost_wake_ups, rig  # noqa: F401
@@ -55,25 +54,22 @@ def apply(http, document):
 )
 def test_hours_follow_the_clocks_of_the_zone(period, day, holds):
     contract, start = parse_contract(text(f"{period}, hold: true")), at(f"{day}T00:00Z")
-    found = spans(contract, "a", start, start + 2 * 86400)
-    assert [(span.start, span.end) for span in found if span.bound is None] == [
+    assert list(holds_between(contract, "a", start, start + 2 * 86400)) == [
         (at(day[:8] + begin), at(day[:8] + end)) for begin, end in holds
     ]
 
 
 @pytest.mark.parametrize("zone", ["America/New_York", "Australia/Lord_Howe", "Asia/Kathmandu"])
-def test_the_spans_agree_with_what_is_in_force_at_every_minute(zone):
+def test_the_holds_agree_with_what_is_in_force_at_every_minute(zone):
     draw = random.Random(zone)
     clocks = [f"{draw.randrange(24)}:{draw.randrange(60):02}" for _ in range(4)]
     periods = "hours: {}-{}, hold: true|hours: {}-{}, bound: {{slowdown: 2}}".format(*clocks)
     contract = parse_contract(text(*periods.split("|"), zone=zone))
     for start in at("2027-03-13T00:00Z"), at("2027-04-03T00:00Z"):
-        found = list(spans(contract, "a", start, start + 2 * 86400))
-        by_minute = [span.bound for span in found for _ in range(int(span.end - span.start) // 60)]
-        assert by_minute == [
-            None if contract.holds("a", moment) else contract.bound_on("a", moment)
-            for moment in range(int(start), int(start) + 2 * 86400, 60)
-        ]
+        found = list(holds_between(contract, "a", start, start + 2 * 86400))
+        assert found
+        for moment in range(int(start), int(start) + 2 * 86400, 60):
+            assert any(begin <= moment < end for begin, end in found) == contract.holds("a", moment)
 
 
 def test_a_backend_keeps_its_own_bound_unless_a_period_names_it():
@@ -117,10 +113,6 @@ def test_a_backend_keeps_its_own_bound_unless_a_period_names_it():
 def test_a_fault_is_named_with_its_line(document, problem):
     with pytest.raises(InvalidContract, match=problem):
         parse_contract(document)
-
-
-def test_a_contract_without_a_timetable_is_stored_and_digested_as_before():
-    assert "timetable" not in Contract().model_dump()
 
 
 def test_a_hold_stops_batches_and_flex_says_until_when_and_ends_by_itself(rig, services):  # noqa: F811

@@ -3,17 +3,17 @@
 import pytest
 
 from app.contract.document import Contract, QueueClass
-from app.forecast.capacity import HOUR, Capacity, Engines, Period, Week, learn_week, surprise
+from app.forecast.capacity import HOUR, Capacity, Engines, Observation, Week, learn_week, surprise
 from app.forecast.plan import DEBT_LIMIT_SECONDS, Pool, plan
 from app.forecast.schemas import Cause
-from app.forecast.shares import Job, play
+from app.forecast.shares import QueuedJob, play
 
 DAY = 24 * HOUR
 STEADY = Week([1.0] * 168, spread=0.1, answer_work=1)
 
 
 def job(work, due_at=DAY, tenant="a", queue_class="batch", **more):
-    return Job(0, (queue_class, tenant), work, due_at, due_at, **more)
+    return QueuedJob(0, (queue_class, tenant), work, due_at, due_at, **more)
 
 
 def planned(*jobs, holds=(), contract=None, **more):
@@ -79,7 +79,7 @@ def test_a_hold_of_the_timetable_is_waited_out_and_named():
 def test_an_hour_without_batch_work_counts_as_one_with_as_much_chat():
     def period(hour, chats, rate=None):
         work = (rate or 0) * HOUR
-        return Period(hour * HOUR, HOUR, HOUR if rate else 0, work, 0, work / 100, chats)
+        return Observation(hour * HOUR, HOUR, HOUR if rate else 0, work, 0, work / 100, chats)
 
     week = learn_week([period(2, 0, 100), period(12, 5, 20), period(3, 0), period(13, 6)])
     assert [week.rates[hour] for hour in (3, 13, 24 + 13, 7)] == pytest.approx([100, 20, 20, 60])

@@ -9,8 +9,9 @@ from alembic import command
 from alembic.config import Config
 from sqlalchemy import MetaData, Table, select
 
-from app.history.models import FIGURES
-from app.history.percentiles import Count, cumulative, percentile
+from app.history.models import Sample, figures_of
+from app.history.percentiles import cumulative, percentile
+from app.history.reading import Sums
 from app.history.report import impact_report
 from app.infra import schema
 from app.infra.db import Database
@@ -33,7 +34,7 @@ from tests.support.policy import ok
     ],
 )
 def test_a_percentile_is_interpolated_in_log_space_and_stays_within_the_edges(counts, p50, p95):
-    up_to = cumulative([Count(True, "ttft", *one) for one in counts.items()], "ttft")
+    up_to = cumulative(Sums({("ttft", edge): chats for edge, chats in counts.items()}), "ttft")
     assert (percentile(up_to, 50), percentile(up_to, 95)) == pytest.approx((p50, p95))
 
 
@@ -70,7 +71,7 @@ def test_history_from_before_the_buckets_opens_whole(request, scaled_out, tmp_pa
             row = {column.name: 0 for column in old.columns} | chat(10, 0.1, 0.02) | {"answers": 7}
             row |= {"step": 1, "start": int(time.time()), "backend": "a", "reason": "pacing"}
             connection.execute(old.insert().values(row | {"loaded": True}))
-            kept = select(*(column for column in old.columns if column.name in FIGURES))
+            kept = select(*(column for column in old.columns if column.name in figures_of(Sample)))
             before = connection.execute(kept).all()
         schema.migrate(db)
         with db.read() as session:

@@ -16,7 +16,7 @@ from app.history import store
 from app.infra.services import Services
 from app.main import create_app
 from tests.support.history import chat, record
-from tests.support.policy import As, ok
+from tests.support.policy import As, ok, remove_backend
 
 LOCAL = {"base_url": "http://127.0.0.1", "client": ("127.0.0.1", 1)}
 
@@ -92,7 +92,7 @@ def test_a_removed_backend_leaves_no_series(http, services):
     add_backend(services.db, "gone")
     record(services.db, "gone", answers=1, timed={"ttft": [0.1]})
     assert ("answers_total", "gone") in scrape(http)
-    registry.remove(services.db, "gone")
+    remove_backend(services.db, "gone")
     assert not any("gone" in key for key in scrape(http))
 
 

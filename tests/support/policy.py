@@ -2,6 +2,9 @@
 
 import json
 
+from app.access.caller import LOCAL_CALLER
+from app.fleet import controls
+
 CONTRACT = "/slackwater/v1/contract"
 KEYS = "/slackwater/v1/keys"
 
@@ -17,6 +20,11 @@ def refused(reply, status, code):
         reply.text
     )
     return reply.json()["error"]["message"]
+
+
+def remove_backend(db, name):
+    with db.write() as session:
+        controls.remove(session, LOCAL_CALLER, name)
 
 
 def chat_line(number, content="Hello", **body):

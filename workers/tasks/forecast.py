@@ -22,7 +22,7 @@ from app.forecast.sites import Site, combined, read_sites
 from app.infra.db import NOW, Database, now
 from app.infra.services import Services
 from app.ledger.backlog import IS_ACTIVE
-from app.ledger.models import DEADLINE, Batch, BatchForecast
+from app.ledger.models import Batch, BatchForecast
 from app.webhooks.outbox import announce
 
 log = logging.getLogger(__name__)
@@ -41,12 +41,6 @@ _WORTH_WRITING = 0.02
 # More replicas would not help a batch that somebody has stopped.
 _NOT_DEMAND = (Cause.PAUSED, Cause.HELD, Cause.CRASH_HOLD)
 _TAKE_TURN = update(Forecaster).values(due_at=NOW + _TURN_SECONDS)
-_STORED = (
-    select(Batch.number, Batch.id, Batch.tenant, Batch.created_at, Batch.deadline_at)
-    .add_columns(DEADLINE.label("deadline"), *BatchForecast.__table__.columns)
-    .outerjoin(BatchForecast)
-    .where(IS_ACTIVE)
-)
 
 
 def forecast_if_due(services: Services) -> None:
@@ -66,7 +60,7 @@ def forecast_if_due(services: Services) -> None:
 def forecast(services: Services) -> None:
     began, contract = time.monotonic(), live_contract(services).current()
     with services.db.read() as session:
-        moment, stored = now(session), session.connection().execute(_STORED).all()
+        moment, stored = now(session), repository.stored_forecasts(session)
         group_models = repository.group_models(session, list_backends(session))
         sites = read_sites(session, contract, moment)
     parts, demand = _prospects(set(sites.values()))
