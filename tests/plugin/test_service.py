@@ -21,8 +21,9 @@ from tests.support.dispatching import Rig, chats, said
 from tests.support.engine import SimEngine, chatting, error
 from tests.support.servers import find_program
 from tests.support.stack import free_port
+from workers.engines.vllm.client import Client
 from workers.engines.vllm.plugin_metrics import parse_plugin
-from workers.engines.vllm.replicas import Replicas
+from workers.engines.vllm.replicas import ListedReplicas
 from workers.governor.signals import EngineSample, Load, PluginSample
 from workers.governor.work import Ending, Work
 from workers.pacing import Pacing
@@ -234,10 +235,16 @@ def test_behind_a_router_a_replica_without_the_plugin_is_not_flooded(services, t
         assert code == 1 and "does not have it" in said
 
 
+async def plugin_behind(url, shown, declared):
+    async with Client(url) as client:
+        (replicas := ListedReplicas()).follow([client])
+        return await replicas.plugin(shown, declared)
+
+
 @pytest.mark.parametrize("declared", [False, True])
 def test_a_replica_that_cannot_be_asked_has_the_plugin_only_if_that_is_declared(declared):
     shown, url = reading().plugin, f"http://127.0.0.1:{free_port()}"
-    plugin = asyncio.run(Replicas().plugin([url], shown, declared))
+    plugin = asyncio.run(plugin_behind(url, shown, declared))
     assert plugin == shown if declared else (plugin.active, url in plugin.reason) == (False, True)
 
 
@@ -245,7 +252,7 @@ def test_every_replica_that_can_be_asked_has_to_have_the_settings():
     with SimEngine(SMALL, api_key="secret") as engine:
         for slowdown, agree in ((1.25, True), (1.1, False)):
             shown = reading(settings=Settings(slowdown=slowdown)).plugin
-            plugin = asyncio.run(Replicas().plugin([engine.url], shown, False))
+            plugin = asyncio.run(plugin_behind(engine.url, shown, False))
             assert (plugin.active, plugin.settings is not None) == (True, agree)
 
 

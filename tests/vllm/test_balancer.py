@@ -1,4 +1,4 @@
-from workers.engines.vllm.balancer import Balancer
+from workers.engines.vllm.replicas import Balancer
 from workers.governor.signals import EngineSample
 
 

@@ -7,9 +7,8 @@ import pytest
 from bench.engine import H100
 from tests.support.calls import chat, comparable
 from tests.support.engine import SimEngine
-from workers.engines.joining import JoinedCall
-from workers.engines.vllm.call import Call
-from workers.engines.vllm.client import Client
+from workers.engines.vllm.call import Call, JoinedCall
+from workers.engines.vllm.client import REQUEST_ID, Client
 from workers.engines.vllm.failures import Failure, Kind
 from workers.engines.vllm.metrics import WHOLE_PAGE, parse_metrics
 from workers.engines.vllm.shaping import CHAT
@@ -46,7 +45,8 @@ async def test_a_closed_request_frees_the_engine_and_then_gets_the_direct_reply(
         assert attempt.cancel()
         await until_running(0)
         answer = await call.run(10)
-        assert comparable(answer.body) == comparable(await client.post(CHAT, body, 10, "direct"))
+        direct = await client.answer(CHAT, body, 10, {REQUEST_ID: "direct"})
+        assert comparable(answer.body) == comparable(direct.body)
         await call.count_prompt()
     assert call.longest_prompt == answer.body["usage"]["prompt_tokens"]
 
@@ -75,13 +75,15 @@ async def test_half_a_stream_is_no_answer(engine, fault, kind):
     )
 
 
-async def test_an_old_server_gets_the_request_again_without_priority(engine):
-    engine.refuse_priority = True
+async def test_a_caller_s_headers_go_with_its_request(engine):
+    trace = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
     async with Client(engine.url) as client:
-        for _ in range(2):
-            await client.post(CHAT, chat("Hello", max_tokens=2), 10, "id")
-    assert [seen.priority for seen in engine.requests] == [10, None, None]
-    assert client.refuses_priority
+        call = Call(client, CHAT, chat("Hello", max_tokens=2))
+        call.headers = {REQUEST_ID: "the caller's", "traceparent": trace}
+        answer = await call.run(10)
+    (seen,) = engine.requests
+    assert answer.request_id == seen.headers["x-request-id"] == "the caller's"
+    assert seen.headers["traceparent"] == trace
 
 
 async def test_a_server_that_is_gone_is_unreachable(engine):

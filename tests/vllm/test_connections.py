@@ -93,6 +93,22 @@ async def test_a_reply_that_turns_into_nonsense_is_a_fault_though_the_server_sta
     assert raised.value.kind is Kind.FAULT
 
 
+@pytest.mark.parametrize("padding", [0, 100_000])
+async def test_an_error_that_comes_with_the_end_of_a_cut_stream_is_what_is_reported(padding):
+    event = b'data: {"error": {"code": 503, "message": "Full."}}' + b" " * padding + b"\n"
+
+    async def serve(reader, writer):
+        await reader.readuntil(b"}\n")
+        writer.write(OK + b"Transfer-Encoding: chunked\r\n\r\n%x\r\n%s\r\n?" % (len(event), event))
+        writer.close()
+
+    server = await asyncio.start_server(serve, "127.0.0.1", 0)
+    async with server, Client(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}") as client:
+        with pytest.raises(Failure) as raised:
+            await client.stream("/v1/x", {}, None, {}, print)
+    assert (raised.value.status, raised.value.message) == (503, "Full.")
+
+
 async def test_a_connection_that_the_server_closed_while_idle_is_not_used():
     async with talking_to(SIZED, hang_up=True) as (client, connections):
         assert await ask(client) == {"a": 1}
@@ -105,7 +121,7 @@ async def test_cancelling_does_not_send_the_rest_of_a_large_request():
     size, accepted = 32 * 1024**2, asyncio.Queue()
     server = await asyncio.start_server(lambda *ends: accepted.put_nowait(ends), "127.0.0.1", 0)
     async with server, Client(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}") as client:
-        asking = asyncio.create_task(client.post("/v1/x", {"a": "x" * size}, None, "id"))
+        asking = asyncio.create_task(client.answer("/v1/x", {"a": "x" * size}, None, {}))
         reader, writer = await accepted.get()
         await reader.readuntil(b"xxx")
         asking.cancel()

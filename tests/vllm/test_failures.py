@@ -88,16 +88,3 @@ def test_a_success_has_the_shape_of_its_routes_answer_and_is_finished(endpoint, 
 def test_a_truncated_response_is_an_answer():
     reply = {"object": "response", "status": "incomplete", "error": None}
     assert check_answer(reply) is reply
-
-
-@pytest.mark.parametrize(
-    "message",
-    [
-        "Got priority 10 but Priority scheduling is not enabled.",
-        "V1 does not support priority yet.",
-    ],
-)
-def test_only_the_server_itself_can_refuse_priority(message):
-    assert from_reply(400, {"object": "error", "message": message}).refuses_priority
-    quoted = f"1 validation error:\n  {{'input': '{message}'}}"
-    assert not from_reply(400, nested(quoted)).refuses_priority

@@ -6,7 +6,7 @@ from app.backends.engines import VLLM
 from bench.engine.server import serving
 from tests.support.calls import chat
 from workers.engines.load import LoadReader
-from workers.engines.vllm.client import Client
+from workers.engines.vllm.client import REQUEST_ID, Client
 from workers.engines.vllm.metrics import SHORT_PAGE, WHOLE_PAGE, parse_metrics
 from workers.engines.vllm.shaping import CHAT
 
@@ -61,15 +61,6 @@ def test_steps_are_not_believed_where_several_api_servers_each_count_them():
     assert parse_metrics(page.partition("\n")[2]).steps is None
 
 
-def test_older_names_are_understood():
-    sample = parse_metrics(
-        "vllm:num_requests_running 1\nvllm:gpu_cache_usage_perc 0.3\n"
-        "vllm:time_per_output_token_seconds_count 4\nvllm:time_per_output_token_seconds_sum 2\n"
-    )
-    assert (sample.kv_usage, sample.token_gaps, sample.token_gap_seconds) == (0.3, 4, 2)
-    assert sample.steps is None
-
-
 def test_an_embedding_servers_one_block_is_no_kv_cache():
     assert parse_metrics(PAGE.replace('blocks="100"', 'blocks="1"')).kv_tokens is None
 
@@ -121,7 +112,8 @@ def test_a_real_short_page_says_the_same_as_the_whole(vllm_url):
 async def test_a_real_request_moves_the_counters(vllm_url):
     async with Client(vllm_url) as client:
         before = parse_metrics(await client.page(WHOLE_PAGE))
-        reply = await client.post(CHAT, chat("Count.", max_tokens=5, ignore_eos=True), 10, "id")
+        body = chat("Count.", max_tokens=5, ignore_eos=True)
+        reply = (await client.answer(CHAT, body, 10, {REQUEST_ID: "id"})).body
         after = parse_metrics(await client.page(WHOLE_PAGE))
     assert after.generated_tokens - before.generated_tokens == 5
     assert after.prompt_tokens - before.prompt_tokens == reply["usage"]["prompt_tokens"]

@@ -3,15 +3,15 @@
 import json
 import re
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from app.backends.engines import Engine
 from app.backends.engines.engine import Gauges
-from workers.engines.vllm.balancer import Balancer
 from workers.engines.vllm.client import Client
-from workers.engines.vllm.metrics import SHORT_PAGE, WHOLE_PAGE, parse_metrics
-from workers.engines.vllm.replicas import Replicas
+from workers.engines.vllm.metrics import WHOLE_PAGE, Scraper, parse_metrics
+from workers.engines.vllm.page import find_series
+from workers.engines.vllm.replicas import Balancer, ListedReplicas
 from workers.governor.reserves import KV_ADMIT
 from workers.governor.signals import EngineSample, Load
 
@@ -19,6 +19,7 @@ from workers.governor.signals import EngineSample, Load
 _STACK_ROUTER = "vllm:num_requests_running{server="
 # A replica may run so many times what its page shows, which is a step behind the router.
 _UNSHOWN = 1.25
+_MOST_REQUESTS = 10**9
 WORKERS_ROUTE = "/workers"
 """`vllm-router` lists its replicas here, and passes `/metrics` on to one of them."""
 
@@ -28,14 +29,16 @@ class Reading(NamedTuple):
     load: Load | None = None
 
 
-@dataclass(eq=False)
 class LoadReader:
-    client: Client
-    is_vllm_router: bool | None = None  # None until it has been asked.
-    _has_short_page: bool = True
-    _questions_ended: int = 0  # This is as of the reading before.
-    _replicas: Replicas = field(default_factory=Replicas)
-    _balancer: Balancer = field(default_factory=Balancer)
+    def __init__(self, client: Client, is_vllm_router: bool | None = None) -> None:
+        self.client = client
+        self.is_vllm_router = is_vllm_router  # None until it has been asked.
+        self._scraper, self._replicas, self._balancer = (
+            Scraper(client),
+            ListedReplicas(),
+            Balancer(),
+        )
+        self._questions_ended = 0  # This is as of the reading before.
 
     async def read(self, engine: Engine, plugin_declared: bool = False) -> Reading:
         """Raise a `Failure` if the backend cannot say now, and may later."""
@@ -46,36 +49,27 @@ class LoadReader:
         # This comes first, since the router counts a reading of /metrics as a request too.
         if self.is_vllm_router is not False:
             workers = await client.page(WORKERS_ROUTE, absent_on_error=True)
-        questions, reading = client.questions_asked - ended, await self._read_vllm(engine)
+        questions = client.questions_asked - ended
+        reading = parse_page(await self._scraper.page(), engine)
         load = parse_workers(workers, reading.sample)
         self.is_vllm_router = self.is_vllm_router or load is not None
         if load is None and reading.sample:
             return Reading(self._balancer.add(time.monotonic(), reading.sample))
         if load is None or load.replicas < 2:
             return reading
-        urls, sample = worker_urls(workers), reading.sample
-        if sample and sample.plugin:
-            plugin = await self._replicas.plugin(urls, sample.plugin, plugin_declared)
+        self._replicas.follow(client.replicas(worker_urls(workers)))
+        if (sample := reading.sample) and sample.plugin:
+            plugin = await self._replicas.plugin(sample.plugin, plugin_declared)
             sample = replace(sample, plugin=plugin)
         # Some of the router's policies count nothing, and none says what a step costs.
         has_plugin = sample and sample.plugin and sample.plugin.active is not False
-        if sample and not has_plugin and (whole := await self._replicas.sample(client, urls)):
+        if sample and not has_plugin and (whole := await self._replicas.sample()):
             return Reading(replace(whole, plugin=sample.plugin))
         return Reading(sample, replace(load, own_questions=questions))
 
     def passes_priority(self, path: str) -> bool:
         """`vllm-router` keeps only the fields that it knows of a request for embeddings."""
         return not (self.is_vllm_router and path == "/v1/embeddings")
-
-    async def _read_vllm(self, engine: Engine) -> Reading:
-        if self._has_short_page:
-            reading = parse_page(await self.client.page(SHORT_PAGE, absent_on_error=True), engine)
-            if any(reading):
-                return reading
-        reading = parse_page(await self.client.page(WHOLE_PAGE), engine)
-        # A proxy may not pass the short one, and a vLLM with several API servers leaves it empty.
-        self._has_short_page = False
-        return reading
 
 
 def parse_page(page: str, engine: Engine) -> Reading:
@@ -121,9 +115,9 @@ def _parse_gauges(page: str, gauges: Gauges) -> Load | None:
 
 
 def _values(page: str, name: str, ignored_labels: str | None = None) -> list[int]:
-    series = re.findall(rf"^{name}(\{{.*\}})? (\d{{1,9}})(?:\.\d*)?(?: |\r?$)", page, re.MULTILINE)
     return [
         int(value)
-        for labels, value in series
-        if not (ignored_labels and re.search(ignored_labels, labels))
+        for value, labels in find_series(page, "", name)[name]
+        if 0 <= value < _MOST_REQUESTS
+        and not (ignored_labels and re.search(ignored_labels, labels))
     ]

@@ -8,9 +8,9 @@ import json
 import secrets
 import ssl
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Mapping
 from http import HTTPStatus
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import orjson
 
@@ -18,20 +18,17 @@ from app.backends.engines import PRIORITY_HEADER, unmasked
 from app.contract.guard import refuses_salt, without_salt
 from app.infra.jsonlines import dump_line
 from app.ledger.outcomes import Answer
-from workers.engines.vllm.connections import Connection, NotConnected, Pool
+from workers.engines.vllm.connections import ConnectionPool, HttpConnection
 from workers.engines.vllm.failures import Failure, Kind, check_answer, check_whole, from_reply
-from workers.engines.vllm.shaping import ends_response
+from workers.engines.vllm.shaping import RESPONSES, Body, ends_answer, ends_response
 
-Body = dict[str, Any]
-T = TypeVar("T")
+__all__ = ["REQUEST_ID", "Body", "Client", "new_request_id"]
 
 # For routes that the API server answers by itself, without waiting for the engine.
 _QUICK_SECONDS = 10.0
 # Compressing each scrape would cost the API server time that chat is waiting for.
-_HEADERS = (
-    "User-Agent: slackwater\r\nAccept: */*\r\nAccept-Encoding: identity\r\n"
-    "Content-Type: application/json\r\n"
-)
+_HEADERS = {"User-Agent": "slackwater", "Accept": "*/*", "Accept-Encoding": "identity"}
+REQUEST_ID = "X-Request-Id"
 
 
 def new_request_id(purpose: str = "batch") -> str:
@@ -50,7 +47,7 @@ class Client:
         """Another server is sent its priority in a header, and may not know `cache_salt`."""
         # These count the calls that run no inference, such as those to /tokenize.
         self.questions_asked = self.questions_ended = 0
-        self._pool = Pool(url, tls)
+        self._pool = ConnectionPool(url, tls)
         self._replicas: dict[str, Client] = {}
 
     async def __aenter__(self) -> Self:
@@ -67,45 +64,40 @@ class Client:
         self._replicas = {url: self._replicas.get(url) or Client(url) for url in urls}
         return list(self._replicas.values())
 
-    async def post(self, path: str, body: Body, priority: int | None, request_id: str) -> Body:
-        return (await self.answer(path, body, priority, request_id)).body
-
-    async def post_to_rank(self, path: str, body: Body, rank: int, request_id: str) -> None:
-        """Send to one data-parallel rank, and ignore the answer."""
-        header = f"X-data-parallel-rank: {rank}\r\n"
-        await self._exchange(path, body, request_id, Connection.read_all, header)
-
-    async def answer(self, path: str, body: Body, priority: int | None, request_id: str) -> Answer:
-        raw = await self._infer(path, body, priority, request_id, Connection.read_all)
-        return Answer(200, check_whole(path, check_answer(_parse(raw))), request_id, size=len(raw))
+    async def answer(
+        self, path: str, body: Body, priority: int | None, headers: Mapping[str, str]
+    ) -> Answer:
+        """`headers` has the `REQUEST_ID`."""
+        with await self._infer(path, body, priority, headers) as reply:
+            raw = await reply.body.read()
+        whole = check_whole(path, check_answer(_parse(raw)))
+        return Answer(200, whole, headers[REQUEST_ID], size=len(raw))
 
     async def stream(
         self,
         path: str,
         body: Body,
         priority: int | None,
-        request_id: str,
+        headers: Mapping[str, str] | str,
         on_event: Callable[[Body], None],
     ) -> None:
-        """Hand over each event up to `[DONE]`."""
-
-        async def read_events(reply: Connection) -> None:
-            done, rest = False, b""
+        """Hand over each event up to `[DONE]`. The stream always says how many tokens it took."""
+        headers = {REQUEST_ID: headers} if isinstance(headers, str) else headers
+        usage = {} if path == RESPONSES else {"stream_options": {"include_usage": True}}
+        is_done = is_finished = False
+        with await self._infer(path, body | usage | {"stream": True}, priority, headers) as reply:
             # Read on past `[DONE]`, so that the connection can be used again.
-            while received := await reply.read():
-                *lines, rest = (rest + received).split(b"\n")
-                for line in lines:
-                    if not line.startswith(b"data:"):
-                        continue
-                    if line[5:].strip() == b"[DONE]":
-                        done = True
-                    else:
-                        on_event(event := check_answer(_parse(line[5:])))
-                        done |= ends_response(event)
-            if not done:
-                raise Failure(Kind.FAULT, "The backend's stream ended before the answer did.")
-
-        await self._infer(path, {**body, "stream": True}, priority, request_id, read_events)
+            async for line in reply.body:
+                if not (line.startswith(b"data:") and line.endswith(b"\n")):
+                    continue
+                if line[5:].strip() == b"[DONE]":
+                    is_done = is_finished
+                else:
+                    on_event(event := check_answer(_parse(line[5:])))
+                    is_finished |= ends_answer(event)
+                    is_done |= ends_response(event)
+        if not is_done:
+            raise Failure(Kind.FAULT, "The backend's stream ended before the answer did.")
 
     async def count_tokens(self, body: Body) -> int:
         count = (await self._ask("/tokenize", body)).get("count")
@@ -159,71 +151,45 @@ class Client:
     async def _quickly(self, path: str, body: Body | None = None) -> bytes:
         try:
             async with asyncio.timeout(_QUICK_SECONDS):
-                return await self._exchange(path, body, None, Connection.read_all)
+                with await self._send(path, body, {}) as reply:
+                    return await reply.body.read()
         except TimeoutError as error:
             route = path.partition("/?")[0]
             raise Failure(Kind.UNREACHABLE, f"{route} did not answer in time.") from error
 
     async def _infer(
-        self,
-        path: str,
-        body: Body,
-        priority: int | None,
-        request_id: str,
-        read: Callable[[Connection], Awaitable[T]],
-    ) -> T:
-        if not self.is_vllm:
-            header = "" if priority is None else f"{PRIORITY_HEADER}: {priority}\r\n"
-            try:
-                return await self._exchange(path, body, request_id, read, header)
-            except Failure as failure:
-                if not ("cache_salt" in body and refuses_salt(failure.status, failure.message)):
-                    raise
-            return await self._exchange(path, without_salt(body), request_id, read, header)
-        if priority is not None and not self.refuses_priority:
-            try:
-                return await self._exchange(path, {**body, "priority": priority}, request_id, read)
-            except Failure as failure:
-                if not failure.refuses_priority:
-                    raise
-                self.refuses_priority = True
-        return await self._exchange(path, body, request_id, read)
-
-    async def _exchange(
-        self,
-        path: str,
-        body: Body | None,
-        request_id: str | None,
-        read: Callable[[Connection], Awaitable[T]],
-        more_headers: str = "",
-    ) -> T:
-        """`read` takes the body of a 200."""
-        headers, sent = self._headers(request_id) + more_headers, time.monotonic()
+        self, path: str, body: Body, priority: int | None, headers: Mapping[str, str]
+    ) -> HttpConnection:
+        if priority is not None and self.is_vllm:
+            body = body | {"priority": priority}
+        elif priority is not None:
+            headers = {**headers, PRIORITY_HEADER: str(priority)}
         try:
-            sending = self._pool.send(path, headers, None if body is None else dump_line(body))
-            with await sending as reply:
-                await reply.head()
-                if reply.status == HTTPStatus.OK:
-                    return await read(reply)
-                raise from_reply(
-                    reply.status,
-                    _parse(await reply.read_all()),
-                    seconds=time.monotonic() - sent,
-                    retry_after=reply.headers.get(b"retry-after", b"").decode("latin-1").strip(),
-                )
-        except NotConnected as error:
-            raise Failure(Kind.UNREACHABLE, str(error)) from error
-        except OSError as error:
-            raise Failure(Kind.FAULT, f"The connection to the backend broke ({error}).") from error
+            return await self._send(path, body, headers)
+        except Failure as failure:
+            has_foreign_salt = "cache_salt" in body and not self.is_vllm
+            if not (has_foreign_salt and refuses_salt(failure.status, failure.message)):
+                raise
+        return await self._send(path, without_salt(body), headers)
 
-    def _headers(self, request_id: str | None) -> str:
-        headers = f"{_HEADERS}X-Request-Id: {request_id}\r\n" if request_id else _HEADERS
-        if not self.api_key:
-            return headers
-        if not self.api_key.isprintable():
+    async def _send(
+        self, path: str, body: Body | None, headers: Mapping[str, str]
+    ) -> HttpConnection:
+        """Return a connection that has the body of a 200."""
+        headers = {**_HEADERS, "Content-Type": "application/json", **headers}
+        if self.api_key and not self.api_key.isprintable():
             message = "Its API key has a line break or a control character."
             raise Failure(Kind.REJECTED, message, status=HTTPStatus.UNAUTHORIZED.value)
-        return f"{headers}Authorization: Bearer {self.api_key}\r\n"
+        if self.api_key:
+            headers["Authorization"] = f"Bearer {self.api_key}"
+        sent_at = time.monotonic()
+        reply = await self._pool.send(path, headers, None if body is None else dump_line(body))
+        if reply.status == HTTPStatus.OK:
+            return reply
+        with reply:
+            status, said = reply.status, _parse(await reply.body.read())
+            retry_after = reply.headers.get(b"retry-after", b"").decode("latin-1").strip()
+        raise from_reply(status, said, seconds=time.monotonic() - sent_at, retry_after=retry_after)
 
 
 def _is_name(value: Any) -> bool:

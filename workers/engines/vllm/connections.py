@@ -6,6 +6,7 @@ third of its time. Nothing here retries or follows anything.
 
 import asyncio
 import ssl
+import sys
 import time
 from collections import deque
 from typing import Self
@@ -13,106 +14,75 @@ from typing import Self
 import httptools
 from yarl import URL
 
+from workers.engines.vllm.failures import Failure, Kind
+
 _CONNECT_SECONDS = 10.0
 # vLLM closes an idle connection after 5 s, and a request sent just then would look like a crash.
 _KEEPALIVE_SECONDS = 2.0
 
 
-class NotConnected(OSError):
-    """Nothing was sent."""
+class HttpConnection(asyncio.Protocol):
+    """Carries one exchange at a time, whose `body` is read inside a `with` block.
 
+    Leaving the block before the reply has ended hangs up. If the connection breaks, the body ends
+    there and leaving the block raises the `Failure`, so that what did arrive is read first.
+    """
 
-class Connection(asyncio.Protocol):
-    """Carries one exchange at a time. Leaving its block before the reply has ended hangs up."""
-
-    def __init__(self, idle: "deque[Connection]") -> None:
-        self.status = 0
+    def __init__(self, idle: "deque[HttpConnection]") -> None:
+        self.status, self.idle_since = 0, 0.0
         self.headers: dict[bytes, bytes] = {}
         """Names are in lower case."""
-        self.idle_since = 0.0
-        self._idle = idle
-        self._parser = httptools.HttpResponseParser(self)
-        self._pieces: list[bytes] = []
+        self._idle, self._parser = idle, httptools.HttpResponseParser(self)
         self._ended = True
-        self._reusable = False
-        self._error: OSError | None = None
-        self._waiter: asyncio.Future[None] | None = None
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._pieces.clear()
-        if self._ended and self._reusable:
+    def __exit__(self, raised: object, *_: object) -> None:
+        if self._reusable:
             self.idle_since = time.monotonic()
             self._idle.append(self)
         else:
-            self.close()
+            self.transport.abort()
+        if self._broke and not raised:
+            raise Failure(Kind.FAULT, f"The connection to the backend broke ({self._broke}).")
 
-    @property
-    def is_open(self) -> bool:
-        return not self._transport.is_closing()
+    async def send(self, request: bytes) -> None:
+        """Return once there are `status` and `headers`, or the connection has broken."""
+        self.status, self._ended, self._reusable, self._broke = 0, False, False, ""
+        # A line of a stream may be of any length.
+        self.body, self._has_head = asyncio.StreamReader(limit=sys.maxsize), asyncio.Event()
+        if self.transport.is_closing():
+            return self._end(broke="the server closed it at once")
+        self.transport.write(request)
+        try:
+            await self._has_head.wait()
+        except asyncio.CancelledError:
+            self.transport.abort()
+            raise
 
-    def close(self) -> None:
-        self._transport.abort()
-
-    def send(self, request: bytes) -> None:
-        self.status, self._ended, self._reusable = 0, False, False
-        if self.is_open:
-            self._transport.write(request)
-        else:
-            self._fail("the server closed it at once")
-
-    async def head(self) -> None:
-        """Wait for `status` and `headers`."""
-        while not self.status:
-            await self._progress()
-
-    async def read(self) -> bytes:
-        """As much of the body as has come, or nothing once it has ended."""
-        while not (self._pieces or self._ended):
-            await self._progress()
-        received = b"".join(self._pieces)
-        self._pieces.clear()
-        return received
-
-    async def read_all(self) -> bytes:
-        while not self._ended:
-            await self._progress()
-        return await self.read()
-
-    async def _progress(self) -> None:
-        if self._error:
-            raise self._error
-        self._waiter = asyncio.get_running_loop().create_future()
-        await self._waiter
-
-    def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
-
-    def _fail(self, cause: str) -> None:
-        self._error, self._reusable = self._error or ConnectionError(cause), False
-        self.close()
+    def _end(self, broke: str = "") -> None:
+        if not self._ended:
+            self._ended, self._broke = True, broke
+            self._has_head.set()
+            self.body.feed_eof()
 
     # Called by the event loop.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport: asyncio.Transport = transport  # type: ignore[assignment]
+        self.transport: asyncio.Transport = transport  # type: ignore[assignment]
 
     def data_received(self, data: bytes) -> None:
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self._fail("the reply is not valid HTTP")
-        self._wake()
+            self._end(broke="the reply is not valid HTTP")
+            self.transport.abort()
 
     def connection_lost(self, error: Exception | None) -> None:
         framed = b"content-length" in self.headers or b"transfer-encoding" in self.headers
-        if self.status and not (framed or error or self._error):
-            self._ended = True
-        self._fail(str(error or "") or "the server closed it")
-        self._wake()
+        is_whole = self.status and not (framed or error)
+        self._end(broke="" if is_whole else str(error or "") or "the server closed it")
 
     # Called by the parser.
 
@@ -128,57 +98,55 @@ class Connection(asyncio.Protocol):
         # After an interim reply, such as 103, the real one follows.
         if (status := self._parser.get_status_code()) >= 200:
             self.status = status
+            self._has_head.set()
 
     def on_body(self, piece: bytes) -> None:
-        self._pieces.append(piece)
+        self.body.feed_data(piece)
 
     def on_message_complete(self) -> None:
         if self.status:
-            self._ended, self._reusable = True, self._parser.should_keep_alive()
+            self._reusable = self._parser.should_keep_alive()
+            self._end()
 
 
-class Pool:
+class ConnectionPool:
     def __init__(self, url: str, tls: ssl.SSLContext | bool = True) -> None:
-        self._url = URL(url)
-        self._tls = tls if self._url.scheme == "https" else None
-        self._prefix = self._url.raw_path.rstrip("/")
-        self._host = self._url.host_port_subcomponent
-        self._idle: deque[Connection] = deque()
+        self._url, self._tls = url, tls
+        self._idle: deque[HttpConnection] = deque()
 
-    async def send(self, path: str, headers: str, body: bytes | None) -> Connection:
-        """GET, or POST if there is a body. Each of `headers` ends in CRLF."""
-        method, length = (
-            ("GET", "") if body is None else ("POST", f"Content-Length: {len(body)}\r\n")
-        )
-        head = (
-            f"{method} {self._prefix}{path} HTTP/1.1\r\nHost: {self._host}\r\n{length}{headers}\r\n"
-        )
-        connection = self._reuse() or await self._connect()
-        connection.send(head.encode() + (body or b""))
+    async def send(self, path: str, headers: dict[str, str], body: bytes | None) -> HttpConnection:
+        """GET, or POST if there is a body."""
+        url = URL(self._url)
+        method, length = ("GET", {}) if body is None else ("POST", {"Content-Length": len(body)})
+        fields = "".join(f"{name}: {value}\r\n" for name, value in (headers | length).items())
+        target = url.raw_path.rstrip("/") + path
+        head = f"{method} {target} HTTP/1.1\r\nHost: {url.host_port_subcomponent}\r\n{fields}\r\n"
+        connection = self._reuse() or await self._connect(url)
+        await connection.send(head.encode() + (body or b""))
         return connection
 
     def close(self) -> None:
         while self._idle:
-            self._idle.pop().close()
+            self._idle.pop().transport.abort()
 
-    def _reuse(self) -> Connection | None:
+    def _reuse(self) -> HttpConnection | None:
         idle, oldest = self._idle, time.monotonic() - _KEEPALIVE_SECONDS
         while idle and idle[0].idle_since < oldest:
-            idle.popleft().close()
+            idle.popleft().transport.abort()
         while idle:
-            if (connection := idle.pop()).is_open:
+            if not (connection := idle.pop()).transport.is_closing():
                 return connection
         return None
 
-    async def _connect(self) -> Connection:
-        host, port = self._url.raw_host, self._url.port
+    async def _connect(self, url: URL) -> HttpConnection:
+        host, port, tls = url.raw_host, url.port, self._tls if url.scheme == "https" else None
         assert host and port
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
                 _, connection = await asyncio.get_running_loop().create_connection(
-                    lambda: Connection(self._idle), host, port, ssl=self._tls
+                    lambda: HttpConnection(self._idle), host, port, ssl=tls
                 )
         except OSError as error:
-            cause = str(error) or "no answer in time"
-            raise NotConnected(f"Cannot connect to {self._host}: {cause}") from error
+            address, cause = url.host_port_subcomponent, str(error) or "no answer in time"
+            raise Failure(Kind.UNREACHABLE, f"Cannot connect to {address}: {cause}") from error
         return connection

@@ -1,7 +1,5 @@
 """The replies that are not answers. Whose fault one is cannot be read from it."""
 
-import re
-from collections.abc import Callable
 from enum import Enum, auto
 from http import HTTPStatus
 from typing import Any
@@ -9,12 +7,6 @@ from typing import Any
 _MESSAGE_CHARACTERS = 2000
 # A proxy with nothing behind it says so at once. A later 502 means that the engine died under us.
 _PROXY_REFUSAL_SECONDS = 1.0
-# Anchored, because validation errors quote the request, and no line may switch priority off.
-_PRIORITY_REFUSAL = re.compile(
-    r"(\w+: )?(Got priority -?\d+ but Priority scheduling is not enabled"
-    r"|V1 does not support priority yet"
-    r"|Unrecognized request argument supplied: priority$)"
-)
 _OVERLOADED = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 # The last is Cloudflare's.
 _TIMED_OUT = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.GATEWAY_TIMEOUT, 524)
@@ -51,7 +43,6 @@ class Failure(Exception):
         status: int | None = None,
         error: dict[str, Any] | None = None,
         retry_after: float = 0.0,
-        broke: bool = False,
     ) -> None:
         super().__init__(message)
         self.kind = kind
@@ -60,7 +51,7 @@ class Failure(Exception):
         """None if there was no reply to report."""
         self.retry_after = retry_after
         server_error = (status or 0) >= 500 and kind is not Kind.REJECTED
-        self.broke = broke or server_error or kind is Kind.FAULT
+        self.broke = server_error or kind is Kind.FAULT
         """It ended as it would have, had the engine died under it."""
         self._error = error or {}
 
@@ -95,10 +86,6 @@ class Failure(Exception):
     def unauthorized(self) -> bool:
         return self.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 
-    @property
-    def refuses_priority(self) -> bool:
-        return _PRIORITY_REFUSAL.match(self.message) is not None
-
 
 def from_reply(status: int, reply: Any, *, seconds: float = 0.0, retry_after: str = "") -> Failure:
     """`reply` is the parsed body, or its text if it is not JSON. It came after `seconds`."""
@@ -131,12 +118,7 @@ def check_answer(reply: Any) -> dict[str, Any]:
         # An engine that is dying ends its streams so, with any code.
         failure.broke = True
         raise failure
-    choices = reply.get("choices")
-    endings = [
-        one.get("finish_reason")
-        for one in (choices if isinstance(choices, list) else ())
-        if isinstance(one, dict)
-    ]
+    endings = [choice.get("finish_reason") for choice in _objects(reply.get("choices"))]
     if reply.get("object") == "response":
         endings.append(reply.get("status"))
     if "abort" in endings or "cancelled" in endings:
@@ -150,29 +132,28 @@ def check_whole(path: str, reply: dict[str, Any]) -> dict[str, Any]:
     """Pass an unstreamed reply only if it has the shape of its route's answer, and is finished."""
     if path.endswith("/completions"):
         name, kind = ("message", dict) if path.endswith("/chat/completions") else ("text", str)
-        whole = _is_list_of(
-            reply.get("choices"),
-            lambda one: isinstance(one.get(name), kind) and one.get("finish_reason"),
+        choices = _objects(reply.get("choices"))
+        whole = bool(choices) and all(
+            isinstance(choice.get(name), kind) and choice.get("finish_reason") for choice in choices
         )
     elif path.endswith("/responses"):
         ended = reply.get("status") in ("completed", "incomplete")
         whole = ended and isinstance(reply.get("output"), list)
     else:
-        items, name = _POOLED[path.rpartition("/")[2]]
-        whole = _is_list_of(reply.get(items), lambda one: name in one)
+        field, name = _POOLED[path.rpartition("/")[2]]
+        whole = bool(items := _objects(reply.get(field))) and all(name in item for item in items)
     if not whole:
         raise Failure(Kind.FAULT, f"The backend answered 200, but not with an answer of {path}.")
     return reply
 
 
-def _is_list_of(items: Any, test: Callable[[dict[str, Any]], object]) -> bool:
-    return bool(isinstance(items, list) and items) and all(
-        isinstance(one, dict) and test(one) for one in items
-    )
+def _objects(items: Any) -> list[dict[str, Any]]:
+    """The items of a list, with an empty object for each that is something else."""
+    return [i if isinstance(i, dict) else {} for i in items] if isinstance(items, list) else []
 
 
 def _error_of(reply: Any) -> dict[str, Any]:
-    """Errors come nested, flat from older versions, as FastAPI's `detail`, or as a proxy's page."""
+    """Errors come nested, flat from some engines, as FastAPI's `detail`, or as a proxy's page."""
     if isinstance(reply, dict):
         if isinstance(reply.get("error"), dict):
             return dict(reply["error"])

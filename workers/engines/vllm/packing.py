@@ -5,30 +5,26 @@ the governor starts at one moment share a request, so it holds no more than the 
 """
 
 import asyncio
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from app.infra.jsonlines import dump_line
 from app.ledger.outcomes import Answer, token_counts
 from workers.engines.vllm.call import Call
-from workers.engines.vllm.client import Body, Client, new_request_id
+from workers.engines.vllm.client import REQUEST_ID, Client, new_request_id
 from workers.engines.vllm.failures import Failure, Kind
+from workers.engines.vllm.shaping import Body
 
 EMBEDDINGS = "/v1/embeddings"
 # More would save little, and the API server that chat goes through tokenizes them at one go.
 _MOST_ROWS = 64
 
-
-@dataclass(frozen=True, slots=True)
-class _Row:
-    call: Call
-    answer: asyncio.Future[Answer]
+_Pack = dict[Call, asyncio.Future[Answer]]
 
 
 class Packer:
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._filling: dict[bytes, list[_Row]] = {}
+        self._filling: dict[bytes, _Pack] = {}
         self._sending: set[asyncio.Task[None]] = set()
 
     @staticmethod
@@ -38,37 +34,33 @@ class Packer:
     async def run(self, batch_id: str, call: Call, priority: int | None) -> Answer:
         """Like `call.run`. The shared request is closed once all of its rows have been."""
         key = dump_line([batch_id, priority, call.body | {"input": None}])
-        row = _Row(call, asyncio.get_running_loop().create_future())
-        if len(rows := self._filling.get(key, [])) in (0, _MOST_ROWS):
-            rows = self._filling[key] = []
+        if len(pack := self._filling.get(key, {})) in (0, _MOST_ROWS):
+            pack = self._filling[key] = {}
             # It first runs after the tasks of the other rows that were started with this one.
-            self._sending.add(task := asyncio.create_task(self._send_filled(key, rows, priority)))
+            self._sending.add(task := asyncio.create_task(self._send_filled(key, pack, priority)))
             task.add_done_callback(self._sending.discard)
-        rows.append(row)
-        return await row.answer
+        pack[call] = asyncio.get_running_loop().create_future()
+        return await pack[call]
 
-    async def _send_filled(self, key: bytes, rows: list[_Row], priority: int | None) -> None:
+    async def _send_filled(self, key: bytes, pack: _Pack, priority: int | None) -> None:
         self._filling.pop(key, None)
-        sending = asyncio.create_task(self._send(rows, priority))
-        await asyncio.wait([row.answer for row in rows])
+        sending = asyncio.create_task(self._send(list(pack), pack, priority))
+        await asyncio.wait(pack.values())
         sending.cancel()
 
-    async def _send(self, rows: list[_Row], priority: int | None) -> None:
+    async def _send(self, calls: list[Call], pack: _Pack, priority: int | None) -> None:
         try:
-            answers = await self._answers([row.call for row in rows], priority)
+            for call, answer in zip(calls, await self._answers(calls, priority), strict=True):
+                if not pack[call].done():
+                    pack[call].set_result(answer)
         except Exception as error:
-            if len(rows) > 1 and isinstance(error, Failure) and error.kind is Kind.REJECTED:
+            if len(calls) > 1 and isinstance(error, Failure) and error.kind is Kind.REJECTED:
                 # One bad text has the whole request refused. Halving finds it in a few more.
-                half = len(rows) // 2
-                await asyncio.gather(*(self._send(p, priority) for p in (rows[:half], rows[half:])))
-                return
-            for row in rows:
-                if not row.answer.done():
-                    row.answer.set_exception(error)
-        else:
-            for row, answer in zip(rows, answers, strict=True):
-                if not row.answer.done():
-                    row.answer.set_result(answer)
+                halves = calls[: len(calls) // 2], calls[len(calls) // 2 :]
+                await asyncio.gather(*(self._send(half, pack, priority) for half in halves))
+            for call in calls:
+                if not pack[call].done():
+                    pack[call].set_exception(error)
 
     async def _answers(self, calls: list[Call], priority: int | None) -> list[Answer]:
         if len(calls) == 1:
@@ -77,7 +69,7 @@ class Packer:
         for call in calls:
             call.request_id = request_id
         body = calls[0].body | {"input": [call.body["input"] for call in calls]}
-        reply = await self._client.answer(EMBEDDINGS, body, priority, request_id)
+        reply = await self._client.answer(EMBEDDINGS, body, priority, {REQUEST_ID: request_id})
         size, notes = reply.size // len(calls), {"packed": len(calls)}
         return [Answer(200, part, request_id, size, notes) for part in _split(reply.body, calls)]
 

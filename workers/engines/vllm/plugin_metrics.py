@@ -1,57 +1,38 @@
 """Read the plugin's part of vLLM's `/metrics` page."""
 
-import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from dataclasses import replace
 from itertools import pairwise
 
-from prometheus_client.parser import text_string_to_metric_families
-from prometheus_client.samples import Sample
-
 from app.backends.costs import Costs
 from slackwater_vllm.report import BUCKET_SECONDS, GAUGES, INFO, METRIC_PREFIX, Mode
 from slackwater_vllm.settings import Settings
+from workers.engines.vllm.page import Point, find_series
 from workers.governor.signals import Histogram, PluginSample
 
 _LONGEST_LABEL = 500
-_PARTS = ("seconds_bucket", "seconds_sum")
+_LATENCIES = [f"chat_{n}_seconds_{part}" for n in ("ttft", "tpot") for part in ("bucket", "sum")]
 COST_GAUGES = ("step_seconds", "prompt_token_seconds", "output_token_seconds")
-PLUGIN_SERIES = [
-    METRIC_PREFIX + name
-    for name in (
-        *GAUGES,
-        INFO,
-        *(f"chat_{one}_{part}" for one in ("ttft", "tpot") for part in _PARTS),
-    )
-]
+PLUGIN_SERIES = [METRIC_PREFIX + name for name in (*GAUGES, INFO, *_LATENCIES)]
 
 
 def parse_plugin(page: str) -> PluginSample | None:
     """None if the engine has no plugin, or one whose series cannot be read."""
-    if METRIC_PREFIX not in page:
-        return None
-    text = "\n".join(line for line in page.splitlines() if line.startswith(METRIC_PREFIX))
-    series: defaultdict[str, list[Sample]] = defaultdict(list)
+    series = find_series(page, METRIC_PREFIX, r"\w+")
     ranks: defaultdict[str | None, dict[str, float]] = defaultdict(dict)
-    try:
-        for family in text_string_to_metric_families(text):
-            for sample in [one for one in family.samples if math.isfinite(one.value)]:
-                name = sample.name.removeprefix(METRIC_PREFIX)
-                series[name].append(sample)
-                if name in GAUGES:
-                    ranks[sample.labels.get("engine")][name] = sample.value
-        ttft, tpot = (
-            _latency(*(series[f"chat_{name}_{part}"] for part in _PARTS))
-            for name in ("ttft", "tpot")
-        )
-    except (KeyError, ValueError):
-        return None
+    for name in GAUGES:
+        for point in series[name]:
+            ranks[point.labels.get("engine")][name] = point.value
     if not ranks:
+        return None
+    try:
+        ttft, tpot = _histogram(series, "ttft"), _histogram(series, "tpot")
+    except (KeyError, ValueError):
         return None
     # A rank that has stopped has the most to say.
     info = min(
-        (sample.labels for sample in series[INFO] if sample.value),
+        (point.labels for point in series[INFO] if point.value),
         key=lambda labels: ranks.get(labels.get("engine"), {}).get("active") != 0,
         default={},
     )
@@ -94,12 +75,12 @@ def plugin_sample(ranks: list[dict[str, float]], ttft: Histogram, tpot: Histogra
     )
 
 
-def _latency(buckets: list[Sample], sums: list[Sample]) -> Histogram:
+def _histogram(series: defaultdict[str, list[Point]], latency: str) -> Histogram:
     up_to: Counter[float] = Counter()
-    for sample in buckets:
-        up_to[float(sample.labels["le"])] += int(sample.value)
+    for point in series[f"chat_{latency}_seconds_bucket"]:
+        up_to[float(point.labels["le"])] += int(point.value)
     # Each count goes by its edge, so a plugin of another version may have other buckets.
     counts = [0.0] * (len(BUCKET_SECONDS) + 1)
     for (_, below), (edge, count) in pairwise([(0.0, 0), *sorted(up_to.items())]):
         counts[bisect_left(BUCKET_SECONDS, edge)] += count - below
-    return Histogram(tuple(counts), sum(one.value for one in sums))
+    return Histogram(tuple(counts), sum(p.value for p in series[f"chat_{latency}_seconds_sum"]))

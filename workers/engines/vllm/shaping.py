@@ -117,6 +117,12 @@ def ends_response(event: Body) -> bool:
     return event.get("type") in ("response.completed", "response.incomplete")
 
 
+def ends_answer(event: Body) -> bool:
+    """Whether this is the event of a stream that says why the answer has ended."""
+    choices = event.get("choices") or ()
+    return ends_response(event) or any(choice.get("finish_reason") for choice in choices)
+
+
 def tokenizer_request(path: str, body: Body) -> Body | None:
     """None unless there is one prompt, and it is all text: /tokenize would process media too."""
     if not _is_one_text(path, body) or _UNCOUNTABLE_FIELDS & _telling_fields(body):
@@ -189,7 +195,7 @@ def _pooled(body: Body) -> list[int]:
 
 def _each(value: Any) -> list[int]:
     many = isinstance(value, list) and value and not _is_ids(value)
-    return [len(one) if _is_ids(one) else _estimate(one) for one in (value if many else [value])]
+    return [len(v) if _is_ids(v) else _estimate(v) for v in (value if many else [value])]
 
 
 def _estimate(value: Any) -> int:
