@@ -4,6 +4,7 @@ import asyncio
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
+from dataclasses import replace
 from importlib.metadata import version
 from typing import cast
 
@@ -106,6 +107,7 @@ def create_app(services: Services) -> FastAPI:
     app.add_middleware(SmallBodies)
     protect(app, services)
     shape_replies(app)
+    app.add_middleware(flex.with_links, flex=app.state.flex)
     return app
 
 
@@ -144,6 +146,7 @@ class _Server(uvicorn.Server):
 def run_api(settings: Settings, listener: socket.socket) -> None:
     """Serve until SIGTERM or SIGINT."""
     allow_many_connections()
+    settings = replace(settings, port=listener.getsockname()[1])
     with closing(Services.open(settings)) as services:
         config = uvicorn.Config(
             create_app(services),

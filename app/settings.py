@@ -26,6 +26,8 @@ class Settings:
 
     host: str = "127.0.0.1"
     port: int = 8080
+    advertised_host: str | None = None
+    """Where workers reach this process, for its flex requests. None goes by `host`."""
     operator_key: str | None = field(default=None, repr=False)
 
     model_aliases: Mapping[str, str] = field(default_factory=dict)

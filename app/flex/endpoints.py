@@ -4,10 +4,12 @@ import asyncio
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request, Response
-from starlette.types import Receive, Scope, Send
+from starlette.responses import StreamingResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app.access.auth import peer_of
 from app.access.caller import Caller
+from app.flex import links
 from app.flex.intake import CLASS_HEADER
 from app.flex.replies import reply_to
 from app.flex.requests import FlexRequest
@@ -51,11 +53,11 @@ async def infer(request: Request) -> Response:
     """Wait until chat leaves room, and give the engine's own reply."""
     caller, flex = await _identify(request), request.app.state.flex
     limit_bytes = request.app.state.services.settings.max_line_bytes
-    endpoint, queue_class = request.scope["route"].path, request.headers.get(CLASS_HEADER)
+    endpoint = request.scope["route"].path
     with flex.budget.reservation(caller.tenant) as reserve:
         # `Request.body` would keep a second copy for as long as the request waits.
         raw = await read_body(request.headers, request.stream(), limit_bytes, reserve)
-        return _WaitingResponse(flex, await flex.submit(caller, endpoint, queue_class, raw))
+        return _WaitingResponse(flex, await flex.submit(caller, endpoint, request.headers, raw))
 
 
 @router.get("/models", openapi_extra=_SECURED)
@@ -64,7 +66,7 @@ async def list_models(
 ) -> dict[str, Any]:
     """The models that this key may use, as the backends last listed them."""
     backends = (await request.app.state.flex.snapshot()).backends
-    cards = {name: card for one in backends for name, card in (one.models or {}).items()}
+    cards = {name: card for row in backends for name, card in (row.models or {}).items()}
     # vLLM gives the time of its reply for `created`, so that is not stored.
     data = [card | {"created": 0} for name, card in cards.items() if caller.may_use_model(name)]
     return {"object": "list", "data": data}
@@ -79,15 +81,11 @@ class _WaitingResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._withdraw_on_disconnect(receive))
         try:
-            status, headers, body = await reply_to(self._request)
-            if isinstance(body, bytes):
-                await Response(body, status, headers)(scope, receive, send)
-                return
-            raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
-            await send({"type": "http.response.start", "status": status, "headers": raw})
-            async for chunk in body:
-                await send({"type": "http.response.body", "body": chunk, "more_body": True})
-            await send({"type": "http.response.body"})
+            reply = await reply_to(self._request)
+            if isinstance(reply.body, bytes):
+                await Response(reply.body, reply.status, reply.headers)(scope, receive, send)
+            else:
+                await StreamingResponse(reply.body, headers=reply.headers).stream_response(send)
         finally:
             watcher.cancel()
             self._flex.withdraw(self._request)
@@ -96,3 +94,16 @@ class _WaitingResponse(Response):
         while (await receive())["type"] != "http.disconnect":
             pass
         self._flex.withdraw(self._request)
+
+
+def with_links(app: ASGIApp, flex: FlexService) -> ASGIApp:
+    """Middleware, to go outside the rest: a link has a secret of its own, and no end of body."""
+
+    async def route(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("path") == links.PATH:
+            outgoing = flex.serve_link(Request(scope, receive).stream())
+            await StreamingResponse(outgoing, headers={"Connection": "close"}).stream_response(send)
+        else:
+            await app(scope, receive, send)
+
+    return route

@@ -1,6 +1,7 @@
 """Check a flex request as a batch's line is checked, and admit it to a class or refuse it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from app.access.caller import Caller
 from app.contract import guard
@@ -12,6 +13,7 @@ from app.flex.router import Router
 from app.flex.snapshot import Snapshot, serving
 from app.http.bodies import check_value_count
 from app.http.errors import ApiError, InvalidRequest, QuotaExceeded
+from app.http.replies import HEADER_VALUE, REQUEST_ID
 from app.inputs.reading import ServedModels
 from app.inputs.reading.envelope import Envelopes
 from app.ledger.models import BYTES_PER_TOKEN
@@ -34,9 +36,12 @@ class Intake:
     snapshot: Snapshot
     router: Router
 
-    def admit(self, caller: Caller, endpoint: str, asked: str | None, raw: bytes) -> FlexRequest:
+    def admit(
+        self, caller: Caller, endpoint: str, headers: Mapping[str, str], raw: bytes
+    ) -> FlexRequest:
         """Raise an `ApiError` unless the request may wait."""
-        name = permitted_class(self.contract, caller, asked, CLASS_HEADER)
+        name = permitted_class(self.contract, caller, headers.get(CLASS_HEADER), CLASS_HEADER)
+        passed_on = _trace_headers(headers)
         check_value_count(raw)
         body = parse(raw.strip(), 1, self.settings.max_depth)
         if isinstance(body, Problem):
@@ -69,10 +74,17 @@ class Intake:
             guard.limit_output(own.limits, endpoint, line.body)
         except guard.Refusal as refusal:
             raise InvalidRequest(refusal.message, code=refusal.code, param=refusal.param) from None
-        # orjson's bytes keep the whole of a buffer that can be many times their length.
-        encoded, streams = bytes(memoryview(line.body_json)), bool(stream) and _generates(endpoint)
-        waiting = own.limits.flex_wait_seconds, own.when_full.retry_after_seconds
-        return FlexRequest(key, encoded, streams, usage is True, admission, *waiting)
+        return FlexRequest(
+            queue=key,
+            # orjson's bytes keep the whole of a buffer that can be many times their length.
+            body=bytes(memoryview(line.body_json)),
+            headers=passed_on,
+            stream=bool(stream) and endpoint.endswith(("/completions", "/responses")),
+            include_usage=usage is True,
+            admission=admission,
+            wait_limit_s=own.limits.flex_wait_seconds,
+            retry_after_seconds=own.when_full.retry_after_seconds,
+        )
 
     def _models(self, caller: Caller) -> ServedModels:
         if not (served := self.snapshot.models):
@@ -99,15 +111,15 @@ class Intake:
 
     def _find_room(self, key: QueueKey, tokens: int) -> tuple[QueueKey, str]:
         """Follow the contract's `when_full`, which has no loops."""
-        outcome = "admitted"
+        outcome = "accepted"
         while True:
             own, held = self.contract.classes[key.queue_class], self._held(key.queue_class)
             ceiling, when_full = own.limits.queued_tokens, own.when_full
             if ceiling is None or held.tokens + tokens <= ceiling:
                 return key, outcome
-            rerouted = key._replace(backend=when_full.to)
+            rerouted = replace(key, backend=when_full.to)
             if when_full.action == "downgrade":
-                key, outcome = key._replace(queue_class=when_full.to or ""), "downgraded"
+                key, outcome = replace(key, queue_class=when_full.to or ""), "downgraded"
             elif when_full.action == "reroute" and serving(self.snapshot.backends, rerouted):
                 return rerouted, "rerouted"
             elif when_full.action == "queue" and held.requests < when_full.queue_limit:
@@ -120,5 +132,10 @@ class Intake:
         return Depth(here.requests + elsewhere.requests, tokens=here.tokens + elsewhere.tokens)
 
 
-def _generates(endpoint: str) -> bool:
-    return endpoint.endswith(("/completions", "/responses"))
+def _trace_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    """With these the caller finds its request in the engine's log and traces."""
+    given = {name: headers[name] for name in (REQUEST_ID, "traceparent") if headers.get(name)}
+    for name, value in given.items():
+        if not HEADER_VALUE.fullmatch(value):
+            raise InvalidRequest(f"{name} may have 200 printable ASCII characters.", param=name)
+    return given

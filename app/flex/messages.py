@@ -4,32 +4,36 @@ A ticket names one attempt at a request. The next has a new ticket, so a late me
 last one is simply ignored.
 """
 
-import struct
-from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import get_args
 
 import orjson
 
+from app.flex.requests import QueueKey
 
-class Run(NamedTuple):
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
     ticket: int
     number: int
     """Rises in the order of arrival, and stays the same for all attempts."""
-    tenant: str
-    queue_class: str
-    endpoint: str
+    queue: QueueKey
     attempts: int
     stream: bool
     include_usage: bool
+    headers: dict[str, str]
+    """Those of the caller's that the engine is to get."""
     payload: bytes
     """The request's body."""
 
 
-class Withdraw(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Withdraw:
     ticket: int
 
 
-class Offer(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Offer:
     """A dispatcher's state. It is sent several times a second."""
 
     backend: str
@@ -42,25 +46,26 @@ class Offer(NamedTuple):
     """The tickets on which the engine is working."""
 
 
-class Events(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Events:
     ticket: int
     offset: int
     """How many bytes of the stream come before these. It is 0 again if the answer starts over."""
     payload: bytes
 
 
-class Finished(NamedTuple):
-    ticket: int
+@dataclass(frozen=True, kw_only=True)
+class Answered(Events):
+    """Its payload is the reply's body, or the rest of its stream."""
+
     status: int
     input_tokens: int
     output_tokens: int
     run_seconds: float
-    offset: int
-    payload: bytes
-    """The reply's body, or the rest of its stream."""
 
 
-class Returned(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class GivenBack:
     ticket: int
     attempts: int
     delay_seconds: float
@@ -68,30 +73,23 @@ class Returned(NamedTuple):
     """The engine crashed or hung while the request was open."""
 
 
-Message = Run | Withdraw | Offer | Events | Finished | Returned
+Message = Run | Withdraw | Offer | Events | Answered | GivenBack
 
-_KINDS: tuple[type[Message], ...] = (Run, Withdraw, Offer, Events, Finished, Returned)
-# The kind, the length of the fields, and the length of the payload, which is never parsed here.
-_HEAD = struct.Struct("!BII")
+_KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
 
 
 def encode(message: Message) -> bytes:
-    payload = getattr(message, "payload", b"")
-    fields = orjson.dumps([field for field in message if not isinstance(field, bytes)])
-    return _HEAD.pack(_KINDS.index(type(message)), len(fields), len(payload)) + fields + payload
+    """A line of JSON, and then the payload, which is never parsed here."""
+    fields = dict(vars(message))
+    payload = fields.pop("payload", b"")
+    return b"%b\n%b" % (orjson.dumps([type(message).__name__, fields]), payload)
 
 
-def decode(frame: bytes, start: int) -> Iterator[Message]:
-    while start < len(frame):
-        index, fields_size, payload_size = _HEAD.unpack_from(frame, start)
-        middle = start + _HEAD.size + fields_size
-        kind, fields = _KINDS[index], orjson.loads(frame[start + _HEAD.size : middle])
-        start = middle + payload_size
-        if "payload" in kind._fields:
-            fields.append(frame[middle:start])
-        yield kind(*fields)
-
-
-def queue_id(tenant: str, queue_class: str, endpoint: str, model: str) -> str:
-    """To a dispatcher, the requests that have these in common are one batch."""
-    return f"flex {tenant} {queue_class} {endpoint} {model}"
+def decode(raw: bytes) -> Message:
+    line, _, payload = raw.partition(b"\n")
+    name, fields = orjson.loads(line)
+    if issubclass(kind := _KINDS[name], Run | Events):
+        fields["payload"] = payload
+    if kind is Run:
+        fields["queue"] = QueueKey(**fields["queue"])
+    return kind(**fields)

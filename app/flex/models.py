@@ -9,6 +9,7 @@ class FlexQueue(Base):
     __tablename__ = "flex_queues"
 
     owner: Mapped[str] = mapped_column(primary_key=True)
+    """The URL at which dispatchers link up with it. It holds a secret, so it is never shown."""
     tenant: Mapped[str] = mapped_column(primary_key=True)
     queue_class: Mapped[str] = mapped_column(primary_key=True)
     model: Mapped[str] = mapped_column(primary_key=True)

@@ -1,7 +1,7 @@
 """The flex queues of all processes, in SQL. This is how workers learn that there is work."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
 
 from sqlalchemy import delete, func, insert, select
@@ -26,9 +26,9 @@ class Depth:
     longest_wait_seconds: float = 0.0
 
 
-def publish(session: Session, owner: str, depths: Iterable[tuple[QueueKey, Depth]]) -> None:
+def publish(session: Session, owner: str, depths: Mapping[QueueKey, Depth]) -> None:
     merged: defaultdict[tuple[str, str, str], Depth] = defaultdict(Depth)
-    for key, depth in depths:
+    for key, depth in depths.items():
         total = merged[key.tenant, key.queue_class, key.model]
         total.requests += depth.requests
         total.running += depth.running
@@ -55,7 +55,7 @@ def any_queue(session: Session) -> bool:
 
 
 def owners(session: Session, models: Collection[str]) -> set[str]:
-    """The processes that have requests for these models, or had some a moment ago."""
+    """The URLs of the processes with requests for these models, or had some a moment ago."""
     wanting = select(FlexQueue.owner).where(_IS_CURRENT, FlexQueue.model.in_(list(models)))
     return set(session.connection().scalars(wanting))
 

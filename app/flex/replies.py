@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from dataclasses import dataclass
 from http import HTTPStatus
-from typing import NamedTuple
 
 from app.flex.intake import CLASS_HEADER
 from app.flex.requests import FlexRequest
@@ -19,35 +19,36 @@ _STREAM_HEADERS = {
 }
 
 
-class Reply(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class FlexReply:
     status: int
     headers: dict[str, str]
     body: bytes | AsyncIterator[bytes]
 
 
-async def reply_to(request: FlexRequest) -> Reply:
+async def reply_to(request: FlexRequest) -> FlexReply:
     """A stream's status is held back until the first keep-alive, so a quick error has its own."""
     await _changed(request, KEEP_ALIVE_SECONDS if request.stream else None)
     headers = {CLASS_HEADER: request.queue.queue_class, "X-Slackwater-Admission": request.admission}
-    if request.events or not (ending := request.ending):
-        return Reply(HTTPStatus.OK, headers | _STREAM_HEADERS, _stream(request))
-    if ending.retry_after_seconds:
-        headers["Retry-After"] = str(ending.retry_after_seconds)
-    return Reply(ending.status, headers | {"Content-Type": "application/json"}, ending.body)
+    if request.events or not (result := request.result):
+        return FlexReply(HTTPStatus.OK, headers | _STREAM_HEADERS, _stream(request))
+    if result.retry_after_seconds:
+        headers["Retry-After"] = str(result.retry_after_seconds)
+    return FlexReply(result.status, headers | {"Content-Type": "application/json"}, result.body)
 
 
 async def _stream(request: FlexRequest) -> AsyncIterator[bytes]:
-    while request.events or not request.ending:
+    while request.events or not request.result:
         events, request.events = request.events, []
         yield b"".join(events) or _KEEP_ALIVE
         await _changed(request, KEEP_ALIVE_SECONDS)
-    if request.ending.status != HTTPStatus.OK:
+    if request.result.status != HTTPStatus.OK:
         # OpenAI's clients raise on this event. No `[DONE]` follows, as the answer is not whole.
-        yield b"data: " + request.ending.body.strip() + b"\n\n"
+        yield b"data: " + request.result.body.strip() + b"\n\n"
 
 
 async def _changed(request: FlexRequest, seconds: float | None) -> None:
-    if not (request.events or request.ending):
+    if not (request.events or request.result):
         request.changed.clear()
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):

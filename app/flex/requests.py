@@ -2,12 +2,12 @@
 
 import asyncio
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from app.ledger.models import BYTES_PER_TOKEN
 
 
-class QueueKey(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class QueueKey:
     tenant: str
     queue_class: str
     endpoint: str
@@ -15,18 +15,26 @@ class QueueKey(NamedTuple):
     backend: str | None = None
     """The only backend or group that may run it, if its class was full and rerouted it."""
 
+    @property
+    def id(self) -> str:
+        """To a dispatcher, the requests that have this in common are one batch."""
+        return f"flex {self.tenant} {self.queue_class} {self.endpoint} {self.model}"
 
-class Ending(NamedTuple):
+
+@dataclass(frozen=True, slots=True)
+class FlexResult:
     status: int
     body: bytes
     retry_after_seconds: int | None = None
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, kw_only=True)
 class FlexRequest:
     queue: QueueKey
     body: bytes
     """It is kept as bytes, since parsed it would take many times the memory."""
+    headers: dict[str, str]
+    """Those that the engine is to get."""
     stream: bool
     include_usage: bool
     admission: str
@@ -36,7 +44,7 @@ class FlexRequest:
     # `Router` writes these, and sets `changed`.
     events: list[bytes] = field(default_factory=list)
     """Those that the caller has yet to be sent."""
-    ending: Ending | None = None
+    result: FlexResult | None = None
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property

@@ -2,23 +2,23 @@
 
 import asyncio
 import logging
-import secrets
 import time
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from contextvars import Context
-from math import inf
-from typing import Any
 
-from app.access import peers
+from aiohttp.web import RequestPayloadError
+from starlette.requests import ClientDisconnect
+
 from app.access.caller import Caller
 from app.access.key_lookup import KeyRing
+from app.access.peers import Peer
 from app.contract.live import LiveContract
-from app.flex import pipes, queues
+from app.flex import queues
 from app.flex.intake import Intake
-from app.flex.links import Link
+from app.flex.links import Link, new_owner
 from app.flex.requests import FlexRequest, QueueKey
-from app.flex.router import Peer, Router
+from app.flex.router import LinkedBackend, Router
 from app.flex.snapshot import Snapshot, serving
 from app.history import usage
 from app.http.bodies import Budget
@@ -35,45 +35,39 @@ TENANT_BYTES = 128 * 1024**2
 
 _TICK_SECONDS = 0.25
 _PUBLISH_SECONDS = 1.0
-# An older snapshot is read again in the background. At twice this age, requests wait for that.
 _FRESH_SECONDS = 0.5
 # A refusal with one of these codes may rest on a snapshot from before the thing was made.
 _MAY_BE_NEW = ("model_not_found", "no_backend", "unknown_queue_class")
 
 
 class FlexService:
-    def __init__(
-        self,
-        settings: Settings,
-        db: Database,
-        broker: Broker,
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
-        self._settings, self._db, self._broker, self._clock = settings, db, broker, clock
-        self._owner = secrets.token_hex(6)
+    """`settings` has the host and the port of the server, which gives `serve_link` a route."""
+
+    def __init__(self, settings: Settings, db: Database, broker: Broker) -> None:
+        self._settings, self._db, self._broker = settings, db, broker
+        self._owner = new_owner(settings)
         self._keys, self._contract = KeyRing(db, settings.operator_key), LiveContract(db)
-        self._router = Router(self._why_waiting, clock())
+        self._router = Router(self._why_waiting, time.monotonic)
         self.budget = Budget(TENANT_BYTES, self._queued_bytes)
         """Reserve a body's room here while it arrives, and until it has been submitted."""
         self._snapshot: Snapshot | None = None
-        self._read_at = -inf
         self._reading: asyncio.Task[None] | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: list[asyncio.Task[None]] = []
         self._links: set[Link] = set()
         self._published: set[QueueKey] = set()
-        self._publish_now, self._in_use = asyncio.Event(), asyncio.Event()
+        self._publish_now = asyncio.Event()
         self._closed = False
 
-    async def identify(self, peer: peers.Peer, headers: Mapping[str, str]) -> Caller:
+    async def identify(self, peer: Peer, headers: Mapping[str, str]) -> Caller:
         await self.snapshot()
         try:
             return self._keys.caller_of(peer, headers)
         except ApiError:
-            await self.snapshot(at_once=True)
+            await self.snapshot(max_age_s=0)
             return self._keys.caller_of(peer, headers)
 
     async def submit(
-        self, caller: Caller, endpoint: str, queue_class: str | None, raw: bytes
+        self, caller: Caller, endpoint: str, headers: Mapping[str, str], raw: bytes
     ) -> FlexRequest:
         """Raise an `ApiError`, or queue the request. It must be withdrawn when its caller goes."""
 
@@ -81,75 +75,81 @@ class FlexService:
             if self._closed:
                 raise _stopping()
             intake = Intake(self._settings, self._contract.cached, snapshot, self._router)
-            return intake.admit(caller, endpoint, queue_class, raw)
+            return intake.admit(caller, endpoint, headers, raw)
 
         if not (self._tasks or self._closed):
-            self._start(self._keep_listening())
-            self._start(self._keep_ticking())
-            self._start(self._keep_publishing())
+            # An empty context keeps the id of the first request out of the tasks' log lines.
+            loops = self._keep_ticking(), self._keep_publishing()
+            self._tasks = [asyncio.create_task(loop, context=Context()) for loop in loops]
         try:
             request = admit(await self.snapshot())
         except ApiError as refusal:
             if refusal.code not in _MAY_BE_NEW:
                 raise
-            request = admit(await self.snapshot(at_once=True))
-        finally:
-            self._in_use.set()
-        self._router.add(self._clock(), request)
+            request = admit(await self.snapshot(max_age_s=0))
+        self._router.add(request)
         if request.queue not in self._published:
             self._publish_now.set()
         return request
 
     def withdraw(self, request: FlexRequest) -> None:
-        self._router.withdraw(self._clock(), request)
+        self._router.withdraw(request)
 
-    async def snapshot(self, *, at_once: bool = False) -> Snapshot:
-        oldest = self._clock() - (0 if at_once else 2 * _FRESH_SECONDS)
-        if self._clock() - self._read_at > _FRESH_SECONDS:
-            self._begin_reading()
-        while self._snapshot is None or self._read_at < oldest:
-            await asyncio.shield(self._begin_reading())
+    async def serve_link(self, incoming: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        """Take the body of a dispatcher's call, and give the body of the reply."""
+        if self._closed:
+            return
+        self._links.add(link := Link(self._owner, "owner"))
+        reading = asyncio.create_task(self._read_link(link, incoming))
+        try:
+            async for chunk in link.outgoing():
+                yield chunk
+        finally:
+            self._links.remove(link)
+            reading.cancel()
+            await asyncio.wait([reading])
+
+    async def snapshot(self, max_age_s: float = _FRESH_SECONDS) -> Snapshot:
+        oldest = time.monotonic() - max_age_s
+        while self._snapshot is None or self._snapshot.read_at < oldest:
+            # All who need a newer one share one reading, and its failure.
+            if self._reading is None or self._reading.done():
+                self._reading = asyncio.create_task(self._read_snapshot())
+            await asyncio.shield(self._reading)
         return self._snapshot
 
     async def close(self) -> None:
         """Tell every caller to try again, and save the last counts."""
         self._closed = True
-        if not (tasks := list(self._tasks)):
-            return
-        self._router.refuse_all(self._clock(), _stopping())
+        self._router.refuse_all(_stopping())
         for link in self._links:
             link.close()
-        self._in_use.set()
         self._publish_now.set()
-        await asyncio.wait(tasks, timeout=_TICK_SECONDS)
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
+        if self._tasks:
+            _, late = await asyncio.wait(self._tasks, timeout=_TICK_SECONDS)
+            for task in late:
+                task.cancel()
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
-        # An empty context keeps the id of the first request out of the task's log lines.
-        task = asyncio.create_task(work, context=Context())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+    async def _read_link(self, link: Link, incoming: AsyncIterator[bytes]) -> None:
+        backend = LinkedBackend(link.send)
+        try:
+            # Anybody can call and fail, so it is the dispatcher that logs a broken link.
+            with suppress(OSError, ClientDisconnect, RequestPayloadError):
+                await link.read(incoming, lambda message: self._router.receive(backend, message))
+        finally:
+            link.close()
+            self._router.lose(backend)
 
-    def _begin_reading(self) -> asyncio.Task[None]:
-        """All who need a newer snapshot share one reading."""
-        if self._reading is None or self._reading.done():
-            self._reading = asyncio.create_task(self._read())
-            # A failure is for those who wait for it. The last snapshot serves the others.
-            self._reading.add_done_callback(lambda task: task.cancelled() or task.exception())
-        return self._reading
-
-    async def _read(self) -> None:
-        began_at, keys = self._clock(), self._router.queues
+    async def _read_snapshot(self) -> None:
+        began_at, keys = time.monotonic(), self._router.queues
 
         def read() -> Snapshot:
             self._keys.refresh()
             self._contract.refresh()
             with self._db.read() as session:
-                return Snapshot.read(session, self._owner, keys)
+                return Snapshot.read(session, self._owner, keys, began_at)
 
-        self._snapshot, self._read_at = await asyncio.to_thread(read), began_at
+        self._snapshot = await asyncio.to_thread(read)
 
     def _queued_bytes(self, tenant: str) -> int:
         return self._router.tenants[tenant].tokens * BYTES_PER_TOKEN
@@ -158,53 +158,31 @@ class FlexService:
         reasons = self._snapshot.reasons if self._snapshot else {}
         return reasons.get(key, "waiting for a backend that serves the model")
 
-    async def _keep_listening(self) -> None:
-        try:
-            await pipes.listen(self._settings, self._owner, lambda p: self._start(self._serve(p)))
-        except OSError:
-            log.exception("No dispatcher can reach this process, so flex requests will not run")
-
-    async def _serve(self, pipe: pipes.Pipe) -> None:
-        link, router = Link(pipe), self._router
-        router.peers.append(peer := Peer(link.send))
-        self._links.add(link)
-        try:
-            await link.run(lambda message: router.receive(self._clock(), peer, message))
-        finally:
-            self._links.remove(link)
-            router.lose(self._clock(), peer)
-
     async def _keep_ticking(self) -> None:
         while not self._closed:
-            await self._until_in_use()
             await asyncio.sleep(_TICK_SECONDS)
-            self._router.tick(self._clock())
+            self._router.tick()
 
     async def _keep_publishing(self) -> None:
         failing = last = False
         while not last:
-            await self._until_in_use()
             with suppress(TimeoutError):
                 async with asyncio.timeout(_PUBLISH_SECONDS):
                     await self._publish_now.wait()
             self._publish_now.clear()
             last = self._closed
             try:
-                await self._publish()
+                if self._router.queues or self._router.counts or self._published:
+                    await self._publish()
                 failing = False
             except Exception:
                 if not failing:
                     log.exception("Could not save the counts of flex requests. Trying again")
                 failing = True
 
-    async def _until_in_use(self) -> None:
-        if not (self._router.queues or self._router.counts or self._published or self._closed):
-            self._in_use.clear()
-            await self._in_use.wait()
-
     async def _publish(self) -> None:
         router = self._router
-        depths, counts = [] if self._closed else list(router.depths()), dict(router.counts)
+        depths, counts = router.depths(), dict(router.counts)
         router.counts.clear()
 
         def save() -> None:
@@ -218,15 +196,12 @@ class FlexService:
             for key, figures in counts.items():
                 router.counts[key].update(figures)
             raise
-        before, self._published = self._published, {key for key, _ in depths}
-        if not self._closed:
-            await self._wake_dispatchers(self._published - before)
-
-    async def _wake_dispatchers(self, new: set[QueueKey]) -> None:
-        """The reconciler would find the new queues too, but seconds later."""
-        backends = (await self.snapshot(at_once=bool(new))).backends
-        idle = [one for one in backends if one.takes_work and one.lease_expires_at is None]
-        for name in {one.name for key in new for one in serving(idle, key)}:
+        new, self._published = depths.keys() - self._published, set(depths)
+        # This also keeps the reasons for waiting fresh.
+        backends = (await self.snapshot(0 if new else _FRESH_SECONDS)).backends
+        # The reconciler would find the new queues too, but seconds later.
+        idle = [b for b in backends if b.takes_work and b.lease_expires_at is None]
+        for name in {backend.name for key in new for backend in serving(idle, key)}:
             await asyncio.to_thread(self._broker.wake, Task.DISPATCH, name)
 
 

@@ -11,7 +11,6 @@ from app.backends.addresses import is_chosen
 from app.backends.models import Backend
 from app.backends.repository import list_backends, served_models
 from app.backends.waiting import why_waiting
-from app.flex.messages import queue_id
 from app.flex.models import FlexQueue
 from app.flex.queues import Depth, depths_by
 from app.flex.requests import QueueKey
@@ -22,6 +21,7 @@ from app.ledger.models import Batch
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
+    read_at: float
     backends: list[Backend]
     models: dict[str, str]
     # These two hold other processes' flex requests. Their tokens include those of batches.
@@ -31,7 +31,7 @@ class Snapshot:
     """Why each queue waits."""
 
     @classmethod
-    def read(cls, session: Session, owner: str, queues: Collection[QueueKey]) -> Self:
+    def read(cls, session: Session, owner: str, queues: Collection[QueueKey], at: float) -> Self:
         backends, moment = list_backends(session), now(session)
         tenants = depths_by(session, FlexQueue.tenant, but_owner=owner)
         for name, tokens in queued_tokens_by(session, Batch.tenant).items():
@@ -40,11 +40,11 @@ class Snapshot:
         for name, tokens in queued_tokens_by(session, Batch.queue_class, TAKES_ROOM).items():
             classes[name].tokens += tokens
         reasons = {
-            key: why_waiting(session, able, queue_id(*key[:4]), moment)[1]
+            key: why_waiting(session, able, key.id, moment)[1]
             for key in queues
             if (able := serving(backends, key))
         }
-        return cls(backends, served_models(session), tenants, classes, reasons)
+        return cls(at, backends, served_models(session), tenants, classes, reasons)
 
 
 def serving(backends: list[Backend], key: QueueKey) -> list[Backend]:

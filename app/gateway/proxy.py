@@ -28,7 +28,6 @@ from app.http.errors import ApiError
 
 log = logging.getLogger(__name__)
 
-_PRIORITY_REFUSALS = (b"Priority scheduling is not enabled", b"does not support priority")
 # A backend that could not be reached is tried last for this long.
 _SHUN_SECONDS = 5.0
 # For one tenant's open and queued chats, which may hold images and are kept parsed too.
@@ -54,7 +53,6 @@ class Proxy:
         # so that a tenant whose flex queue is full can still chat.
         self._arriving, self._forwarded = Budget(TENANT_BYTES), Budget(_FORWARDED_BYTES)
         self._shunned_until: dict[str, float] = {}
-        self._refusing_priority: set[str] = set()
 
     async def infer(self, request: web.Request) -> web.StreamResponse:
         caller, incoming = await self._receive(request)
@@ -173,24 +171,19 @@ class Proxy:
         engine = contract.engine(backend.name, backend.models)
         priority = incoming.priority(ticket.queue_class.priority) if engine.may_be_vllm else None
 
-        async def send(body: dict[str, Any], priority: int | None) -> aiohttp.ClientResponse:
+        async def send(body: dict[str, Any]) -> aiohttp.ClientResponse:
             data = incoming.encode(body, priority if engine.takes_priority else None)
             return await self._send(request, data, caller, backend, priority)
 
         with Chat(self._publisher, backend.name, prompt_tokens) as chat:
             try:
                 async with asyncio.timeout(limits.timeout_seconds):
-                    reply = await send(body, priority)
-                    if reply.status in (400, 422):
+                    reply = await send(body)
+                    if engine is not VLLM and reply.status in (400, 422):
                         async with reply:
-                            said = await reply.read()
-                            if priority and self._refuses_priority(backend, said):
-                                priority = None
-                            elif engine is not VLLM and refuses_salt(reply.status, str(said)):
-                                body = without_salt(body)
-                            else:
+                            if not refuses_salt(reply.status, str(await reply.read())):
                                 return await _whole(reply, ticket.headers)
-                        reply = await send(body, priority)
+                        reply = await send(without_salt(body))
                     async with reply:
                         return await chat.relay(request, reply, ticket.headers, incoming.choices)
             except (TimeoutError, aiohttp.ClientError, ConnectionError) as error:
@@ -221,17 +214,6 @@ class Proxy:
                 log.warning("The gateway cannot reach %s: %s", backend.name, error)
                 self._shunned_until[backend.name] = now + _SHUN_SECONDS
             raise _Unreachable from error
-
-    def _refuses_priority(self, backend: Upstream, reply: bytes) -> bool:
-        refuses = any(refusal in reply for refusal in _PRIORITY_REFUSALS)
-        if refuses and backend.name not in self._refusing_priority:
-            self._refusing_priority.add(backend.name)
-            log.warning(
-                "%s refuses priority, so chat goes without: start it with "
-                "--scheduling-policy priority",
-                backend.name,
-            )
-        return refuses
 
 
 def _is_transparent(caller: Caller, backend: Upstream) -> bool:

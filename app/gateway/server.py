@@ -6,6 +6,8 @@ import signal
 import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
+from dataclasses import replace
+from functools import partial
 
 import aiohttp
 import uvloop
@@ -14,11 +16,14 @@ from aiohttp.typedefs import Handler
 
 from app.access.local import is_loopback
 from app.contract.guard import Refusal
+from app.flex import links
 from app.flex.service import FlexService
 from app.gateway.directory import Directory
 from app.gateway.events import Publisher
+from app.gateway.flex import serve_link
 from app.gateway.proxy import Proxy
 from app.http.errors import ApiError
+from app.http.replies import REQUEST_ID, request_id_of
 from app.infra.broker import Broker
 from app.infra.db import Database
 from app.infra.sockets import allow_many_connections
@@ -78,7 +83,7 @@ async def serving(settings: Settings, port: int, drain_seconds: float) -> AsyncI
     publisher = Publisher(require_redis(settings))
     allow_many_connections()
     with closing(Database(settings.database)) as db, closing(Broker(settings)) as broker:
-        flex = FlexService(settings, db, broker)
+        flex = FlexService(replace(settings, port=port), db, broker)
         directory = Directory(db, settings.operator_key)
         await asyncio.to_thread(directory.refresh)
         if directory.keys.is_open and not is_loopback(settings.host):
@@ -144,6 +149,7 @@ def _application(
     app.add_routes(web.post(path, proxy.infer) for path in INFERENCE_ROUTES)
     app.add_routes(web.post(path, proxy.tokenize) for path in TOKENIZER_ROUTES)
     app.add_routes([web.get("/v1/models", proxy.models), web.get("/healthz", health)])
+    app.add_routes([web.post(links.PATH, partial(serve_link, flex))])
     return app
 
 
@@ -163,4 +169,5 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
         error = ApiError(unrouted.status, message, code="route_not_forwarded")
     except aiohttp.ClientError:
         error = ApiError(502, "The backend closed the connection.", code="backend_failed")
-    return web.json_response(error.body(), status=error.status, headers=error.headers)
+    headers = error.headers | {REQUEST_ID: request_id_of(request.headers)}
+    return web.json_response(error.body(), status=error.status, headers=headers)

@@ -2,15 +2,17 @@
 
 import json
 import logging
+import re
 import secrets
 import time
+from collections.abc import Mapping
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from obstore.exceptions import BaseError as StorageError
 from sqlalchemy.exc import IntegrityError, InterfaceError, OperationalError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
-from starlette.datastructures import MutableHeaders
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -19,6 +21,15 @@ from app.http.errors import ApiError, InvalidRequest
 from app.infra import logs
 
 log = logging.getLogger(__name__)
+
+REQUEST_ID = "X-Request-Id"
+HEADER_VALUE = re.compile(r"[ -~]{1,200}")
+"""A caller's header that is fit to be logged and passed on."""
+
+
+def request_id_of(headers: Mapping[str, str]) -> str:
+    given = headers.get(REQUEST_ID, "")
+    return given if HEADER_VALUE.fullmatch(given) else f"req_{secrets.token_hex(12)}"
 
 
 def shape_replies(app: FastAPI) -> None:
@@ -72,14 +83,14 @@ class _Envelope:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        request_id, arrived_at = f"req_{secrets.token_hex(12)}", time.monotonic()
+        request_id, arrived_at = request_id_of(Headers(scope=scope)), time.monotonic()
         status = None
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                MutableHeaders(scope=message)["x-request-id"] = request_id
+                MutableHeaders(scope=message)[REQUEST_ID] = request_id
             await send(message)
 
         # Without the query, which may hold a user's words.

@@ -6,7 +6,7 @@ from app.infra.private import named_folder
 
 _ENTRIES = (
     *("slackwater.db", "slackwater.db-*", "wake-ups.db", "wake-ups.db-*", "store"),
-    *("lock", "worker-alive", "redis.log", "redis.sock", "flex-*.sock"),
+    *("lock", "worker-alive", "redis.log", "redis.sock"),
 )
 
 

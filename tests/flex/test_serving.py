@@ -1,5 +1,6 @@
 """Flex requests through the real service, to a simulated engine."""
 
+import asyncio
 import json
 import os
 import signal
@@ -14,6 +15,8 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from app.flex.links import PATH, Link
+from app.flex.messages import Offer
 from bench.engine import H100
 from tests.support.calls import chat, comparable, text_of
 from tests.support.dispatching import is_line, said
@@ -29,6 +32,7 @@ classes:
   review: {priority: 8, limits: {max_tokens: 10}}
   batch: {priority: 10}
   hasty: {priority: 11, limits: {wait_seconds: 0.5}, when_full: {retry_after_seconds: 7}}
+  brief: {priority: 14, limits: {wait_seconds: 0.5}}
   patient: {priority: 12, limits: {wait_seconds: 5.5}}
   tiny: {priority: 13, limits: {queued_tokens: 1}, when_full: {action: reject}}
   spilling: {priority: 9, limits: {queued_tokens: 1}, when_full: {action: downgrade, to: batch}}
@@ -118,6 +122,38 @@ def test_the_engines_error_is_passed_on_as_it_is(stack, engine):
     body = chat("Hello", temperature=-1)
     direct, reply = httpx2.post(engine.url + CHAT, json=body), ask(stack, body | {"stream": True})
     assert (reply.status_code, reply.json()) == (400, direct.json())
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("at", ["url", "gateway_url"])
+def test_the_callers_id_and_trace_reach_the_engine_and_the_id_comes_back(stack, engine, at, stream):
+    url, body = getattr(stack, at) + CHAT, chat("Hi", service_tier="flex", stream=stream)
+    trace = {"x-request-id": "job 7/a", "traceparent": f"00-{'a' * 32}-{'b' * 16}-01"}
+    reply = stack.http.post(url, json=body | {"max_tokens": 2}, headers=trace)
+    assert (reply.status_code, reply.headers["X-Request-Id"]) == (200, "job 7/a")
+    assert reply.headers["X-Slackwater-Admission"] == "accepted"
+
+    refusal = stack.http.post(url, json=body | {"model": "x"}, headers=trace)
+    assert (refusal.status_code, refusal.headers["X-Request-Id"]) == (404, "job 7/a")
+    too_long = stack.http.post(url, json=body, headers={"X-Request-Id": "x" * 201})
+    assert "X-Request-Id may have 200" in refused(too_long, 400, None)
+
+    unnamed = stack.http.post(url, json=body | {"max_tokens": 2})
+    assert unnamed.headers["X-Request-Id"].startswith("req_")
+    assert is_line(engine.requests[-1]) and "traceparent" not in engine.requests[-1].headers
+
+
+@pytest.mark.parametrize("at", ["url", "gateway_url"])
+def test_a_link_without_the_secret_is_given_no_request(stack, at):
+    stranger, heard = Link(f"{getattr(stack, at)}{PATH}#a-guess", "dispatcher"), []
+    stranger.send(Offer(backend="x", models=["test-model"], limit=None, has_chat=False, running=[]))
+    with held(stack), ThreadPoolExecutor() as pool:
+        body = chat("Hello", service_tier="flex")
+        waiting = pool.submit(ask, stack, body, "brief", url=getattr(stack, at) + CHAT)
+        with pytest.raises(ConnectionError, match="lacks the secret"):
+            asyncio.run(stranger.call(heard.append))
+        refused(waiting.result(), 429, "resource_unavailable")
+    assert heard == [] and "Traceback" not in stack.log()
 
 
 def test_bad_requests_are_refused_before_they_wait(stack):

@@ -187,15 +187,6 @@ async def test_a_backend_s_own_authority_is_trusted(rig, pem, port):  # noqa: F8
     assert {card["id"] for card in cards} == {"test-model", "secure"}
 
 
-async def test_a_vllm_that_refuses_priority_gets_the_chat_without(rig):
-    rig.engine.refuse_priority = True
-    await rig.start()
-    assert (await rig.chat(priority=3)).status == 200
-    assert [seen.priority for seen in rig.engine.requests] == [3, None]
-    refused = await rig.chat(priority=3, temperature=-1)
-    assert (await refused.json())["error"]["param"] == "temperature"
-
-
 @pytest.mark.real_vllm
 async def test_real_streams_are_counted_on_every_route(rig, vllm_url):
     with rig.services.db.write() as session:

@@ -65,7 +65,7 @@ def test_a_proxy_of_our_own_does_not_let_others_in(stack):
 def test_nothing_in_its_folder_is_open_to_others(stack):
     stack.openai.chat.completions.create(**CHAT)
     entries = list(stack.settings.data_dir.iterdir())
-    assert any(path.suffix == ".sock" for path in entries)
+    assert any(path.name == "slackwater.db" for path in entries)
     assert [path.name for path in entries if path.stat().st_mode & 0o077] == ["notes.txt"]
 
 

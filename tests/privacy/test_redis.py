@@ -1,13 +1,11 @@
-"""What a real Redis keeps on its disk, and whom its clients trust."""
+"""Whom the clients of a real Redis trust."""
 
-import asyncio
 from contextlib import closing
 
 import pytest
 import redis
 from kombu.exceptions import OperationalError
 
-from app.flex import pipes
 from app.infra.broker import SHORT_QUEUE, Broker, Task, create_celery
 from app.settings import Settings
 from tests.support.servers import Redis
@@ -15,26 +13,6 @@ from tests.support.stack import free_port
 from tests.support.tls import certificate
 
 PASSWORD, IN_A_URL = "p@ss;/", "p%40ss%3B%2F"
-
-
-async def test_neither_a_prompt_nor_an_answer_reaches_the_disk(tmp_path):
-    flags = ["--appendonly", "yes", "--appendfsync", "always", "--rdbcompression", "no"]
-    with Redis(flags=flags) as server, redis.Redis.from_url(server.url()) as client:
-        api, worker = (Settings(tmp_path / name, redis_url=server.url()) for name in "aw")
-        api.data_dir.mkdir()
-        accepted = asyncio.Queue()
-        listening = asyncio.create_task(pipes.listen(api, "abc", accepted.put_nowait))
-        dispatcher, owner = await pipes.connect(worker, "abc"), await accepted.get()
-        await owner.send(b"a secret prompt")
-        await dispatcher.send(b"a secret answer")
-        client.save()
-        saved = [file.read_bytes() for file in server.folder.rglob("*") if file.is_file()]
-        assert await dispatcher.receive() == b"a secret prompt"
-        assert await owner.receive() == b"a secret answer"
-        listening.cancel()
-        await asyncio.gather(dispatcher.close(), owner.close(), asyncio.wait([listening]))
-    assert sum(b":up" in content and b":down" in content for content in saved) == 2
-    assert not any(b"secret" in content for content in saved)
 
 
 @pytest.fixture(scope="module")
@@ -72,12 +50,10 @@ def test_the_broker_reads_a_url_as_every_other_client_does(guarded, url):
     ],
     ids=["another authority", "another name"],
 )
-async def test_a_certificate_that_does_not_hold_is_refused(guarded, url, tmp_path):
+def test_a_certificate_that_does_not_hold_is_refused(guarded, url, tmp_path):
     settings = Settings(tmp_path, redis_url=url.format(password=IN_A_URL, **guarded))
     with (
         create_celery(settings).connection_for_write() as connection,
         pytest.raises(OperationalError, match="CERTIFICATE_VERIFY_FAILED"),
     ):
         connection.ensure_connection(max_retries=0)
-    with pytest.raises(redis.ConnectionError, match="CERTIFICATE_VERIFY_FAILED"):
-        await pipes.connect(settings, "abc")

@@ -8,12 +8,13 @@ import json
 import logging
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple
+
+from yarl import URL
 
 from app.backends.repository import find_backend
-from app.flex import pipes, queues
+from app.flex import queues
 from app.flex.links import Link
-from app.flex.messages import Message, Offer, Run, Withdraw, queue_id
+from app.flex.messages import Message, Offer, Run, Withdraw
 from app.infra.db import Database, now
 from app.ledger.intake import ramp_limit
 from app.ledger.ledger import Claim, OpenBatch
@@ -31,9 +32,10 @@ log = logging.getLogger(__name__)
 _FLUSH_SECONDS = 1.0
 
 
-class Demand(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Demand:
     owners: Collection[str] = ()
-    """The processes whose new requests this backend may take."""
+    """The URLs of the processes whose new requests this backend may take."""
     held: bool = False
     limit: int | None = None
 
@@ -49,8 +51,9 @@ def read_demand(db: Database, name: str, models: Collection[str]) -> Demand:
 
 @dataclass(eq=False, slots=True)
 class _Owner:
+    url: str
+    link: Link
     task: asyncio.Task[None] = field(init=False)
-    link: Link | None = None
     requests: dict[int, ClaimedRequest] = field(default_factory=dict)  # The keys are tickets.
 
 
@@ -69,76 +72,96 @@ class FlexIntake:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._demand.owners) or any(one.requests for one in self._owners.values())
+        return bool(self._demand.owners) or any(owner.requests for owner in self._owners.values())
 
     def follow(self, demand: Demand) -> None:
         """Link up with the owners that have work, and tell each what the engine is doing."""
         self._demand = demand
         self._unreachable.intersection_update(demand.owners)
-        for name in () if self._closed else set(demand.owners) - self._owners.keys():
-            owner = self._owners[name] = _Owner()
-            owner.task = asyncio.create_task(self._serve(name, owner))
-        for name, owner in self._owners.items():
-            owner.requests = {at: one for at, one in owner.requests.items() if not one.removed}
-            if owner.link and (demand.held or not (name in demand.owners or owner.requests)):
+        for url in () if self._closed else set(demand.owners) - self._owners.keys():
+            owner = self._owners[url] = _Owner(url, Link(url, "dispatcher"))
+            owner.task = asyncio.create_task(self._serve(owner))
+        for owner in self._owners.values():
+            owner.requests = {ticket: r for ticket, r in owner.requests.items() if not r.removed}
+            if demand.held or not (owner.url in demand.owners or owner.requests):
                 self._withdraw_all(owner)
                 owner.link.close()
             else:
-                self._offer(name, owner)
+                self._offer(owner)
 
     async def close(self) -> None:
         self._closed = True
         for owner in self._owners.values():
-            if owner.link:
-                owner.link.close()
+            owner.link.close()
         if tasks := [owner.task for owner in self._owners.values()]:
             await asyncio.wait(tasks, timeout=_FLUSH_SECONDS)
 
-    async def _serve(self, name: str, owner: _Owner) -> None:
+    async def _serve(self, owner: _Owner) -> None:
         try:
-            link = owner.link = Link(await pipes.connect(self.settings, name))
-            self._offer(name, owner)
-            await link.run(lambda message: self._receive(owner, link, message))
-        except pipes.BROKEN as error:
-            if name not in self._unreachable:
+            await owner.link.call(lambda message: self._receive(owner, message))
+        except OSError as error:
+            if owner.url not in self._unreachable:
                 log.warning(
-                    "Cannot reach a process with flex requests, which may be gone: %s", error
+                    "Cannot reach %s for its flex requests: %r. If that process has not gone, let "
+                    "workers reach its port, or give it --advertised-host",
+                    URL(owner.url).origin(),
+                    error,
                 )
-            self._unreachable.add(name)
+            self._unreachable.add(owner.url)
         finally:
-            del self._owners[name]
+            del self._owners[owner.url]
             self._withdraw_all(owner)
 
-    def _offer(self, name: str, owner: _Owner) -> None:
-        if owner.link is None:
-            return
+    def _offer(self, owner: _Owner) -> None:
         monitor, sent = self.monitor, self.open_requests.by_work
-        withheld, governor = set(monitor.governor.withheld()), monitor.governor
-        running = [
-            ticket
-            for ticket, one in owner.requests.items()
-            if one.call and one.call.work in sent and one.call.work not in withheld
-        ]
-        takes_more = name in self._demand.owners and not monitor.outage
-        models = list(monitor.models or ()) if takes_more else []
-        has_chat = not governor.chat_gone
-        owner.link.send(Offer(monitor.backend.name, models, self._demand.limit, has_chat, running))
+        withheld = set(monitor.governor.withheld())
+        takes_more = owner.url in self._demand.owners and not monitor.outage
+        offer = Offer(
+            backend=monitor.backend.name,
+            models=list(monitor.models or ()) if takes_more else [],
+            limit=self._demand.limit,
+            has_chat=not monitor.governor.chat_gone,
+            running=[
+                ticket
+                for ticket, request in owner.requests.items()
+                if request.call and request.call.work in sent and request.call.work not in withheld
+            ],
+        )
+        owner.link.send(offer)
 
-    def _receive(self, owner: _Owner, link: Link, message: Message) -> None:
+    def _receive(self, owner: _Owner, message: Message) -> None:
         if isinstance(message, Run) and not (self._closed or self._demand.held):
-            body = json.loads(message.payload)
-            name = queue_id(message.tenant, message.queue_class, message.endpoint, body["model"])
-            where = message.tenant, message.queue_class, message.endpoint, {0: body["model"]}
-            what = message.endpoint, body, len(message.payload), message.attempts
-            queue = self.backlog.flex_queue(self.clock.now(), OpenBatch(name, 0, *where, 0, True))
-            caller = FlexCaller(link, message.ticket, message.stream, message.include_usage)
-            claim = Claim(name, message.number, 0, "", *what)
-            owner.requests[message.ticket] = queue.add_one(self.clock.now(), claim, caller)
+            owner.requests[message.ticket] = self._add(owner.link, message)
         elif isinstance(message, Withdraw):
             request = owner.requests.pop(message.ticket, None)
             if request and not request.removed:
                 self.open_requests.withdraw(request)
         self.on_change()
+
+    def _add(self, link: Link, run: Run) -> ClaimedRequest:
+        key, moment = run.queue, self.clock.now()
+        batch = OpenBatch(
+            id=key.id,
+            number=0,
+            tenant=key.tenant,
+            queue_class=key.queue_class,
+            endpoint=key.endpoint,
+            lanes={0: key.model},
+            unfinished=0,
+            flex=True,
+        )
+        claim = Claim(
+            batch_id=key.id,
+            position=run.number,
+            lane=0,
+            custom_id="",
+            url=key.endpoint,
+            body=json.loads(run.payload),
+            size=len(run.payload),
+            attempts=run.attempts,
+        )
+        caller = FlexCaller(link, run.ticket, run.stream, run.include_usage, run.headers)
+        return self.backlog.flex_queue(moment, batch).add_one(moment, claim, caller)
 
     def _withdraw_all(self, owner: _Owner) -> None:
         for request in owner.requests.values():
