@@ -16,11 +16,10 @@ from app.ledger.models import Batch
 from app.ledger.results import PAGE_ROWS, read_results
 from slackwater._shared.results.result import Line, overlay, parse_result
 from slackwater._shared.results.schema import AnswerSchema, parse_results
-from slackwater._shared.tables.answers import AnswerColumns
+from slackwater._shared.tables.answers import AnswerColumns, answer_text, shortfall
 from slackwater._shared.tables.cells import cell_text
 from slackwater._shared.tables.fingerprint import METADATA_KEY, Fingerprint
 from slackwater._shared.tables.saving import write_table
-from slackwater._shared.tables.stages import EarlierErrors
 
 SHEET_KEY, ENCODING_KEY = "slackwater_sheet", "slackwater_encoding"
 """In a batch's metadata, these say how its table was read."""
@@ -29,7 +28,7 @@ _SAMPLES = 10
 _CHARACTERS_SHOWN = 10_000
 
 
-class Sample(BaseModel):
+class SampleResult(BaseModel):
     custom_id: str
     prompt: str | None
     answer: dict[str, str]
@@ -45,24 +44,24 @@ def excerpt(text: str, length: int = _CHARACTERS_SHOWN) -> str:
     return text[:length].encode(errors="replace").decode() + "…" * (len(text) > length)
 
 
-def samples(services: Services, batch: Batch) -> list[Sample]:
+def samples(services: Services, batch: Batch) -> list[SampleResult]:
     """Those that finished first, in the order of the file."""
     results, _ = read_results(services, batch, "finished", 0, _SAMPLES)
     prompts = read_prompts(services, batch, "finished", 0, len(results))
     lines = (json.loads(result.line) for result in results)
     pairs = sorted(zip(lines, prompts, strict=False), key=lambda p: p[0]["slackwater"]["index"])
-    return [_sample(batch.endpoint, line, prompt) for line, prompt in pairs]
+    return [_sample(line, prompt) for line, prompt in pairs]
 
 
-def _sample(endpoint: str, line: Line, prompt: str | None) -> Sample:
+def _sample(line: Line, prompt: str | None) -> SampleResult:
     # No schema is applied, since a tenant's own could keep this process busy for any time.
     result = parse_result(line)
-    [row] = AnswerColumns(endpoint, None, [], None).rows([result])
-    text, error = row.get("answer") or result.text, row["error"]
+    text = result.text if result.error else answer_text(result)
+    error = (str(result.error) or result.error.code) if result.error else shortfall(result)
     if vectors := result.embeddings:
         many = "A vector" if len(vectors) == 1 else f"{len(vectors):,} vectors"
         text, error = f"{many} of {len(vectors[0]):,} dimensions", None
-    return Sample(
+    return SampleResult(
         custom_id=excerpt(result.custom_id, 80),
         prompt=prompt and excerpt(prompt),
         answer=_fields(excerpt(text)) if text else {},
@@ -85,11 +84,9 @@ def write_joined(
     """Write the table with each row's latest outcome. `lineage` is a batch and then its retries."""
     first, metadata = lineage[0], lineage[0].user_metadata or {}
     sheet, encoding = metadata.get(SHEET_KEY), metadata.get(ENCODING_KEY)
-    table = open_upload(services.storage, file, sheet=sheet, encoding=encoding)
     # Its owner may have written the metadata.
     sent = TypeAdapter(Fingerprint).validate_json(metadata[METADATA_KEY])
-    table = table.having(sent.names(table))
-    table = table.head(sent.rows) if sent.head else table
+    table = sent.rows_sent(open_upload(services.storage, file, sheet=sheet, encoding=encoding))
     if cause := sent.mismatch(table):
         raise ValueError(cause)
 
@@ -97,17 +94,11 @@ def write_joined(
     for retry in lineage[1:]:
         lines = overlay(lines, _lines(services, retry))
     schema = AnswerSchema.in_body(next(iter(read_bodies(services, first, "input", 0, 1)), {}))
-    errors = EarlierErrors(table.columns).column if sent.shares_errors else None
-    new = AnswerColumns(first.endpoint, schema, table.columns, None, errors)
-    results = parse_results(lines, schema)
-    if errors:
-        answers = new.rows(results, (cell_text(row.get(errors)) for row in table.rows([errors])))
-    else:
-        answers = new.rows(results)
+    new = AnswerColumns(table, first.endpoint, schema, shares_errors=sent.shares_errors)
     if suffix == ".csv":
         # Without this mark, Excel takes the file to be in the machine's own code page.
         out.write(codecs.BOM_UTF8)
-    write_table(table, new, answers, out, suffix)
+    write_table(new.kinds, new.rows(parse_results(lines, schema)), table, out, suffix)
 
 
 def _lines(services: Services, batch: Batch) -> Iterator[Line]:

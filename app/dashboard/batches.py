@@ -17,7 +17,7 @@ from app.access.auth import Authenticated
 from app.batches.repository import Show, get_batch, list_batches, source_of
 from app.batches.schemas import BatchObject
 from app.batches.view import describe
-from app.dashboard.answers import Sample, samples, write_joined
+from app.dashboard.answers import SampleResult, samples, write_joined
 from app.dashboard.uploads import reading_tables
 from app.files.models import Conversion, File
 from app.files.schemas import FileObject
@@ -100,7 +100,9 @@ def what_is_kept(batch_id: Name, services: ServicesDep, caller: Authenticated) -
 
 
 @router.get("/batches/{batch_id}/samples")
-def sample_results(batch_id: Name, services: ServicesDep, caller: Authenticated) -> list[Sample]:
+def sample_results(
+    batch_id: Name, services: ServicesDep, caller: Authenticated
+) -> list[SampleResult]:
     with services.db.write() as session:
         batch = get_batch(session, caller.tenant, batch_id)
         record(session, caller, "batch.results", batch.id)

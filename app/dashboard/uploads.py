@@ -1,14 +1,14 @@
 """Reads an uploaded table. That happens in the API's own process, so all of it has limits."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 from app.files.models import File
 from app.http.errors import ApiError, InvalidRequest
 from app.infra.storage import Storage
+from slackwater._shared.tables.files import TableFile
 from slackwater._shared.tables.opening import read_upload
 from slackwater._shared.tables.table import Record, Table
 
@@ -54,41 +54,28 @@ def open_upload(
         raise ValueError(f"The table is larger than {MAX_TABLE_BYTES >> 20} MB. {ELSEWHERE}")
     if encoding and encoding not in ENCODINGS:
         raise ValueError(f"The encoding is {encoding!r}, and not one of {', '.join(ENCODINGS)}.")
-    opener = partial(storage.open, file.key)
-    table = read_upload(
-        opener, file.filename, max_bytes=MAX_UNPACKED_BYTES, encoding=encoding, sheet=sheet
+    upload = TableFile(
+        partial(storage.open, file.key),
+        file.filename,
+        encoding or "utf-8",
+        max_bytes=MAX_UNPACKED_BYTES,
+        row_limits=partial(_within_limits, repeats=repeats),
     )
-    return _Limited(table, repeats)
+    return read_upload(upload, sheet)
 
 
-class _Limited(Table):
+def _within_limits(rows: Iterator[Record], columns: int, repeats: int) -> Iterator[Record]:
     """A workbook's size says little: it stores a repeated text once, and no empty cell."""
-
-    def __init__(self, table: Table, repeats: int) -> None:
-        self._table, self._repeats = table, repeats
-        self.columns, self.label = table.columns, table.label
-        self.sheets, self.sheet = table.sheets, table.sheet
-
-    def rows(self, columns: Sequence[str]) -> Iterator[Record]:
-        characters = 0
-        for number, row in enumerate(self._table.rows(columns), 1):
-            size = sum(len(cell) for cell in row.values() if isinstance(cell, str))
-            if number * len(self.columns) > MAX_CELLS:
-                raise ValueError(f"The table has more than {MAX_CELLS:,} cells. {ELSEWHERE}")
-            if (characters := characters + size) > MAX_UNPACKED_BYTES:
-                most = MAX_UNPACKED_BYTES >> 20
-                raise ValueError(f"The table holds more than {most} MB of text. {ELSEWHERE}")
-            if size * self._repeats > MAX_UNPACKED_BYTES:
-                raise ValueError(
-                    f"The prompt repeats a column too often for so large a cell. {ELSEWHERE}"
-                )
-            yield row
-
-    def head(self, count: int) -> Table:
-        return _Limited(self._table.head(count), self._repeats)
-
-    def having(self, columns: Sequence[str]) -> Table:
-        return _Limited(self._table.having(columns), self._repeats)
-
-    def arrow_batches(self) -> Iterator[Any]:
-        return self._table.arrow_batches()
+    characters = 0
+    for number, row in enumerate(rows, 1):
+        size = sum(len(cell) for cell in row.values() if isinstance(cell, str))
+        if number * columns > MAX_CELLS:
+            raise ValueError(f"The table has more than {MAX_CELLS:,} cells. {ELSEWHERE}")
+        if (characters := characters + size) > MAX_UNPACKED_BYTES:
+            most = MAX_UNPACKED_BYTES >> 20
+            raise ValueError(f"The table holds more than {most} MB of text. {ELSEWHERE}")
+        if size * repeats > MAX_UNPACKED_BYTES:
+            raise ValueError(
+                f"The prompt repeats a column too often for so large a cell. {ELSEWHERE}"
+            )
+        yield row

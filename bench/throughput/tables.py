@@ -12,8 +12,6 @@ from bench.throughput.usage import peak_megabytes
 from slackwater import submit_table
 from slackwater._shared.extras import require
 from slackwater._shared.requests.inputs import Template, write_requests
-from slackwater._shared.requests.rows import CHAT
-from slackwater._shared.tables.answers import AnswerColumns
 from slackwater._shared.tables.fingerprint import METADATA_KEY, Fingerprint
 from slackwater._shared.tables.opening import open_table
 from slackwater._shared.tables.saving import save_table
@@ -54,9 +52,8 @@ def label_alone(path: Path, rows: int) -> tuple[float, float]:
         metadata = write_requests(table, Template({}, prompt=_PROMPT), None, requests.write)
     if cause := Fingerprint(**json.loads(metadata[METADATA_KEY])).mismatch(table):
         raise click.ClickException(cause)
-    new = AnswerColumns(CHAT, None, table.columns, None)
     answers = ({"answer": f"Answer {n}", "error": None} for n in range(rows))
-    save_table(table, new, answers, out := f"{path}-labelled/")
+    save_table(table, {"answer": "string", "error": "string"}, answers, out := f"{path}-labelled/")
     return _measured(started, out, rows)
 
 

@@ -2,10 +2,10 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain, islice, tee
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from slackwater._http.connection import Connection
 from slackwater._http.errors import SlackwaterError
@@ -16,14 +16,10 @@ from slackwater._shared.results.schema import AnswerSchema, parse_results
 from slackwater._shared.results.status import Status, metadata_of
 from slackwater._shared.tables import matching
 from slackwater._shared.tables.answers import AnswerColumns, to_matrix
-from slackwater._shared.tables.cells import cell_text
+from slackwater._shared.tables.files import ChunkStream
 from slackwater._shared.tables.fingerprint import METADATA_KEY, Fingerprint
-from slackwater._shared.tables.saving import Location, save_answers, save_table
-from slackwater._shared.tables.stages import EarlierErrors
+from slackwater._shared.tables.saving import Location, save_table
 from slackwater._shared.tables.table import Record, Table
-
-if TYPE_CHECKING:
-    from openai import OpenAI
 
 T = TypeVar("T")
 log = logging.getLogger("slackwater")
@@ -57,8 +53,8 @@ class Export:
 
     def table(self, table: Table) -> Any:
         table = self._rows_sent(table)
-        new, answers = self._answers(table)
-        return table.joined(new.kinds, answers)
+        new = self._columns(table)
+        return table.joined(new.kinds, new.rows(self._results))
 
     def matrix(self) -> tuple[Any, Any]:
         if not self._endpoint.endswith("/embeddings"):
@@ -69,25 +65,18 @@ class Export:
         """Returns how many rows have no answer."""
         if table:
             table = self._rows_sent(table)
-            new, answers = self._answers(table)
-            save_table(table, new, answers, path)
         else:
-            new = AnswerColumns(self._endpoint, self._schema, ["custom_id"], self._sample())
-            results, again = tee(self._results)
-            pairs = zip(results, new.rows(again), strict=True)
-            save_answers(
-                new, ({"custom_id": result.custom_id} | row for result, row in pairs), path
-            )
+            self._results, again = tee(self._results)
+            table = _CustomIds(again)
+        new = self._columns(table)
+        save_table(table, new.kinds, new.rows(self._results), path)
         return new.failed
 
-    def _answers(self, table: Table) -> tuple[AnswerColumns, Iterator[Record]]:
-        shares_errors = self._fingerprint and self._fingerprint.shares_errors
-        errors = EarlierErrors(table.columns).column if shares_errors else None
-        new = AnswerColumns(self._endpoint, self._schema, table.columns, self._sample(), errors)
-        if errors is None:
-            return new, new.rows(self._results)
-        earlier = (cell_text(row.get(errors)) for row in table.rows([errors]))
-        return new, new.rows(self._results, earlier)
+    def _columns(self, table: Table) -> AnswerColumns:
+        shares_errors = bool(self._fingerprint and self._fingerprint.shares_errors)
+        return AnswerColumns(
+            table, self._endpoint, self._schema, sample=self._sample(), shares_errors=shares_errors
+        )
 
     def _sample(self) -> Result | None:
         seen = []
@@ -101,8 +90,7 @@ class Export:
     def _rows_sent(self, table: Table) -> Table:
         """The rows of `table` that the batch answers. Raises `ValueError` if they are others."""
         if saved := self._fingerprint:
-            table = table.having(saved.names(table))
-            table = table.head(saved.rows) if saved.head else table
+            table = saved.rows_sent(table)
             cause = saved.mismatch(table)
             if not cause and saved.covers(table):
                 return table
@@ -133,25 +121,25 @@ class Export:
         """Give `use` the lines of the input file, as it was uploaded."""
         from slackwater._shared.reading import ANY_SIZE, read_values
 
-        def read(api: "OpenAI") -> T:
-            file_id = self._status.batch["input_file_id"]
-            with (
-                api.files.with_streaming_response.content(file_id) as reply,
-                closing(read_values(_Download(reply.iter_bytes()), ANY_SIZE)) as values,
-            ):
+        def read(chunks: Iterator[bytes]) -> T:
+            with closing(read_values(ChunkStream(chunks), ANY_SIZE)) as values:
                 return use(found[1] for found in values if isinstance(found, tuple))
 
         try:
-            return self._connection.call(read)
+            return self._connection.download(self._status.batch["input_file_id"], read)
         except SlackwaterError as error:
             if error.status_code != 404:
                 raise
             return if_gone
 
 
-class _Download:
-    def __init__(self, pieces: Iterator[bytes]) -> None:
-        self._pieces = pieces
+class _CustomIds(Table):
+    """Stands in for the table of a batch that is saved without one. It can be read once."""
 
-    def read(self, size: int, /) -> bytes:
-        return next(self._pieces, b"")
+    is_all_text = True
+
+    def __init__(self, results: Iterator[Result]) -> None:
+        self.columns, self._results = ["custom_id"], results
+
+    def _read(self, columns: Sequence[str]) -> Iterator[Record]:
+        return ({"custom_id": result.custom_id} for result in self._results)

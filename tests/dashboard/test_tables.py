@@ -4,6 +4,7 @@ import csv
 import io
 import zipfile
 
+import PIL.Image
 import pytest
 from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 
@@ -83,7 +84,7 @@ def test_a_retry_gives_every_row_its_latest_outcome_until_answers_are_deleted(ap
     [
         ({"model": "gpt"}, "No backend serves the model"),
         ({"prompt": "{txet}"}, "Did you mean 'text'"),
-        ({"prompt": "{text|image}"}, "image"),
+        ({"prompt": "{text|image}"}, "An uploaded table cannot have images"),
         ({"encoding": "punycode"}, "not one of utf-8"),
         ({"sheet": "One"}, "not a workbook"),
         ({"fields": URGENT * 2}, "Two of the new columns are named 'urgent'"),
@@ -91,10 +92,17 @@ def test_a_retry_gives_every_row_its_latest_outcome_until_answers_are_deleted(ap
     ],
 )
 def test_a_question_that_cannot_run_is_refused_and_leaves_nothing(api, form, said):
-    form = {"file_id": upload(api, "a.csv", b"text\n/etc/hostname\n"), "prompt": "{text}"} | form
+    form = {"file_id": upload(api, "a.csv", b"text\nup\n"), "prompt": "{text}"} | form
     for path in ("/dashboard/table/check", "/dashboard/table"):
         assert said in refused(api.post(path, **form), 400, None)
     assert len(ok(api.get("/v1/files"))["data"]) == 1
+
+
+def test_a_cell_cannot_name_a_picture_on_the_server(api, tmp_path):
+    PIL.Image.new("L", (1, 1)).save(picture := tmp_path / "private.png")
+    file_id = upload(api, "a.csv", f"path\n{picture}\n".encode())
+    reply = api.post("/dashboard/table", file_id=file_id, prompt="{path|image}")
+    assert "cannot have images" in refused(reply, 400, None)
 
 
 def sharing_a_text(content):

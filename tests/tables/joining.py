@@ -3,7 +3,6 @@
 import json
 
 from slackwater._shared.requests.inputs import Template, write_requests
-from slackwater._shared.tables.answers import AnswerColumns
 from slackwater._shared.tables.opening import open_table
 from slackwater._shared.tables.saving import save_table
 
@@ -25,7 +24,5 @@ def rows(source, **options):
 
 def save(source, target):
     table = open_table(source).having(["text"])
-    new = AnswerColumns("/v1/chat/completions", None, table.columns, None)
-    blank = dict.fromkeys(new.kinds)
-    answers = (blank | {"answer": text} for text in prompts(table))
-    save_table(table, new, answers, target)
+    answers = ({"answer": text, "error": None} for text in prompts(table))
+    save_table(table, {"answer": "string", "error": "string"}, answers, target)

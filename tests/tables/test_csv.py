@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slackwater._shared.tables.csv_files import CsvTable, write_csv
-from slackwater._shared.tables.files import File
+from slackwater._shared.tables.files import TableFile
 
 HEADER = ["id", "price", "text"]
 ROWS = [["007", "1,50", 'She said "no";\nand left'], ["008", "NA", "café | {id}"], ["9", "", " x "]]
@@ -24,7 +24,7 @@ def saved(separator=",", rows=(HEADER, *ROWS), end="\n", **options):
 
 def read(content, name="t.csv", wanted=()):
     content = content.encode() if isinstance(content, str) else content
-    table = CsvTable(File(lambda: io.BytesIO(content), name)).having(wanted)
+    table = CsvTable(TableFile(lambda: io.BytesIO(content), name)).having(wanted)
     return [table.columns, *(list(row.values()) for row in table.rows(table.columns))]
 
 

@@ -6,11 +6,13 @@ import re
 import tempfile
 import zipfile
 from datetime import UTC, date, datetime
+from functools import partial
 
 import openpyxl
 import pyarrow
 import pytest
 
+from slackwater._shared.tables.files import TableFile
 from slackwater._shared.tables.opening import open_table, read_upload
 from tests.tables.joining import prompts, rows, save
 
@@ -150,7 +152,8 @@ def test_a_refused_workbook_leaves_no_rows_on_disk(tmp_path, monkeypatch):
 )
 def test_an_upload_that_unpacks_to_too_much_is_refused(old, new, part, message):
     def upload(path):
-        return rows(read_upload(lambda: open(path, "rb"), path, max_bytes=8 << 20))  # noqa: PTH123
+        file = TableFile(partial(open, path, "rb"), path, max_bytes=8 << 20)
+        return rows(read_upload(file))
 
     path = workbook(Data=TABLE)
     assert upload(path) == RECORDS
@@ -183,7 +186,7 @@ def test_a_column_of_records_has_a_type_that_fits_every_row():
     as_text = {"none": "{}", "answer": "a", "error": None}
     assert first_saved == early | as_text | {"mixed": "1", "flag": "1.5"}
     assert last_saved == last | as_text | {"flag": "True"}
-    assert open_table("out.parquet").schema.field("late").type == pyarrow.int64()
+    assert open_table("out.parquet").arrow_schema.field("late").type == pyarrow.int64()
 
 
 @pytest.mark.parametrize(
@@ -246,4 +249,4 @@ def test_rows_of_units_and_of_totals_are_kept_and_named(caplog):
 
 def test_an_upload_is_never_parquet():
     with pytest.raises(ValueError, match="Parquet cannot be uploaded"):
-        read_upload(io.BytesIO, "t.parquet", max_bytes=1)
+        read_upload(TableFile(io.BytesIO, "t.parquet"))

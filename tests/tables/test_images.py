@@ -15,6 +15,7 @@ import pyarrow.parquet
 import pytest
 
 from slackwater._shared.requests.fields import SKIP_FIELD
+from slackwater._shared.tables.files import TableFile
 from slackwater._shared.tables.opening import read_upload
 from tests.tables.joining import bodies, prompts
 
@@ -120,6 +121,6 @@ def test_what_is_no_image_is_refused_with_its_place(cell, message):
 
 
 def test_an_uploaded_table_opens_no_file_of_the_server_s():
-    table = read_upload(lambda: io.BytesIO(b"Photos\n\nx\na.png\n"), "t.csv", max_bytes=100)
+    table = read_upload(TableFile(lambda: io.BytesIO(b"Photos\n\nx\na.png\n"), "t.csv"))
     with pytest.raises(ValueError, match="An uploaded table cannot have images"):
         prompts(table, "{x|image}")

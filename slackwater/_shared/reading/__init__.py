@@ -16,7 +16,7 @@ from slackwater._shared.reading.problems import Problem
 from slackwater._shared.reading.text import utf8_text
 from slackwater._shared.reading.unpacking import unpacked
 
-__all__ = ["ANY_SIZE", "Limits", "Problem", "Readable", "read_values"]
+__all__ = ["ANY_SIZE", "CHUNK_BYTES", "Limits", "Problem", "Readable", "read_values"]
 
 # In the SDK, sizes are for the service to refuse, whose operator may have raised them.
 ANY_SIZE = Limits(max_file_bytes=sys.maxsize, max_line_bytes=sys.maxsize)

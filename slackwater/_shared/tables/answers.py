@@ -9,9 +9,10 @@ from typing import Any
 from slackwater._shared.extras import require
 from slackwater._shared.results.result import Result
 from slackwater._shared.results.schema import AnswerSchema
+from slackwater._shared.tables.cells import cell_text
 from slackwater._shared.tables.kinds import Kind, as_kind, is_open, kind_of
-from slackwater._shared.tables.stages import INCOMPLETE
-from slackwater._shared.tables.table import Record
+from slackwater._shared.tables.stages import INCOMPLETE, EarlierErrors
+from slackwater._shared.tables.table import Record, Table
 
 log = logging.getLogger("slackwater")
 
@@ -23,18 +24,24 @@ class AnswerColumns:
     """A schema's fields, or else `answer` or `embedding`; what else was asked for; and `error`.
 
     `sample` is a result, by choice one that succeeded, and shows what else was asked for. If it has
-    its prompt, there is a column of those too.
+    its prompt, there is a column of those too. With `shares_errors`, new errors join those in the
+    table's own column.
     """
 
     def __init__(
         self,
+        table: Table,
         endpoint: str,
-        schema: AnswerSchema | None,
-        taken: Sequence[str],
-        sample: Result | None,
-        error_column: str | None = None,
+        schema: AnswerSchema | None = None,
+        *,
+        sample: Result | None = None,
+        shares_errors: bool = False,
     ) -> None:
-        self._schema = schema
+        self._schema, taken = schema, table.columns
+        shared = EarlierErrors(taken).column if shares_errors else None
+        self._earlier_errors: Iterable[str] = (
+            (cell_text(row.get(shared)) for row in table.rows([shared])) if shared else repeat("")
+        )
         self._embeds = endpoint.endswith("/embeddings")
         self._kind: Kind = ["float32"] if self._embeds else "string"
         self._is_open = False
@@ -52,19 +59,17 @@ class AnswerColumns:
             self.kinds[unused_name("prompt", [*taken, *fields])] = "string"
         for name, kind in [*fields.items(), *zip(self._extras, repeat("string"))]:
             self.kinds[unused_name(name, [*taken, *self.kinds])] = kind
-        self.kinds[error_column or unused_name("error", [*taken, *self.kinds])] = "string"
+        self.kinds[shared or unused_name("error", [*taken, *self.kinds])] = "string"
 
-    def rows(
-        self, results: Iterable[Result], earlier_errors: Iterable[str | None] = repeat(None)
-    ) -> Iterator[Record]:
-        for result, earlier in zip(results, earlier_errors, strict=False):
+    def rows(self, results: Iterable[Result]) -> Iterator[Record]:
+        for result, earlier in zip(results, self._earlier_errors, strict=False):
             cells: list[Any] = [None] * (len(self.kinds) - 1 - self._has_prompts)
             error = str(result.error) or result.error.code if result.error else None
             try:
                 if not result.error:
                     extras = self._extra_cells(result)
                     cells = [*self._cells(result), *map(extras.get, self._extras)]
-                    error = _shortfall(result, [n for n in extras if n not in self._extras])
+                    error = shortfall(result, [n for n in extras if n not in self._extras])
             except (ValueError, OverflowError) as fault:
                 error = f"The answer does not fit in a table: {fault}"
             self.failed += bool(result.error or (error and not error.startswith(INCOMPLETE)))
@@ -75,7 +80,7 @@ class AnswerColumns:
     def _cells(self, result: Result) -> list[Any]:
         if self._embeds:
             return [only_vector(result)]
-        value = self._schema.values(result.parsed) if self._schema else _text(result)
+        value = self._schema.values(result.parsed) if self._schema else answer_text(result)
         if isinstance(self._kind, dict):
             return list(as_kind(value or {}, self._kind).values())
         return [as_kind(value, self._kind)]
@@ -84,7 +89,7 @@ class AnswerColumns:
         choices = (result.body or {}).get("choices") or [{"logprobs": result.logprobs}]
         extras = {}
         if self._schema and (self._is_open or len(choices) > 1 or result.tool_calls):
-            extras["answer"] = _text(result) or ""
+            extras["answer"] = answer_text(result) or ""
         for name in _PER_TOKEN:
             values = [choice.get(name) or (result.body or {}).get(name) for choice in choices]
             if any(values):
@@ -101,7 +106,7 @@ def unused_name(name: str, taken: Sequence[str]) -> str:
     return free
 
 
-def _text(result: Result) -> str | None:
+def answer_text(result: Result) -> str | None:
     """Whatever is more than one text is given as JSON."""
     choices = (result.body or {}).get("choices") or ()
     messages = [choice.get("message") or {} for choice in choices]
@@ -117,7 +122,7 @@ def _text(result: Result) -> str | None:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _shortfall(result: Result, without_column: list[str]) -> str | None:
+def shortfall(result: Result, without_column: Sequence[str] = ()) -> str | None:
     """In what way the row holds less than its request asked for, if it does."""
     if result.finish_reason == "length":
         cause = "it was cut short at its token limit. Retry with a larger max_tokens."

@@ -5,39 +5,38 @@ import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import islice
-from typing import IO, Any
+from itertools import chain, islice
+from typing import IO, Self
 
-from slackwater._shared.extras import require
 from slackwater._shared.tables.cells import cell_text
 from slackwater._shared.tables.csv_layout import Layout, layouts, records, width, with_quoting
-from slackwater._shared.tables.files import BadFile, File, FileTable
-from slackwater._shared.tables.inference import typed_batches
+from slackwater._shared.tables.files import BadFile, FileTable, TableFile
 from slackwater._shared.tables.summaries import noting_summaries
-from slackwater._shared.tables.table import MOST_COLUMNS, Record, Table, require_unique
+from slackwater._shared.tables.table import MOST_COLUMNS, Record
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
 
 
 class CsvTable(FileTable):
-    def __init__(self, file: File, layout: Layout | None = None) -> None:
-        self.file = file
+    is_all_text = True
+
+    def __init__(self, file: TableFile, layout: Layout | None = None) -> None:
+        super().__init__(file)
         self._likeliest, *self._others = [layout] if layout else layouts(file)
         self.label = f"The header in line {self._likeliest.header_line} of {file.name}"
-        # Repeated names are refused only with the rows, since another reading may have none.
-        self.columns = self._header(self._likeliest)
+        line, cells = next(records(file, self._likeliest, strict=False), (0, []))
+        if len(cells) > MOST_COLUMNS:
+            raise BadFile(f"{file.name}, line {line}: a table may have {MOST_COLUMNS:,} columns.")
+        names = (cell.strip() for cell in cells[: width(cells)])
+        self.columns = [name or f"column_{n}" for n, name in enumerate(names, 1)]
 
-    def having(self, columns: Sequence[str]) -> Table:
-        if not set(columns) <= set(self.columns):
-            for layout in self._others:
-                if set(columns) <= set(self._header(layout)):
-                    return CsvTable(self.file, layout)
-        return self
+    def having(self, columns: Sequence[str]) -> Self:
+        readings = chain([self], (type(self)(self.file, layout) for layout in self._others))
+        return next((table for table in readings if set(columns) <= set(table.columns)), self)
 
-    def rows(self, columns: Sequence[str]) -> Iterator[Record]:
-        require_unique(self.columns)
-        yield from islice(noting_summaries(self._records(), f"{self.file.name}, line"), self.first)
+    def _read(self, columns: Sequence[str]) -> Iterator[Record]:
+        return noting_summaries(self._records(), f"{self.file.name}, line")
 
     def _records(self) -> Iterator[tuple[int, Record]]:
         layout = self._layout
@@ -51,22 +50,9 @@ class CsvTable(FileTable):
                 )
             yield line, dict(zip(self.columns, cells, strict=False))
 
-    def arrow_batches(self) -> Iterator[Any]:
-        schema = require("pyarrow").schema(dict.fromkeys(self.columns, "str"))
-        return typed_batches(self.rows(self.columns), schema)
-
     @cached_property
     def _layout(self) -> Layout:
         return with_quoting(self.file, self._likeliest)
-
-    def _header(self, layout: Layout) -> list[str]:
-        line, cells = next(records(self.file, layout, strict=False), (0, []))
-        if len(cells) > MOST_COLUMNS:
-            raise BadFile(
-                f"{self.file.name}, line {line}: a table may have {MOST_COLUMNS:,} columns."
-            )
-        names = (cell.strip() for cell in cells[: width(cells)])
-        return [name or f"column_{n}" for n, name in enumerate(names, 1)]
 
 
 def write_csv(columns: Sequence[str], rows: Iterable[Record], out: IO[bytes], tabs: bool) -> None:

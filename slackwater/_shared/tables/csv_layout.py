@@ -10,7 +10,7 @@ from itertools import islice, pairwise
 from statistics import mode
 from typing import IO
 
-from slackwater._shared.tables.files import BadFile, File, format_of
+from slackwater._shared.tables.files import BadFile, TableFile, format_of
 
 _SEPARATORS = ",;\t|"
 # No text holds this, so each line is one cell.
@@ -24,7 +24,7 @@ _MOST_SEPARATORS = 1_000_000
 _QUOTED_TEXT = re.compile(r'"[^"]*"?|\'')
 _QUOTED = "\ue000"
 _QUOTED_CELL = re.compile(r'"[^"]*"')
-_BAD_BYTE = re.compile("[\udc80-\udcff\0]")
+_BAD_BYTE = re.compile("[\udc80-\udcff]")
 
 
 class _BadQuotes(BadFile):
@@ -41,7 +41,9 @@ class Layout:
     """Otherwise a quotation mark is text like any other."""
 
 
-def records(file: File, layout: Layout, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+def records(
+    file: TableFile, layout: Layout, strict: bool = True
+) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not empty from the header on, with the line on which it starts."""
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_ROW))
     start, characters, separators = 1, 0, 0
@@ -56,12 +58,13 @@ def records(file: File, layout: Layout, strict: bool = True) -> Iterator[tuple[i
                     f"{file.name}, line {start}: the row is too large. It may have "
                     f"{_LONGEST_ROW:,} characters, of which {_MOST_SEPARATORS:,} separators."
                 )
-            if bad := _BAD_BYTE.search(line):
-                place = f"{file.name}, line {number}"
-                # UTF-16 has a NUL in its first line.
-                if bad[0] == "\0" and number > 1:
-                    raise BadFile(f"{place} holds a NUL character, so the file may be damaged.")
-                raise file.wrong_encoding(place)
+            if _BAD_BYTE.search(line):
+                raise file.wrong_encoding(f"{file.name}, line {number}")
+            if "\0" in line:
+                raise BadFile(
+                    f"{file.name}, line {number} holds a NUL character. The file is damaged, or "
+                    "needs its encoding (encoding= or --encoding), such as utf-16-le."
+                )
             # A quotation mark in a title must not swallow the header.
             yield line if number >= layout.header_line else "\n"
 
@@ -90,7 +93,7 @@ def width(cells: Sequence[str]) -> int:
     return next((n for n in range(len(cells), 0, -1) if cells[n - 1].strip()), 0)
 
 
-def layouts(file: File) -> list[Layout]:
+def layouts(file: TableFile) -> list[Layout]:
     """The ways of reading the file, with the likeliest first. `with_quoting` completes one.
 
     A line above a table may be its title, or the header of one column whose cells hold commas.
@@ -133,11 +136,11 @@ def _sniffed(lines: list[str]) -> str | None:
     return None
 
 
-def _is_named_for_tabs(file: File) -> bool:
+def _is_named_for_tabs(file: TableFile) -> bool:
     return format_of(file.name) in (".tsv", ".txt")
 
 
-def with_quoting(file: File, layout: Layout) -> Layout:
+def with_quoting(file: TableFile, layout: Layout) -> Layout:
     """TSV as defined has no quoting, but spreadsheets and pandas quote it as they do CSV."""
     one_column = layout.separator == _NO_SEPARATOR
     if not (layout.separator == "\t" or (one_column and _is_named_for_tabs(file))):
@@ -173,7 +176,7 @@ def with_quoting(file: File, layout: Layout) -> Layout:
     return layout if by_excel else literal
 
 
-def _is_sound(file: File, layout: Layout) -> bool:
+def _is_sound(file: TableFile, layout: Layout) -> bool:
     try:
         deque(records(file, layout), maxlen=0)
     except _BadQuotes:

@@ -3,16 +3,14 @@
 import codecs
 import io
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
-from slackwater._shared.tables.inference import inferred_schema, typed_batches
-from slackwater._shared.tables.table import Table
+from slackwater._shared.tables.table import Record, Table
 
 CSV_SUFFIXES = (".csv", ".tsv")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -23,6 +21,9 @@ COMPRESSORS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".xz": "lzma", ".z
 COMPRESSORS[".zstd"] = _ZSTD
 _READ_BYTES = 1 << 18
 
+RowLimits: TypeAlias = Callable[[Iterator[Record], int], Iterator[Record]]
+"""Passes on the rows of a table with so many columns, and raises once they are too much."""
+
 
 def format_of(name: str) -> str:
     """The extension inside any compression."""
@@ -31,7 +32,7 @@ def format_of(name: str) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class File:
+class TableFile:
     open: Callable[[], IO[bytes]]
     """Each call starts a new reading."""
     name: str
@@ -40,10 +41,7 @@ class File:
     """Of its content, once that is unpacked."""
     path: str | None = None
     """None for an upload, which someone else has sent to this machine."""
-
-    @property
-    def is_upload(self) -> bool:
-        return self.path is None
+    row_limits: RowLimits | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -64,7 +62,7 @@ class File:
                 chunks = unpacked(
                     iter(partial(content.read, _READ_BYTES), b""), self.max_bytes, None
                 )
-                content = io.BufferedReader(_Joined(stack.enter_context(closing(chunks))))
+                content = io.BufferedReader(ChunkStream(stack.enter_context(closing(chunks))))
             # Excel starts UTF-8 with a byte-order mark, which this codec drops.
             codec = "utf-8-sig" if codecs.lookup(self.encoding).name == "utf-8" else self.encoding
             yield io.TextIOWrapper(content, codec, errors="surrogateescape", newline="")
@@ -93,28 +91,22 @@ class File:
 class FileTable(Table):
     """It is read again for each use, so its size costs no memory."""
 
-    file: File
-    first: int | None = None
-    """How many of the file's rows it has, if not all."""
+    def __init__(self, file: TableFile) -> None:
+        self.file, self.label = file, file.name
+        self.paths, self.is_upload = [file.path] if file.path else [], not file.path
 
-    def paths(self) -> list[str]:
-        return [self.file.path] if self.file.path else []
-
-    def head(self, count: int) -> Table:
-        table = copy(self)
-        table.first = count
-        return table
-
-    def arrow_batches(self) -> Iterator[Any]:
-        schema = inferred_schema(self.columns, self.rows(self.columns))
-        return typed_batches(self.rows(self.columns), schema)
+    def rows(self, columns: Sequence[str]) -> Iterator[Record]:
+        rows, limits = super().rows(columns), self.file.row_limits
+        return limits(rows, len(self.columns)) if limits else rows
 
 
 class BadFile(ValueError):
     """Its message names the file."""
 
 
-class _Joined(io.RawIOBase):
+class ChunkStream(io.RawIOBase):
+    """Chunks of bytes, as a file to read."""
+
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks, self._chunk = filter(None, chunks), io.BytesIO()
 

@@ -49,6 +49,11 @@ class Fingerprint:
     def names(self, table: Table) -> list[str]:
         return table.columns[: self.columns] if isinstance(self.columns, int) else self.columns
 
+    def rows_sent(self, table: Table) -> Table:
+        """Those that stand where the submitted rows stood. `mismatch` compares them."""
+        table = table.having(self.names(table))
+        return table.head(self.rows) if self.head else table
+
     def identity(self, row: Record, names: Sequence[str]) -> list[Any]:
         if self.cells == "values":
             return [[name, _typed(plain(row[name]))] for name in names if name in row]

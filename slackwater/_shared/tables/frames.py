@@ -4,67 +4,46 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from slackwater._shared.extras import require
-from slackwater._shared.tables.floats import arrow_values, has_float32, polars_widened
+from slackwater._shared.tables.arrow import (
+    CHUNK_ROWS,
+    arrow_rows,
+    arrow_values,
+    by_column,
+    by_row,
+    has_float32,
+)
 from slackwater._shared.tables.kinds import Kind, pandas_type, polars_type
-from slackwater._shared.tables.table import CHUNK_ROWS, Record, Table, by_column
-
-
-def arrow_rows(batches: Iterable[Any], columns: Sequence[str]) -> Iterator[Record]:
-    for batch in batches:
-        yield from _records(columns, [arrow_values(batch.column(name)) for name in columns])
-
-
-def _records(columns: Sequence[str], values: Sequence[Sequence[Any]]) -> Iterator[Record]:
-    return (dict(zip(columns, cells, strict=True)) for cells in zip(*values, strict=True))
+from slackwater._shared.tables.table import Record, Table
 
 
 class ArrowTable(Table):
     def __init__(self, table: Any) -> None:
-        super().__init__(table.column_names)
-        self._table = table
+        self.columns, self.own_schema, self._table = table.column_names, table.schema, table
 
-    def rows(self, columns: Sequence[str]) -> Iterator[Record]:
+    def _read(self, columns: Sequence[str]) -> Iterator[Record]:
         return arrow_rows(self.arrow_batches(), columns)
 
-    def head(self, count: int) -> Table:
-        return ArrowTable(self._table.slice(0, count))
-
     def arrow_batches(self) -> Iterator[Any]:
-        yield from self._table.to_batches(CHUNK_ROWS)
-
-    def index(self) -> list[tuple[str, Iterable[Any]]]:
-        return pandas_range(self._table.schema)
-
-
-def pandas_range(schema: Any) -> list[tuple[str, Iterable[Any]]]:
-    """pandas keeps an index of evenly spaced numbers in the metadata, and not in a column."""
-    return [
-        (str(index["name"]), range(index["start"], index["stop"], index["step"]))
-        for index in (schema.pandas_metadata or {}).get("index_columns", ())
-        if isinstance(index, dict) and index["name"] is not None
-    ]
+        yield from self._table[: self.first].to_batches(CHUNK_ROWS)
 
 
 class PandasTable(Table):
     def __init__(self, frame: Any) -> None:
-        super().__init__(map(str, frame.columns))
-        self._frame = frame.copy()
+        self.columns, self._frame = list(map(str, frame.columns)), frame.copy()
 
-    def rows(self, columns: Sequence[str]) -> Iterator[Record]:
-        places = dict(zip(self.columns, range(len(self.columns)), strict=True))
-        for start in range(0, len(self._frame), CHUNK_ROWS):
-            part = self._frame.iloc[start : start + CHUNK_ROWS, [places[name] for name in columns]]
-            yield from _records(columns, [_pandas_values(series) for _, series in part.items()])
-
-    def head(self, count: int) -> Table:
-        return PandasTable(self._frame.head(count))
+    def _read(self, columns: Sequence[str]) -> Iterator[Record]:
+        frame = self._frame.set_axis(self.columns, axis="columns")
+        for start in range(0, len(frame), CHUNK_ROWS):
+            chunk = frame.iloc[start : start + CHUNK_ROWS]
+            yield from by_row(columns, [_pandas_values(chunk[name]) for name in columns])
 
     def arrow_batches(self) -> Iterator[Any]:
-        frame, index = self._frame, bool(self.index())
-        return ArrowTable(require("pyarrow").Table.from_pandas(frame, None, index)).arrow_batches()
+        frame, has_index = self._frame.iloc[: self.first], bool(self.index())
+        table = require("pyarrow").Table.from_pandas(frame, preserve_index=has_index)
+        yield from table.to_batches(CHUNK_ROWS)
 
     def index(self) -> list[tuple[str, Iterable[Any]]]:
-        index = self._frame.index
+        index = self._frame.index[: self.first]
         if index.names == [None] and index.equals(require("pandas").RangeIndex(len(index))):
             return []
         return [
@@ -74,7 +53,7 @@ class PandasTable(Table):
 
     def joined(self, kinds: Mapping[str, Kind], answers: Iterator[Record]) -> Any:
         pandas = require("pandas")
-        frame = self._frame.drop(columns=[name for name in kinds if name in self.columns])
+        frame = self._frame.iloc[: self.first].drop(columns=list(kinds.keys() & self.columns))
         for name, values in by_column(kinds, answers).items():
             # An array goes in by position, which holds also where the index repeats.
             frame[name] = pandas.Series(values, dtype=pandas_type(kinds[name])).array
@@ -91,26 +70,38 @@ def _pandas_values(series: Any) -> list[Any]:
 
 class PolarsTable(Table):
     def __init__(self, frame: Any) -> None:
-        super().__init__(frame.columns)
-        self._frame = frame.clone()
+        self.columns, self._frame = frame.columns, frame.clone()
 
-    def rows(self, columns: Sequence[str]) -> Iterator[Record]:
-        for part in self._frame[list(columns)].iter_slices(CHUNK_ROWS):
-            yield from polars_widened(part).iter_rows(named=True)
-
-    def head(self, count: int) -> Table:
-        return PolarsTable(self._frame.head(count))
+    def _read(self, columns: Sequence[str]) -> Iterator[Record]:
+        for chunk in self._frame.iter_slices(CHUNK_ROWS):
+            yield from by_row(columns, [_polars_values(chunk[name]) for name in columns])
 
     def arrow_batches(self) -> Iterator[Any]:
         require("pyarrow")
-        return ArrowTable(self._frame.to_arrow()).arrow_batches()
+        yield from self._frame[: self.first].to_arrow().to_batches(CHUNK_ROWS)
 
     def joined(self, kinds: Mapping[str, Kind], answers: Iterator[Record]) -> Any:
         polars = require("polars")
-        return self._frame[[name for name in self.columns if name not in kinds]].with_columns(
+        frame = self._frame[: self.first, [name for name in self.columns if name not in kinds]]
+        return frame.with_columns(
             polars.Series(name, values, polars_type(kinds[name]))
             for name, values in by_column(kinds, answers).items()
         )
+
+
+def _polars_values(series: Any) -> list[Any]:
+    """As `arrow_values`, since Polars may be installed without pyarrow."""
+    polars = require("polars")
+
+    def float32_as(other: Any, kind: Any) -> Any:
+        if isinstance(kind, polars.Struct):
+            return polars.Struct({f.name: float32_as(other, f.dtype) for f in kind.fields})
+        if isinstance(kind, polars.List | polars.Array):
+            return polars.List(float32_as(other, kind.inner))
+        return other if kind == polars.Float32 else kind
+
+    text, wide = (float32_as(other, series.dtype) for other in (polars.String, polars.Float64))
+    return list((series if text == wide else series.cast(text).cast(wide)).to_list())
 
 
 class ListTable(Table):
@@ -120,7 +111,7 @@ class ListTable(Table):
             if not isinstance(row, Mapping):
                 raise TypeError(f"Row {index} (counting from 0) is not a dict: {row!r:.80}")
             self._rows.append(dict(row))
-        super().__init__(dict.fromkeys(name for row in self._rows for name in row))
+        self.columns = list(dict.fromkeys(name for row in self._rows for name in row))
         # A `datasets.Dataset` has widened its numbers, and only its schema says from what.
         for field in getattr(getattr(rows, "features", None), "arrow_schema", ()):
             if field.name in self.columns and has_float32(field.type):
@@ -131,19 +122,15 @@ class ListTable(Table):
         for row, value in zip(self._rows, arrow_values(cells), strict=True):
             row[field.name] = value
 
-    def rows(self, columns: Sequence[str]) -> Iterator[Record]:
+    def _read(self, columns: Sequence[str]) -> Iterator[Record]:
         return map(dict, self._rows)
 
-    def head(self, count: int) -> Table:
-        return ListTable(self._rows[:count])
-
     def arrow_batches(self) -> Iterator[Any]:
-        return ArrowTable(
-            require("pyarrow").table(by_column(self.columns, self._rows))
-        ).arrow_batches()
+        table = require("pyarrow").table(by_column(self.columns, self._rows[: self.first]))
+        yield from table.to_batches(CHUNK_ROWS)
 
     def joined(self, kinds: Mapping[str, Kind], answers: Iterator[Record]) -> Any:
         return [
             {name: cell for name, cell in row.items() if name not in kinds} | answer
-            for row, answer in zip(self._rows, answers, strict=True)
+            for row, answer in zip(self._rows[: self.first], answers, strict=True)
         ]

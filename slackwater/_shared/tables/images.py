@@ -48,7 +48,7 @@ def _content(cell: Any) -> bytes:
         # A pipe or a device might never end.
         if isinstance(place, Local) and not Path(place.path).is_file():
             raise ValueError(f"there is no file {place.path!r:.200}")
-        with place.opener(place.path)() as file:
+        with place.open(place.path) as file:
             return file.read(_LARGEST_IMAGE_BYTES + 1)
     if hasattr(cell, "getbands"):
         # Otherwise a camera's note that the picture is on its side would be lost.

@@ -1,7 +1,7 @@
 """The type of a column of answers. It comes from the schema, and not from the rows."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from slackwater._shared.extras import require
@@ -10,6 +10,8 @@ Kind: TypeAlias = "str | list[Kind] | dict[str, Kind]"
 """One of JSON Schema's plain types, `float32` or `json`; a list of one kind; or named kinds."""
 
 _PLAIN = {str: "string", int: "integer", float: "number", bool: "boolean"}
+# As Polars spells them. Arrow has the same in lower case.
+_TYPE_NAMES = {"integer": "Int64", "number": "Float64", "float32": "Float32", "boolean": "Boolean"}
 
 
 def resolved(part: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -21,7 +23,7 @@ def resolved(part: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
         for key in reference.split("/")[1:]:
             target = target.get(key) if isinstance(target, Mapping) else None
         return target if isinstance(target, Mapping) else {}
-    choices = [one for one in part.get("anyOf", ()) if one != {"type": "null"}]
+    choices = [choice for choice in part.get("anyOf", ()) if choice != {"type": "null"}]
     return resolved(choices[0], root) if len(choices) == 1 else part
 
 
@@ -31,7 +33,7 @@ def kind_of(part: Any, root: Mapping[str, Any], within: tuple[int, ...] = ()) ->
     if id(part) in within:
         return "json"
     within = (*within, id(part))
-    named = part.get("type") or [_PLAIN.get(type(one), "null") for one in part.get("enum", ())]
+    named = part.get("type") or [_PLAIN.get(type(value), "null") for value in part.get("enum", ())]
     types = ({named} if isinstance(named, str) else set(named)) - {"null"}
     if types <= {"object"} and (fields := part.get("properties")):
         if is_open(part) and len(within) > 1:
@@ -69,15 +71,21 @@ def as_kind(value: Any, kind: Kind) -> Any:
 
 
 def arrow_type(kind: Kind) -> Any:
-    pa = require("pyarrow")
-    plain = {"integer": pa.int64(), "number": pa.float64(), "float32": pa.float32()}
-    return _native(kind, plain | {"boolean": pa.bool_()}, pa.string(), pa.list_, pa.struct)
+    pyarrow = require("pyarrow")
+    if isinstance(kind, dict):
+        return pyarrow.struct({name: arrow_type(inner) for name, inner in kind.items()})
+    if isinstance(kind, list):
+        return pyarrow.list_(arrow_type(kind[0]))
+    return pyarrow.type_for_alias(_TYPE_NAMES.get(kind, "String").lower())
 
 
 def polars_type(kind: Kind) -> Any:
-    pl = require("polars")
-    plain = {"integer": pl.Int64, "number": pl.Float64, "float32": pl.Float32}
-    return _native(kind, plain | {"boolean": pl.Boolean}, pl.String, pl.List, pl.Struct)
+    polars = require("polars")
+    if isinstance(kind, dict):
+        return polars.Struct({name: polars_type(inner) for name, inner in kind.items()})
+    if isinstance(kind, list):
+        return polars.List(polars_type(kind[0]))
+    return getattr(polars, _TYPE_NAMES.get(kind, "String"))
 
 
 def pandas_type(kind: Kind) -> str | None:
@@ -85,18 +93,3 @@ def pandas_type(kind: Kind) -> str | None:
     if not isinstance(kind, str):
         return "object"
     return {"integer": "Int64", "number": "float64", "boolean": "boolean"}.get(kind)
-
-
-def _native(
-    kind: Kind,
-    plain: Mapping[str, Any],
-    text: Any,
-    list_of: Callable[[Any], Any],
-    struct_of: Callable[[Any], Any],
-) -> Any:
-    def convert(kind: Kind) -> Any:
-        if isinstance(kind, dict):
-            return struct_of({name: convert(inner) for name, inner in kind.items()})
-        return list_of(convert(kind[0])) if isinstance(kind, list) else plain.get(kind, text)
-
-    return convert(kind)

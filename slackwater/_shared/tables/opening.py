@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import IO, Any
+from functools import partial
+from typing import Any
 
 from slackwater._shared.extras import require
 from slackwater._shared.tables.csv_files import CsvTable
@@ -11,24 +12,25 @@ from slackwater._shared.tables.files import (
     JSON_SUFFIXES,
     PARQUET_SUFFIXES,
     XLSX_SUFFIX,
-    File,
+    FileTable,
+    TableFile,
     format_of,
 )
+from slackwater._shared.tables.folders import FolderTable, data_files
 from slackwater._shared.tables.frames import ArrowTable, ListTable, PandasTable, PolarsTable
+from slackwater._shared.tables.json_files import JsonTable
 from slackwater._shared.tables.parquet import ParquetTable
-from slackwater._shared.tables.parts import Part, PartsTable, data_files
 from slackwater._shared.tables.places import Place, place_of, split_glob
-from slackwater._shared.tables.records import RecordsTable
 from slackwater._shared.tables.table import Table
 from slackwater._shared.tables.workbooks import WorkbookTable
 
 TABLE_SUFFIXES = (*CSV_SUFFIXES, *PARQUET_SUFFIXES, XLSX_SUFFIX)
 """Those that a file of requests never has."""
 
-_READERS: dict[str, Callable[[File], Table]] = {
+_READERS: dict[str, Callable[[TableFile], FileTable]] = {
     # Excel's "Unicode Text" is a TSV file that ends in .txt.
     **dict.fromkeys([*CSV_SUFFIXES, ".txt"], CsvTable),
-    **dict.fromkeys(JSON_SUFFIXES, RecordsTable),
+    **dict.fromkeys(JSON_SUFFIXES, JsonTable),
     **dict.fromkeys(PARQUET_SUFFIXES, ParquetTable),
     **dict.fromkeys([XLSX_SUFFIX, ".xlsm"], WorkbookTable),
 }
@@ -58,22 +60,14 @@ def open_table(source: Any, *, encoding: str | None = None, sheet: str | None = 
     raise TypeError(f"A table is {_KINDS}, and not a {type(source).__name__}.")
 
 
-def read_upload(
-    open_file: Callable[[], IO[bytes]],
-    name: str,
-    *,
-    max_bytes: int,
-    encoding: str | None = None,
-    sheet: str | None = None,
-) -> Table:
-    """A table that someone sent to this machine. `max_bytes` bounds it once it is unpacked."""
-    if format_of(name) in PARQUET_SUFFIXES:  # Nothing bounds what one of its pages unpacks to.
-        raise ValueError(f"{name}: Parquet cannot be uploaded. Use `slackwater submit` for it.")
-    file = File(open_file, name, encoding or "utf-8", max_bytes)
-    return _read(file, sheet) if format_of(name) in _READERS else CsvTable(file)
+def read_upload(file: TableFile, sheet: str | None = None) -> Table:
+    """A table that someone sent to this machine."""
+    if format_of(file.name) in PARQUET_SUFFIXES:  # Nothing bounds what one of its pages unpacks to.
+        raise ValueError(f"{file.name}: Parquet cannot be uploaded. Use `slackwater submit`.")
+    return _read(file, sheet) if format_of(file.name) in _READERS else CsvTable(file)
 
 
-def _read(file: File, sheet: str | None) -> Table:
+def _read(file: TableFile, sheet: str | None) -> FileTable:
     reader = _READERS.get(format_of(file.name))
     if reader is None:
         raise ValueError(f"{file.name} is not named as a table. Save it as {_FORMATS}.")
@@ -83,12 +77,14 @@ def _read(file: File, sheet: str | None) -> Table:
 
 
 def _open_place(place: Place, encoding: str, sheet: str | None) -> Table:
+    def read(path: str, name: str) -> FileTable:
+        return _read(TableFile(partial(place.open, path), name, encoding, path=path), sheet)
+
     if not (place.is_glob() or place.is_folder()):
-        with (opener := place.opener(place.path))() as content:
+        with place.open(place.path) as content:
             if not content.read(1):
                 raise ValueError(f"{place.name} is empty.")
-        name = place.name.rpartition("/")[2]
-        return _read(File(opener, name, encoding, path=place.path), sheet)
+        return read(place.path, place.name.rpartition("/")[2])
     root, pattern = split_glob(place)
     sizes = place.files(root, pattern)
     if any(path.startswith("_delta_log/") for path in sizes):
@@ -100,13 +96,9 @@ def _open_place(place: Place, encoding: str, sheet: str | None) -> Table:
     binary = (*PARQUET_SUFFIXES, XLSX_SUFFIX)
     paths = data_files(path for path, size in sizes.items() if size or format_of(path) in binary)
     _require_one_format(place.name, paths)
-    parts = []
-    for name in paths:
-        file = File(place.opener(path := f"{root}/{name}"), name, encoding, path=path)
-        parts.append(Part(name, _read(file, sheet)))
-    if not (parts := [part for part in parts if part.table.columns]):
+    if not (tables := [table for path in paths if (table := read(f"{root}/{path}", path)).columns]):
         raise FileNotFoundError(f"{place.name} has no {_FORMATS} file with anything in it.")
-    return PartsTable(parts, place.name)
+    return FolderTable(tables, place.name)
 
 
 def _require_one_format(name: str, paths: list[str]) -> None:

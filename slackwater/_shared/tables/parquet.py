@@ -1,14 +1,16 @@
 """Parquet files, read and written a few megabytes at a time."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
+from operator import attrgetter
 from typing import IO, Any
 
 from slackwater._shared.extras import require
-from slackwater._shared.tables.files import File, FileTable
-from slackwater._shared.tables.frames import arrow_rows, pandas_range
-from slackwater._shared.tables.table import CHUNK_BYTES, CHUNK_ROWS, Record
+from slackwater._shared.tables.arrow import CHUNK_ROWS, arrow_rows, chunks
+from slackwater._shared.tables.files import FileTable, TableFile
+from slackwater._shared.tables.table import Record
 
 _READ_BYTES = 1 << 20
 # A file does not say how large its cells are once they are decoded, so few are decoded at once.
@@ -16,32 +18,22 @@ _READ_ROWS = 8
 
 
 class ParquetTable(FileTable):
-    def __init__(self, file: File) -> None:
-        self.file, self.label = file, file.name
+    def __init__(self, file: TableFile) -> None:
+        super().__init__(file)
         with self._open() as parquet:
-            self.schema = parquet.schema_arrow
-        super().__init__(self.schema.names)
+            self.own_schema = parquet.schema_arrow
+        self.columns = self.own_schema.names
 
-    def rows(self, columns: Sequence[str]) -> Iterator[Record]:
-        return arrow_rows(self._batches(list(columns)), columns)
+    def _read(self, columns: Sequence[str]) -> Iterator[Record]:
+        return arrow_rows(self.arrow_batches(list(columns)), columns)
 
-    def arrow_batches(self) -> Iterator[Any]:
-        return self._batches(None)
-
-    def index(self) -> list[tuple[str, Iterable[Any]]]:
-        return pandas_range(self.schema)
-
-    def _batches(self, columns: list[str] | None) -> Iterator[Any]:
-        groups = _grouped(self._small_batches(columns), CHUNK_ROWS)
-        return map(require("pyarrow").concat_batches, groups)
-
-    def _small_batches(self, columns: list[str] | None) -> Iterator[Any]:
+    def arrow_batches(self, columns: list[str] | None = None) -> Iterator[Any]:
         with self._open() as file:
             left = self.first or file.metadata.num_rows
-            size = min(self.first or _READ_ROWS, _READ_ROWS)
-            for batch in file.iter_batches(size, columns=columns, use_threads=False):
-                yield batch.slice(0, left)
-                if (left := left - len(batch)) <= 0:
+            small = file.iter_batches(_READ_ROWS, columns=columns, use_threads=False)
+            for chunk in chunks(small, attrgetter("nbytes"), CHUNK_ROWS // _READ_ROWS):
+                yield (batch := require("pyarrow").concat_batches(chunk)[:left])
+                if not (left := left - len(batch)):
                     return
 
     @contextmanager
@@ -56,17 +48,5 @@ def write_parquet(batches: Iterator[Any], out: IO[bytes]) -> None:
     pyarrow, parquet = require("pyarrow"), require("pyarrow.parquet")
     first = next(batches)
     with parquet.ParquetWriter(out, first.schema) as writer:
-        for group in _grouped(chain([first], batches), CHUNK_BYTES):
-            writer.write_table(pyarrow.Table.from_batches(group))
-
-
-def _grouped(batches: Iterable[Any], most_rows: int) -> Iterator[list[Any]]:
-    group, rows, size = [], 0, 0
-    for batch in batches:
-        group.append(batch)
-        rows, size = rows + len(batch), size + batch.nbytes
-        if rows >= most_rows or size >= CHUNK_BYTES:
-            yield group
-            group, rows, size = [], 0, 0
-    if group:
-        yield group
+        for row_group in chunks(chain([first], batches), attrgetter("nbytes"), sys.maxsize):
+            writer.write_table(pyarrow.Table.from_batches(row_group))

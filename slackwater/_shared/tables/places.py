@@ -6,10 +6,10 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -76,10 +76,7 @@ class Local:
             found |= {path.relative_to(root).as_posix(): path.lstat().st_size for path in paths}
         return found
 
-    def opener(self, path: str) -> Callable[[], IO[bytes]]:
-        return partial(self._open, path)
-
-    def _open(self, path: str) -> IO[bytes]:
+    def open(self, path: str) -> IO[bytes]:
         return Path(path).open("rb")
 
     def check_writable(self, folder: str, create: bool) -> None:
@@ -91,8 +88,8 @@ class Local:
         ):
             raise PermissionError(f"cannot write to the folder {folder}")
 
-    def remove(self, path: str) -> None:
-        Path(path).unlink()
+    def discard(self, path: str) -> None:
+        Path(path).unlink(missing_ok=True)
 
     @contextmanager
     def writing(self, target: str) -> Iterator[IO[bytes]]:
@@ -103,7 +100,7 @@ class Local:
                 yield stream
             return
         path = path.resolve()
-        if target != self.path:  # It is one part of a folder.
+        if target != self.path:  # It is one file of a folder.
             path.parent.mkdir(parents=True, exist_ok=True)
         descriptor, name = tempfile.mkstemp(".partial", f".{path.name[:100]}.", path.parent)
         unfinished = Path(name)
@@ -144,10 +141,7 @@ class Remote:
             if info["type"] == "file" and not path.endswith("/")
         }
 
-    def opener(self, path: str) -> Callable[[], IO[bytes]]:
-        return partial(self._open, path)
-
-    def _open(self, path: str) -> IO[bytes]:
+    def open(self, path: str) -> IO[bytes]:
         with self._naming_faults():
             return io.BufferedReader(self.filesystem.open(path, cache_type="none"), _READ_BYTES)
 
@@ -155,9 +149,10 @@ class Remote:
         # Only a write shows that the credentials allow one. It is never committed.
         self._upload(io.BytesIO(), f"{folder}/_slackwater", commit=False)
 
-    def remove(self, path: str) -> None:
+    def discard(self, path: str) -> None:
         with self._naming_faults():
-            self.filesystem.rm_file(path)
+            if self.filesystem.exists(path):
+                self.filesystem.rm_file(path)
 
     @contextmanager
     def writing(self, target: str) -> Iterator[IO[bytes]]:
@@ -196,7 +191,7 @@ class Download(Remote):
     def is_glob(self) -> bool:
         return False
 
-    def _open(self, path: str) -> IO[bytes]:
+    def open(self, path: str) -> IO[bytes]:
         return Path(self._copy.name, "file").open("rb")
 
     @cached_property

@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 
 from slackwater._shared.requests.rows import Row, Skipped
 from slackwater._shared.tables.cells import cell_text, plain
-from slackwater._shared.tables.files import FileTable
 from slackwater._shared.tables.images import image_urls
 from slackwater._shared.tables.stages import EarlierErrors, WatchedRow
 from slackwater._shared.tables.table import Record, Table
@@ -44,9 +43,8 @@ def _columns_named(table: Table, prompt: str) -> list[str]:
         if name not in table.columns:
             hint = " For a brace itself, write {{ or }}." if re.search(r'[":]|^$', name) else ""
             raise ValueError(_lacks(table.label, name, table.columns) + hint)
-    is_upload = isinstance(table, FileTable) and table.file.is_upload
     # Its cells would name files of the server's.
-    if is_upload and any(match[2] for match in _PLACEHOLDER.finditer(prompt)):
+    if table.is_upload and any(match[2] for match in _PLACEHOLDER.finditer(prompt)):
         raise ValueError("An uploaded table cannot have images. Use `slackwater submit` for it.")
     return list(dict.fromkeys(used))
 

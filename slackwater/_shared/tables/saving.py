@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, TypeAlias
 
 from slackwater._shared.extras import require
-from slackwater._shared.tables.answers import AnswerColumns, unused_name
+from slackwater._shared.tables.answers import unused_name
 from slackwater._shared.tables.cells import as_json, not_text, plain
 from slackwater._shared.tables.csv_files import write_csv
 from slackwater._shared.tables.files import (
@@ -22,18 +22,18 @@ from slackwater._shared.tables.files import (
     XLSX_SUFFIX,
     format_of,
 )
-from slackwater._shared.tables.kinds import arrow_type
+from slackwater._shared.tables.folders import data_files
+from slackwater._shared.tables.frames import ListTable
+from slackwater._shared.tables.kinds import Kind
 from slackwater._shared.tables.opening import TABLE_SUFFIXES
 from slackwater._shared.tables.parquet import write_parquet
-from slackwater._shared.tables.parts import data_files
 from slackwater._shared.tables.places import Local, place_of, split_glob
-from slackwater._shared.tables.table import Record, Table, by_column, chunks
+from slackwater._shared.tables.table import Record, Table
 from slackwater._shared.tables.workbooks import write_workbook
 
 Location: TypeAlias = str | os.PathLike[str]
-_Write: TypeAlias = Callable[[IO[bytes], str], None]
-"""Fills a file, in the format of an extension."""
 
+_NO_TABLE = ListTable([])
 _MARKER = "_SUCCESS"
 _OTHER_FORMATS = frozenset(
     """
@@ -45,68 +45,56 @@ _OTHER_FORMATS = frozenset(
 
 
 class _Target:
-    """One file, or a folder of parts. In the pattern of their names, `*` stands for the number."""
+    """One file, or a folder of them. In the pattern of their names, `*` stands for the number."""
 
     def __init__(self, location: Location) -> None:
         self.place = place = place_of(location)
         self.folder, _, self.pattern = place.path.rpartition("/")
-        self.has_parts = True
-        if "*" in place.name and place.is_glob():
+        self.is_folder = "*" in place.name and place.is_glob()
+        if self.is_folder:
             if split_glob(place)[1] != self.pattern or self.pattern.count("*") > 1:
                 raise ValueError(f"Write to a folder, or put one * in a file's name: {place.name}")
         elif place.is_folder():
-            self.folder, self.pattern = place.path.rstrip("/"), "*.parquet"
-        else:
-            self.has_parts = False
+            self.folder, self.pattern, self.is_folder = place.path.rstrip("/"), "*.parquet", True
         self.format = format_of(self.pattern)
 
-    def check_format(self) -> None:
-        if self.format in _OTHER_FORMATS or self.format in COMPRESSORS:
-            raise ValueError(
-                f"Results cannot go to {self.format}. Use .jsonl, .json, .csv, .tsv, .parquet or "
-                ".xlsx, and add .gz, .bz2, .xz or .zst to compress it."
-            )
-        if self.format in (*PARQUET_SUFFIXES, XLSX_SUFFIX):
-            require("openpyxl" if self.format == XLSX_SUFFIX else "pyarrow")
-
-    def names(self, folders: Iterable[str]) -> list[str]:
+    def files(self, table: Table) -> dict[str, Table]:
+        """The rows of each file that is to be written, by its path from the folder."""
+        if not self.is_folder:
+            return {self.pattern: table}
         number = "part-{:05}" if self.pattern.startswith("*") else "{:05}"
-        return [f + self.pattern.replace("*", number.format(n)) for n, f in enumerate(folders)]
+        return {
+            subfolder + self.pattern.replace("*", number.format(n)): rows
+            for n, (subfolder, rows) in enumerate(table.by_file())
+        }
 
-    def check_sources(self, names: Iterable[str], sources: Iterable[str]) -> None:
+    def check(self, names: Mapping[str, Table], sources: Iterable[str]) -> None:
         real = os.path.realpath if isinstance(self.place, Local) else str
         if not set(map(real, sources)).isdisjoint(real(f"{self.folder}/{name}") for name in names):
             raise ValueError(f"The results would overwrite their own input in {self.place.name}.")
-
-    def check_others(self, names: Iterable[str]) -> bool:
-        """Returns whether an earlier writing has marked the folder as complete."""
-        present = self.place.files(self.folder, "*")
-        if others := sorted(set(data_files(present)).difference(names)):
+        present = data_files(self.place.files(self.folder, "*")) if self.is_folder else []
+        if others := [name for name in present if name not in names]:
             raise ValueError(
                 f"{self.place.name} holds {others[0]}, which would be read as a part of the "
                 "results. Give a new or empty folder."
             )
-        return _MARKER in present
 
-    def write(self, parts: Iterable[tuple[str, _Write]], sources: Iterable[str] = ()) -> None:
-        folders, writes = zip(*parts, strict=True)
-        if not self.has_parts:
-            with self._writing(self.place.path) as out:
-                writes[0](out, self.format)
-            return
-        self.check_sources(names := self.names(folders), sources)
-        if self.check_others(names):
-            self.place.remove(f"{self.folder}/{_MARKER}")
-        for name, write in zip(names, writes, strict=True):
-            with self._writing(f"{self.folder}/{name}") as out:
-                write(out, self.format)
-        with self.place.writing(f"{self.folder}/{_MARKER}"):
-            pass
+    def save(self, table: Table, write: Callable[[Table, IO[bytes], str], None]) -> None:
+        files = self.files(table)
+        if self.is_folder:
+            self.check(files, table.paths)
+            self.place.discard(f"{self.folder}/{_MARKER}")
+        for name, rows in files.items():
+            with self._writing(name) as out:
+                write(rows, out, self.format)
+        if self.is_folder:
+            with self._writing(_MARKER):
+                pass
 
     @contextmanager
-    def _writing(self, path: str) -> Iterator[IO[bytes]]:
-        with self.place.writing(path) as file:
-            if module := COMPRESSORS.get(PurePosixPath(path.lower()).suffix):
+    def _writing(self, name: str) -> Iterator[IO[bytes]]:
+        with self.place.writing(f"{self.folder}/{name}") as file:
+            if module := COMPRESSORS.get(PurePosixPath(name.lower()).suffix):
                 with importlib.import_module(module).open(file, "wb") as compressed:
                     yield compressed
             else:
@@ -118,23 +106,25 @@ def is_table_file(location: Location) -> bool:
 
 
 def check_format(location: Location) -> None:
-    _Target(location).check_format()
+    suffix = _Target(location).format
+    if suffix in _OTHER_FORMATS or suffix in COMPRESSORS:
+        raise ValueError(
+            f"Results cannot go to {suffix}. Use .jsonl, .json, .csv, .tsv, .parquet or .xlsx, and "
+            "add .gz, .bz2, .xz or .zst to compress it."
+        )
+    if suffix in (*PARQUET_SUFFIXES, XLSX_SUFFIX):
+        require("openpyxl" if suffix == XLSX_SUFFIX else "pyarrow")
 
 
 def check_target(location: Location, source: Table | Location | None = None) -> None:
     """Raises now what saving would raise when the batch has run for hours."""
+    check_format(location)
     target = _Target(location)
-    target.check_format()
-    names = [target.pattern]
-    if target.has_parts:
-        pieces = source.pieces(typed=False) if isinstance(source, Table) else [("", None)]
-        names = target.names(folder for folder, _ in pieces)
-    if source is not None:
-        paths = source.paths() if isinstance(source, Table) else [str(Path(source).expanduser())]
-        target.check_sources(names, paths)
-    if target.has_parts:
-        target.check_others(names)
-    target.place.check_writable(target.folder or "/", create=target.has_parts)
+    if isinstance(source, Table):
+        target.check(target.files(source), source.paths)
+    else:
+        target.check(target.files(_NO_TABLE), [str(Path(source).expanduser())] if source else [])
+    target.place.check_writable(target.folder or "/", create=target.is_folder)
 
 
 def format_line(line: Mapping[str, Any]) -> str:
@@ -146,68 +136,42 @@ def format_line(line: Mapping[str, Any]) -> str:
 
 
 def save_lines(lines: Iterable[Mapping[str, Any]], location: Location) -> None:
-    _Target(location).write([("", partial(_write_json, lines))])
+    _Target(location).save(_NO_TABLE, lambda _, out, suffix: _write_json(lines, out, suffix))
 
 
 def save_table(
-    table: Table, new: AnswerColumns, answers: Iterator[Record], location: Location
+    table: Table, kinds: Mapping[str, Kind], answers: Iterator[Record], location: Location
 ) -> None:
-    target = _Target(location)
-    pieces = table.pieces(target.format in PARQUET_SUFFIXES) if target.has_parts else [("", table)]
-    parts = ((folder, partial(write_table, piece, new, answers)) for folder, piece in pieces)
-    target.write(parts, table.paths())
-
-
-def save_answers(new: AnswerColumns, answers: Iterator[Record], location: Location) -> None:
-    """Without a table, each answer has its `custom_id` beside it."""
-    kinds = {"custom_id": "string", **new.kinds}
-
-    def write(out: IO[bytes], suffix: str) -> None:
-        if suffix not in PARQUET_SUFFIXES:
-            return _write_rows(list(kinds), answers, out, suffix)
-        pyarrow = require("pyarrow")
-        schema = pyarrow.schema({name: arrow_type(kind) for name, kind in kinds.items()})
-        batches = (pyarrow.record_batch(by_column(kinds, rows), schema) for rows in chunks(answers))
-        return write_parquet(batches, out)
-
-    _Target(location).write([("", write)])
+    _Target(location).save(table, partial(write_table, kinds, answers))
 
 
 def write_table(
-    table: Table, new: AnswerColumns, answers: Iterator[Record], out: IO[bytes], suffix: str
+    kinds: Mapping[str, Kind], answers: Iterator[Record], table: Table, out: IO[bytes], suffix: str
 ) -> None:
     """It takes as many of `answers` as the table has rows."""
     if suffix in PARQUET_SUFFIXES:
-        write_parquet(table.joined_batches(new.kinds, answers), out)
+        write_parquet(table.joined_batches(kinds, answers), out)
         return
-    own = [name for name in table.columns if name not in new.kinds]
+    own = [name for name in table.columns if name not in kinds]
     index: dict[str, Iterator[Any]] = {}
     for name, labels in table.index():
-        index[unused_name(name, [*own, *new.kinds, *index])] = iter(labels)
+        index[unused_name(name, [*own, *kinds, *index])] = iter(labels)
     keeps_times = suffix == XLSX_SUFFIX
 
     def rows() -> Iterator[Record]:
         for number, row in enumerate(table.rows(own)):
+            if (answer := next(answers, None)) is None:
+                raise ValueError("The table has gained rows while its answers were being written.")
             cells = {name: next(labels) for name, labels in index.items()}
-            cells |= {name: row[name] for name in own if name in row} | _next_answer(answers)
+            cells |= {name: row[name] for name in own if name in row} | answer
             yield {name: _saved(cell, name, number, keeps_times) for name, cell in cells.items()}
 
-    _write_rows([*index, *own, *new.kinds], rows(), out, suffix)
-
-
-def _next_answer(answers: Iterator[Record]) -> Record:
-    if (answer := next(answers, None)) is None:
-        raise ValueError("The table has gained rows while its answers were being written.")
-    return answer
-
-
-def _write_rows(columns: list[str], rows: Iterable[Record], out: IO[bytes], suffix: str) -> None:
     if suffix in CSV_SUFFIXES:
-        write_csv(columns, rows, out, tabs=suffix == ".tsv")
+        write_csv([*index, *own, *kinds], rows(), out, tabs=suffix == ".tsv")
     elif suffix == XLSX_SUFFIX:
-        write_workbook(columns, rows, out)
+        write_workbook([*index, *own, *kinds], rows(), out)
     else:
-        _write_json(rows, out, suffix)
+        _write_json(rows(), out, suffix)
 
 
 def _write_json(lines: Iterable[Mapping[str, Any]], out: IO[bytes], suffix: str) -> None:

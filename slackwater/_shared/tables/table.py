@@ -1,63 +1,76 @@
-"""What every kind of table can do."""
+"""What every kind of table can do. A kind has to give only its columns and its rows."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
+from functools import cached_property
 from itertools import islice
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from slackwater._shared.extras import require
+from slackwater._shared.tables.arrow import by_column, inferred_schema, pandas_range, typed_batches
 from slackwater._shared.tables.kinds import Kind, arrow_type
 
 Record: TypeAlias = dict[str, Any]
 
-# Few enough that so many embeddings fit in memory as Python's floats.
-CHUNK_ROWS = 512
-CHUNK_BYTES = 8 << 20
 # As many as a spreadsheet has.
 MOST_COLUMNS = 16_384
 
 
 class Table(ABC):
+    columns: list[str]
     label = "The table"
     """What a message calls it when a column is missing."""
+    first: int | None = None
+    """How many of its source's rows it has, if not all."""
+    paths: Sequence[str] = ()
+    """Of the files that it is read from."""
     sheets: Sequence[str] = ()
     """All those of its workbook, if it is in one."""
     sheet: str | None = None
-
-    def __init__(self, columns: Iterable[str]) -> None:
-        self.columns = list(columns)
-        require_unique(self.columns)
+    is_upload = False
+    """Whether someone else has sent it to this machine."""
+    is_all_text = False
+    own_schema: Any = None
+    """The Arrow types that its source states, if it does."""
 
     @abstractmethod
+    def _read(self, columns: Sequence[str]) -> Iterator[Record]: ...
+
     def rows(self, columns: Sequence[str]) -> Iterator[Record]:
         """Each row, with at least these columns. `cells` says what their values mean."""
+        # Only now, since `having` may find another reading of a file, in which no name repeats.
+        if repeated := [name for name, count in Counter(self.columns).items() if count > 1]:
+            raise ValueError(f"The table has more than one column named {repeated[0]!r:.80}.")
+        return islice(self._read(columns), self.first)
 
-    @abstractmethod
-    def head(self, count: int) -> "Table": ...
+    def head(self, count: int) -> Self:
+        table = copy(self)
+        table.first = count
+        return table
 
-    @abstractmethod
-    def arrow_batches(self) -> Iterator[Any]:
-        """All of its rows and columns."""
-
-    def paths(self) -> list[str]:
-        """Of the files that it is read from."""
-        return []
-
-    def having(self, columns: Sequence[str]) -> "Table":
+    def having(self, columns: Sequence[str]) -> Self:
         """Of a file that can be read in several ways, the reading that has these columns."""
         return self
 
-    def pieces(self, typed: bool) -> Iterator[tuple[str, "Table"]]:
-        """Its rows in order, as the files of a folder. Each comes with the path of its subfolder.
-
-        If `typed`, they all have the same Arrow types.
-        """
+    def by_file(self) -> Iterator[tuple[str, "Table"]]:
+        """Its rows in order, as the files of a folder. Each comes with its subfolder's path."""
         yield "", self
 
     def index(self) -> list[tuple[str, Iterable[Any]]]:
         """The name and the values of each label that its rows have beside their cells."""
-        return []
+        return pandas_range(self.own_schema) if self.own_schema else []
+
+    @cached_property
+    def arrow_schema(self) -> Any:
+        if self.is_all_text:
+            return require("pyarrow").schema(dict.fromkeys(self.columns, "str"))
+        return self.own_schema or inferred_schema(self.columns, self.rows(self.columns))
+
+    def arrow_batches(self) -> Iterator[Any]:
+        """All of its rows and columns."""
+        return typed_batches(self.rows(self.columns), self.arrow_schema)
 
     def joined(self, kinds: Mapping[str, Kind], answers: Iterator[Record]) -> Any:
         """A new table with a column for each of `kinds`, at its end. By default an Arrow table."""
@@ -71,25 +84,3 @@ class Table(ABC):
             for name, values in by_column(kinds, islice(answers, len(batch))).items():
                 batch = batch.append_column(name, pyarrow.array(values, types[name]))
             yield batch
-
-
-def require_unique(columns: Iterable[str]) -> None:
-    if repeated := [name for name, count in Counter(columns).items() if count > 1]:
-        raise ValueError(f"The table has more than one column named {repeated[0]!r:.80}.")
-
-
-def by_column(names: Iterable[str], rows: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    listed = list(rows)
-    return {name: [row.get(name) for row in listed] for name in names}
-
-
-def chunks(rows: Iterable[Record]) -> Iterator[list[Record]]:
-    chunk, size = [], 0
-    for row in rows:
-        chunk.append(row)
-        size += sum(len(cell) if isinstance(cell, str) else 8 for cell in row.values())
-        if len(chunk) == CHUNK_ROWS or size >= CHUNK_BYTES:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk

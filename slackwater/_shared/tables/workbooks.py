@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 from itertools import islice
 from statistics import mode
-from typing import IO, Any
+from typing import IO, Any, Self
 
 from slackwater._shared.extras import require
 from slackwater._shared.tables.cells import cell_text
-from slackwater._shared.tables.files import BadFile, File, FileTable
+from slackwater._shared.tables.files import BadFile, FileTable, TableFile
 from slackwater._shared.tables.summaries import noting_summaries
-from slackwater._shared.tables.table import MOST_COLUMNS, Record, Table, require_unique
-from slackwater._shared.tables.unzipping import BoundedZip
+from slackwater._shared.tables.table import MOST_COLUMNS, Record
+from slackwater._shared.tables.workbook_limits import BoundedZip
 
 _MOST_ROWS = 1_048_576
 _LONGEST_CELL = 32_767
@@ -39,8 +39,9 @@ class _Header:
 
 
 class WorkbookTable(FileTable):
-    def __init__(self, file: File, sheet: str | None = None) -> None:
-        self.file, self._headers = file, list[_Header]()
+    def __init__(self, file: TableFile, sheet: str | None = None) -> None:
+        super().__init__(file)
+        self._headers: list[_Header] = []
         with _workbook(file, results=True) as book:
             self.sheets = [found.title for found in book.worksheets]
             if sheet is not None and sheet not in self.sheets:
@@ -54,21 +55,19 @@ class WorkbookTable(FileTable):
         # A sheet of notes has one column.
         self._choose(next((h for h in self._headers if len(h.names) > 1), self._headers[0]), [])
 
-    def having(self, columns: Sequence[str]) -> Table:
+    def having(self, columns: Sequence[str]) -> Self:
         table = copy(self)
         if headers := self._headers_with(columns):
             table._choose(headers[0], columns)
         return table
 
-    def rows(self, columns: Sequence[str]) -> Iterator[Record]:
-        require_unique(self.columns)
+    def _read(self, columns: Sequence[str]) -> Iterator[Record]:
         if len(sheets := dict.fromkeys(h.sheet for h in self._headers_with(self._wanted))) > 1:
             raise BadFile(
                 f"{self.file.name} has these columns in several sheets: {_listed(sheets)}. Name "
                 "the one to read (sheet= or --sheet)."
             )
-        rows = noting_summaries(self._records(), f"{self.file.name}, sheet {self.sheet!r}, row")
-        yield from islice(rows, self.first)
+        return noting_summaries(self._records(), f"{self.file.name}, sheet {self.sheet!r}, row")
 
     def _records(self) -> Iterator[tuple[int, Record]]:
         header = self._header
@@ -107,12 +106,12 @@ def _headers(sheet: str, rows: list[tuple[int, _Cells]]) -> Iterator[_Header]:
 
 
 @contextmanager
-def _workbook(file: File, results: bool = False) -> Iterator[Any]:
+def _workbook(file: TableFile, results: bool = False) -> Iterator[Any]:
     """With `results`, a formula's cell holds what it last gave."""
     excel = require("openpyxl.reader.excel")
     with file.naming_faults("an .xlsx workbook without a password"), file.open() as content:
         reader = excel.ExcelReader(content, read_only=True, data_only=results, keep_links=False)
-        if file.is_upload:
+        if not file.path:
             reader.archive = BoundedZip(content, file)
         # It warns of the styles and extensions that it would drop when saving.
         with warnings.catch_warnings(action="ignore"):
@@ -120,7 +119,9 @@ def _workbook(file: File, results: bool = False) -> Iterator[Any]:
         yield reader.wb
 
 
-def _rows(file: File, sheet: Any, shares: int = 1) -> Generator[tuple[int, _Cells], None, None]:
+def _rows(
+    file: TableFile, sheet: Any, shares: int = 1
+) -> Generator[tuple[int, _Cells], None, None]:
     """Each row that is not empty, with its number. The sheet gets one of `shares` of the limit."""
     with ExitStack() as stack:
         results, spanned = None, 0
@@ -169,7 +170,7 @@ def _value(cell: Any) -> Any:
     return value
 
 
-def _place(file: File, sheet: str, row: int, column: int) -> str:
+def _place(file: TableFile, sheet: str, row: int, column: int) -> str:
     letter = require("openpyxl.utils").get_column_letter(column)
     return f"{file.name}, sheet {sheet!r}, cell {letter}{row}"
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import IO, Any
 from xml.parsers import expat
 
-from slackwater._shared.tables.files import BadFile, File
+from slackwater._shared.tables.files import BadFile, TableFile
 
 # A cell as Excel writes it has two elements in about 40 bytes, and a crafted one has one in 4.
 _BYTES_PER_ELEMENT = 32
@@ -21,7 +21,7 @@ _EMPTIED = {f"http://schemas.openxmlformats.org/spreadsheetml/2006/main {n}" for
 
 
 class BoundedZip(zipfile.ZipFile):
-    def __init__(self, content: IO[bytes], file: File) -> None:
+    def __init__(self, content: IO[bytes], file: TableFile) -> None:
         super().__init__(content)
         self._upload, self._readings, self._elements = file, Counter[str](), 0
         if sum(entry.file_size for entry in self.infolist()) > file.max_bytes:

@@ -3,19 +3,18 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing
-from itertools import islice
-from typing import IO
+from functools import partial
+from typing import Self
 
-from slackwater._shared.tables.files import BadFile, File, FileTable, format_of
-from slackwater._shared.tables.table import MOST_COLUMNS, Record, Table
+from slackwater._shared.tables.files import BadFile, ChunkStream, FileTable, TableFile, format_of
+from slackwater._shared.tables.table import MOST_COLUMNS, Record
 
 log = logging.getLogger("slackwater")
 
 
-class RecordsTable(FileTable):
-    def __init__(self, file: File) -> None:
-        self.file, self.label = file, file.name
+class JsonTable(FileTable):
+    def __init__(self, file: TableFile) -> None:
+        super().__init__(file)
         self._total, self._counts = 0, Counter[str]()
         # Writers such as Spark leave out a key whose value is null, so no one record has them all.
         for line, record in self._records():
@@ -31,7 +30,7 @@ class RecordsTable(FileTable):
                 'one record to a line as .jsonl: to_json(orient="records", lines=True) in pandas.'
             )
 
-    def having(self, columns: Sequence[str]) -> Table:
+    def having(self, columns: Sequence[str]) -> Self:
         for name in columns:
             if 0 < (count := self._counts[name]) < self._total:
                 message = "%s: %d of %d records lack the key %r, which is read as an empty cell."
@@ -39,17 +38,18 @@ class RecordsTable(FileTable):
                 self._counts[name] = self._total  # Once is enough.
         return self
 
-    def rows(self, columns: Sequence[str]) -> Iterator[Record]:
-        for _, record in islice(self._records(), self.first):
+    def _read(self, columns: Sequence[str]) -> Iterator[Record]:
+        for _, record in self._records():
             yield {name: record.get(name) for name in columns}
 
     def _records(self) -> Iterator[tuple[int, Record]]:
         # It loads every decompressor, which some Pythons lack.
-        from slackwater._shared.reading import Limits, Problem, read_values
+        from slackwater._shared.reading import CHUNK_BYTES, Limits, Problem, read_values
 
-        limits = Limits(max_file_bytes=self.file.max_bytes)
-        with self.file.text() as text, closing(read_values(_Utf8(text), limits)) as values:
-            for found in values:
+        with self.file.text() as text:
+            pieces = iter(partial(text.read, CHUNK_BYTES), "")
+            utf8 = ChunkStream(piece.encode(errors="surrogateescape") for piece in pieces)
+            for found in read_values(utf8, Limits(max_file_bytes=self.file.max_bytes)):
                 line, value = (found.line, found) if isinstance(found, Problem) else found
                 place = f"{self.file.name}, line {line}"
                 if isinstance(value, dict):
@@ -60,11 +60,3 @@ class RecordsTable(FileTable):
                     raise self.file.wrong_encoding(place)
                 else:
                     raise BadFile(f"{place}: {value.message}")
-
-
-class _Utf8:
-    def __init__(self, text: IO[str]) -> None:
-        self._text = text
-
-    def read(self, size: int, /) -> bytes:
-        return self._text.read(size).encode(errors="surrogateescape")
