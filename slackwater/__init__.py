@@ -8,8 +8,8 @@ from slackwater._jobs.asynchronous import (
     submit_table_async,
 )
 from slackwater._jobs.estimate import Estimate, estimate_batch
-from slackwater._jobs.job import Job, get_batch, list_batches
-from slackwater._jobs.submit import submit_batch, submit_table
+from slackwater._jobs.job import Job
+from slackwater._jobs.submit import get_batch, list_batches, submit_batch, submit_table
 from slackwater._shared.results.result import Result
 from slackwater._shared.results.status import Forecast, Problem, Status
 

@@ -1,5 +1,6 @@
 """The commands that submit, follow and steer batches."""
 
+import functools
 import sys
 from itertools import islice
 from typing import Any
@@ -7,79 +8,85 @@ from typing import Any
 import click
 
 from slackwater._cli import options
-from slackwater._cli.output import print_batches, print_json, print_result, print_status
-from slackwater._http.errors import BatchFailedError, SlackwaterError
-from slackwater._jobs import job as _job
-from slackwater._jobs.job import Job, get_batch
-from slackwater._jobs.submit import submit_batch, submit_table
-from slackwater._shared import text as _text
+from slackwater._cli.output import batch_rows, echo, print_result, show, show_status, wants_json
+from slackwater._http.connection import given
+from slackwater._http.errors import BatchFailedError, ignoring
+from slackwater._jobs import submit as sdk
+from slackwater._jobs.job import Job
 from slackwater._shared.results.result import parse_result
 from slackwater._shared.results.status import Status, is_total_loss, metadata_of
 from slackwater._shared.tables.fingerprint import METADATA_KEY
 from slackwater._shared.tables.opening import open_table
 from slackwater._shared.tables.saving import format_line, is_table_file, save_lines
+from slackwater._shared.text import when
 
 EXIT_INCOMPLETE = 3
 _TRIAL_ROWS_SHOWN = 20
 
+wait_option = click.option("--wait", is_flag=True, help="Follow the batch to its end.")
+
+
+def pass_job(command: options.Function) -> options.Function:
+    """Give the command the `Job` that its BATCH argument names."""
+
+    @click.argument("batch")
+    @options.url_options
+    @functools.wraps(command)
+    def with_job(batch: str, url: str | None, **choices: Any) -> None:
+        command(sdk.get_batch(batch, base_url=url), **choices)
+
+    return with_job
+
 
 @click.command()
-@options.source_argument
+@click.argument("file")
 @options.submit_options
 @click.option("--reuse", metavar="BATCH", help="Run only what this earlier batch has not answered.")
-@options.wait_option
-@options.output_option
-@options.client_options
-def submit(
-    file: str, wait: bool, output: str | None, url: str | None, as_json: bool, **choices: Any
-) -> None:
+@wait_option
+@options.output_option()
+@options.url_options
+def submit(file: str, wait: bool, output: str | None, url: str | None, **choices: Any) -> None:
     """Submit FILE and print the batch's id.
 
     FILE holds requests (- for standard input), or with --prompt a table: a file, folder, glob or
     URL of Parquet, CSV, TSV, JSONL or .xlsx.
     """
-    job = _submit(url, file, output, choices)
+    job = _submit(url, file, output, **choices)
     # Someone who tries a few rows at a terminal wants to see them.
     is_watched_trial = job._is_trial and sys.stdout.isatty()
-    _announce(job, wait or output is not None or is_watched_trial, output, as_json)
+    _announce(job, wait or output is not None or is_watched_trial, output)
 
 
 @options.reports_errors
-def run_file(base_url: str, file: str, out: str, **choices: Any) -> None:
+def run_file(base_url: str, file: str, output: str, **choices: Any) -> None:
     """What `slackwater run` does once its service is up."""
-    _conclude(*_follow(_submit(base_url, str(file), str(out), choices), str(out)))
+    _conclude(*_follow(_submit(base_url, file, output, **choices), output))
 
 
 @click.command()
-@options.batch_argument
-@options.wait_option
-@options.client_options
-def status(batch: str, wait: bool, url: str | None, as_json: bool) -> None:
+@wait_option
+@pass_job
+def status(job: Job, wait: bool) -> None:
     """Show how BATCH (an id or a name) is doing, and why it waits."""
-    job = get_batch(batch, base_url=url)
     now = job._settle() if wait else job._overall()
-    print_status(job.status(), as_json, now)
+    show_status(job.status(), now)
     if wait or is_total_loss(now):
         _conclude(now)
 
 
 @click.command("list")
 @click.option("--limit", type=click.IntRange(min=1), default=20, show_default=True)
-@options.client_options
-def list_batches(limit: int, url: str | None, as_json: bool) -> None:
+@options.url_options
+def list_batches(limit: int, url: str | None) -> None:
     """List batches, newest first."""
-    batches = _job.list_batches(limit, base_url=url)
-    if as_json:
-        print_json([status.batch for status in batches])
-    elif batches:
-        print_batches(batches)
+    if batches := sdk.list_batches(limit, base_url=url):
+        show([status.batch for status in batches], list(batch_rows(batches)))
     else:
-        click.echo("No batches yet. Start one with `slackwater submit FILE`.", err=True)
+        show([], "No batches yet. Start one with `slackwater submit FILE`.", err=True)
 
 
 @click.command()
-@options.batch_argument
-@options.output_option
+@options.output_option()
 @click.option(
     "--order",
     type=click.Choice(["input", "finished"]),
@@ -97,25 +104,17 @@ def list_batches(limit: int, url: str | None, as_json: bool) -> None:
     help="With -o: the table that was submitted, to which the answers are added.",
 )
 @options.table_options
-@options.client_options
-def results(
-    batch: str,
-    output: str | None,
-    table: str | None,
-    url: str | None,
-    as_json: bool,
-    **which: Any,
-) -> None:
+@pass_job
+def results(job: Job, output: str | None, table: str | None, **which: Any) -> None:
     """Print the results of BATCH as they come, failures included.
 
     They are JSONL, except on a terminal without --json.
     """
-    reading = {name: which.pop(name, None) for name in ("encoding", "sheet")}
+    reading = {name: which.pop(name) for name in ("encoding", "sheet")}
     rows = open_table(table, **reading) if table else None
     if output:
         options.check_output(output, rows)
-    job = get_batch(batch, base_url=url)
-    is_watched = sys.stdout.isatty() and not (as_json or output)
+    is_watched = sys.stdout.isatty() and not (wants_json() or output)
     which["prompts"] |= is_watched
     lines = job._lines(**which)
     if table or (output and is_table_file(output)):
@@ -124,68 +123,60 @@ def results(
         job.save(output, merged=which["merged"], table=rows, prompts=which["prompts"])
     elif output:
         save_lines(lines, output)
-    elif not is_watched:
-        for line in lines:
-            click.echo(format_line(line), nl=False)
-    else:
+    elif is_watched:
         for line in lines:
             print_result(parse_result(line))
+    else:
+        for line in lines:
+            click.echo(format_line(line), nl=False)
     if which["merged"] or table:
         return
     if (now := job.status()).batch["slackwater"]["retried_by"]:
-        click.echo(f"{job.id} has been retried. --merged gives the latest outcomes.", err=True)
+        echo(f"{job.id} has been retried. --merged gives the latest outcomes.", err=True)
     if is_total_loss(now):
         raise BatchFailedError(now)
 
 
 @click.command()
-@options.batch_argument
-@options.client_options
-def cancel(batch: str, url: str | None, as_json: bool) -> None:
+@pass_job
+def cancel(job: Job) -> None:
     """Stop BATCH for good. What has finished is kept."""
-    print_status(get_batch(batch, base_url=url).cancel(), as_json)
+    show_status(job.cancel())
 
 
 @click.command()
-@options.batch_argument
-@options.client_options
-def pause(batch: str, url: str | None, as_json: bool) -> None:
+@pass_job
+def pause(job: Job) -> None:
     """Send no more of the requests of BATCH until it is resumed."""
-    print_status(get_batch(batch, base_url=url).pause(), as_json)
+    show_status(job.pause())
 
 
 @click.command()
-@options.batch_argument
-@options.client_options
-def resume(batch: str, url: str | None, as_json: bool) -> None:
+@pass_job
+def resume(job: Job) -> None:
     """Go on with a paused BATCH."""
-    print_status(get_batch(batch, base_url=url).resume(), as_json)
+    show_status(job.resume())
 
 
 @click.command()
-@options.batch_argument
+@pass_job
 @click.argument("window")
-@options.client_options
-def extend(batch: str, window: str, url: str | None, as_json: bool) -> None:
+def extend(job: Job, window: str) -> None:
     """Give BATCH a longer WINDOW, such as 48h, counted from its creation."""
-    print_status(get_batch(batch, base_url=url).extend(window), as_json)
+    show_status(job.extend(window))
 
 
 @click.command()
-@options.batch_argument
-@options.deadline_option
-@options.window_option
-@options.class_option
-@options.client_options
-def update(batch: str, url: str | None, as_json: bool, **changes: Any) -> None:
+@options.scheduling_options
+@pass_job
+def update(job: Job, **changes: Any) -> None:
     """Change the deadline, the window or the class of BATCH while it runs."""
     if not any(changes.values()):
         raise click.UsageError("Give --by, --window or --queue-class.")
-    print_status(get_batch(batch, base_url=url).update(**changes), as_json)
+    show_status(job.update(**changes))
 
 
 @click.command()
-@options.batch_argument
 @click.option("--truncated", is_flag=True, help="Also those whose answer was cut short.")
 @click.option(
     "--max-tokens", type=click.IntRange(min=1), help="Raise their limit. It implies --truncated."
@@ -193,66 +184,55 @@ def update(batch: str, url: str | None, as_json: bool, **changes: Any) -> None:
 @options.name_option
 @options.deadline_option
 @options.until_valid_option
-@options.wait_option
-@options.client_options
-def retry(batch: str, wait: bool, url: str | None, as_json: bool, **choices: Any) -> None:
+@wait_option
+@pass_job
+def retry(job: Job, wait: bool, **choices: Any) -> None:
     """Start a batch of the failed, invalid and unfinished requests of BATCH, and print its id.
 
     It goes on from the latest retry. `results BATCH` with --merged or --table has the new answers.
     """
-    job = get_batch(batch, base_url=url).retry(**choices)
-    _announce(job, wait, None, as_json)
+    _announce(job.retry(**given(choices)), wait, None)
 
 
 @click.command()
-@options.batch_argument
 @click.option(
     "--with-input", is_flag=True, help="Also its input file, unless another batch has it."
 )
-@options.client_options
-def delete(batch: str, with_input: bool, url: str | None, as_json: bool) -> None:
+@pass_job
+def delete(job: Job, with_input: bool) -> None:
     """Delete BATCH, which has ended, with its results."""
-    job = get_batch(batch, base_url=url)
     job.delete(with_input=with_input)
-    if as_json:
-        print_json({"id": job.id, "deleted": True})
-    else:
-        click.echo(f"Deleted {job.id}.")
+    show({"id": job.id, "deleted": True}, f"Deleted {job.id}.")
 
 
-def _submit(url: str | None, file: str, output: str | None, choices: dict[str, Any]) -> Job:
+def _submit(
+    url: str | None, file: str, output: str | None, reuse: str | None = None, **choices: Any
+) -> Job:
     requests, prompt, keywords = options.sdk_arguments(file, choices)
     if output:
         options.check_output(output, requests)
-    if job := _to_reuse(url, earlier := keywords.pop("reuse", None), keywords.get("name")):
-        if prompt is None and METADATA_KEY in metadata_of(job.status()):
-            raise click.UsageError(f"{earlier} was made from a table. Give its --prompt again.")
-        return job.rerun(requests, prompt, **keywords)
+    earlier = None
+    # A recurring job that reuses its own name has nothing to reuse on its first night.
+    with ignoring(404) if reuse == keywords.get("name") else ignoring():
+        earlier = sdk.get_batch(reuse, base_url=url) if reuse else None
+    if earlier:
+        if prompt is None and METADATA_KEY in metadata_of(earlier.status()):
+            raise click.UsageError(f"{reuse} was made from a table. Give its --prompt again.")
+        return earlier.rerun(requests, prompt, **keywords)
     if prompt is None:
-        return submit_batch(requests, base_url=url, **keywords)
-    return submit_table(requests, prompt, base_url=url, **keywords)
+        return sdk.submit_batch(requests, base_url=url, **keywords)
+    return sdk.submit_table(requests, prompt, base_url=url, **keywords)
 
 
-def _to_reuse(url: str | None, earlier: str | None, name: str | None) -> Job | None:
-    try:
-        return get_batch(earlier, base_url=url) if earlier else None
-    except SlackwaterError as error:
-        # A recurring job that reuses its own name has nothing to reuse on its first night.
-        if error.status_code == 404 and earlier == name:
-            return None
-        raise
-
-
-def _announce(job: Job, wait: bool, output: str | None, as_json: bool) -> None:
-    if not as_json:
-        click.echo(job.id)
-    now, bad_rows, wait = job._overall(), 0, wait or bool(job._until_valid)
+def _announce(job: Job, wait: bool, output: str | None) -> None:
+    if not wants_json():
+        echo(job.id)
+    now, bad_rows, wait = job._overall(), 0, wait or bool(job._follower.until_valid)
     if now.deadline and not now.done and now.deadline.timestamp() < now.batch["expires_at"]:
-        click.echo(f"Due by {_text.when(now.deadline)}", err=True)
+        echo(f"Due by {when(now.deadline)}", err=True)
     if wait:
         now, bad_rows = _follow(job, output)
-    if as_json:
-        print_json(now.batch)
+    show(now.batch)
     if wait or is_total_loss(now):
         _conclude(now, bad_rows)
 
@@ -275,11 +255,10 @@ def _conclude(ended: Status, bad_rows: int = 0) -> None:
     if ended.state == "completed" and not (ended.failed or bad_rows):
         return
     count = max(ended.failed, bad_rows)
-    click.echo(f"Batch {ended.id} {ended.state}; {count:,} without an answer:", err=True)
+    echo(f"Batch {ended.id} {ended.state}; {count:,} without an answer:", err=True)
     if unusable := count - ended.failed:
-        click.echo(f"  {unusable:,} x The answer is unusable; see the `error` column.", err=True)
-    for problem in ended.errors:
-        click.echo(f"  {_text.printable(problem)}", err=True)
+        echo(f"  {unusable:,} x The answer is unusable; see the `error` column.", err=True)
+    echo(*(f"  {problem}" for problem in ended.errors), err=True)
     if ended.invalid:
-        click.echo(f"`slackwater retry {ended.id} --until-valid 3` asks again.", err=True)
+        echo(f"`slackwater retry {ended.id} --until-valid 3` asks again.", err=True)
     raise click.exceptions.Exit(EXIT_INCOMPLETE)

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 import click
 
-from slackwater._http.connection import DEFAULT_URL
+from slackwater._http.connection import DEFAULT_URL, Connection
 from slackwater._http.errors import SlackwaterError
 from slackwater._jobs.deadline import resolve
 from slackwater._shared.requests.keywords import BadKeyword
@@ -42,25 +41,69 @@ def reports_errors(function: Function) -> Function:
     return command
 
 
-def _pairs(given: tuple[str, ...]) -> dict[str, str]:
-    if any("=" not in pair for pair in given):
-        raise click.BadParameter("expected KEY=VALUE")
-    return dict(pair.split("=", 1) for pair in given)
+client_options = stacked(
+    click.option("--url", envvar="SLACKWATER_URL"),
+    click.option("--json", "as_json", is_flag=True),
+    reports_errors,
+)
+json_option = click.option(
+    "--json",
+    is_flag=True,
+    expose_value=False,
+    callback=lambda context, _flag, value: context.meta.update(json=value),
+    help="Print JSON.",
+)
+url_options = stacked(
+    click.option(
+        "--url",
+        envvar="SLACKWATER_URL",
+        show_envvar=True,
+        metavar="URL",
+        help=f"The service, by default {DEFAULT_URL}. Its key is read from SLACKWATER_API_KEY.",
+    ),
+    json_option,
+    reports_errors,
+)
 
 
-def writable_folder(ctx: click.Context, param: click.Parameter, path: Path | None) -> Path | None:
-    """Found out now, rather than when the batch has run for hours."""
-    if path and not path.exists() and not os.access(path.parent, os.W_OK):
-        raise click.BadParameter(f"cannot write to the folder {path.parent}")
-    return path
+def pass_api(command: Function) -> Function:
+    """Give the command a `Connection` to the service."""
+
+    @functools.wraps(command)
+    def with_api(url: str | None, **choices: Any) -> None:
+        command(Connection(url), **choices)
+
+    return url_options(with_api)
+
+
+def runs_subcommand() -> bool:
+    """For a group that is also a command. Its own flags would not reach a subcommand."""
+    context = click.get_current_context()
+    if subcommand := context.invoked_subcommand:
+        for flag in context.command.params:
+            if context.get_parameter_source(flag.name or "") == click.ParameterSource.COMMANDLINE:
+                raise click.UsageError(f"Put {flag.opts[0]} after `{subcommand}`.")
+    return bool(subcommand)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise ValueError("expected KEY=VALUE")
+    return key, value
+
+
+def _json_pair(text: str) -> tuple[str, Any]:
+    key, value = _pair(text)
+    try:
+        return key, json.loads(value)
+    except ValueError:
+        return key, value
 
 
 def _deadline(text: str) -> str:
     """It stays text, by which `slackwater run` knows the same command again."""
-    try:
-        resolve(text)
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from error
+    resolve(text)
     return text
 
 
@@ -71,115 +114,84 @@ def _json_file(path: str) -> Any:
         raise click.BadParameter(f"{path}: {error}") from error
 
 
-def _params(given: tuple[str, ...]) -> dict[str, Any]:
-    def value(text: str) -> Any:
-        try:
-            return json.loads(text)
-        except ValueError:
-            return text
-
-    return {key: value(text) for key, text in _pairs(given).items()}
-
-
-def _if_given(*names: str, convert: Callable[[Any], Any] = lambda v: v, **kwargs: Any) -> Function:
-    """An option that reaches the command only if it is used, so that the SDK's default holds."""
-
-    def keep(ctx: click.Context, param: click.Parameter, value: Any) -> None:
-        if value or (value == "" and param.name == "deadline"):
-            ctx.params[param.name or ""] = convert(value)
-
-    return click.option(*names, expose_value=False, callback=keep, **kwargs)
-
-
-client_options = stacked(
-    click.option(
-        "--url",
-        envvar="SLACKWATER_URL",
-        show_envvar=True,
-        metavar="URL",
-        help=f"The service, by default {DEFAULT_URL}. Its key is read from SLACKWATER_API_KEY.",
-    ),
-    click.option("--json", "as_json", is_flag=True, help="Print JSON."),
-    reports_errors,
-)
-source_argument = click.argument("file")
-batch_argument = click.argument("batch")
-endpoint_option = click.option(
-    "--endpoint", metavar="ROUTE", help="Such as /v1/embeddings. By default that of the first line."
-)
 name_option = click.option(
     "--name", help="Every command takes it for the id. It passes to the next job."
 )
-deadline_option = _if_given(
+deadline_option = click.option(
     "--by",
     "deadline",
     metavar="TIME",
-    convert=_deadline,
+    type=_deadline,
     help="When the results are needed, such as 09:00, '09:00 Europe/Berlin' or 8h.",
 )
-window_option = click.option(
-    "--window",
-    "completion_window",
-    metavar="DURATION",
-    help="What is unfinished so long after submission expires. By default 24h past any --by.",
+scheduling_options = stacked(
+    deadline_option,
+    click.option(
+        "--window",
+        "completion_window",
+        metavar="DURATION",
+        help="What is unfinished so long after submission expires. By default 24h past any --by.",
+    ),
+    click.option("--queue-class", metavar="CLASS", help="Such as review, batch or background."),
 )
-class_option = click.option(
-    "--queue-class", metavar="CLASS", help="Such as review, batch or background."
-)
-until_valid_option = _if_given(
+until_valid_option = click.option(
     "--until-valid",
     type=click.IntRange(min=1),
     metavar="N",
     help="Wait, and retry invalid answers until none is left, up to N times.",
 )
-wait_option = click.option("--wait", is_flag=True, help="Follow the batch to its end.")
-output_option = click.option(
+output_option = functools.partial(
+    click.option,
     "-o",
     "--output",
     metavar="PLACE",
     help="Write the results to this .jsonl, .csv, .parquet or .xlsx file, folder or URL.",
 )
 table_options = stacked(
-    _if_given("--encoding", metavar="NAME", help="Of a table that is not UTF-8, such as cp1252."),
-    _if_given("--sheet", metavar="NAME", help="Of a workbook."),
+    click.option(
+        "--encoding", metavar="NAME", help="Of a table that is not UTF-8, such as cp1252."
+    ),
+    click.option("--sheet", metavar="NAME", help="Of a workbook."),
 )
 request_options = stacked(
-    endpoint_option,
+    click.option(
+        "--endpoint",
+        metavar="ROUTE",
+        help="Such as /v1/embeddings. By default that of the first line.",
+    ),
     click.option("--model", help="For each line that names none."),
-    _if_given("--prompt", metavar="TEMPLATE", help="For a table: a prompt with {column} in it."),
+    click.option("--prompt", metavar="TEMPLATE", help="For a table: a prompt with {column} in it."),
     table_options,
-    _if_given("--system", metavar="TEXT", help="For a table: the system prompt."),
-    _if_given(
+    click.option("--system", metavar="TEXT", help="For a table: the system prompt."),
+    click.option(
         "--schema",
         "response_format",
         metavar="FILE",
-        convert=_json_file,
+        type=_json_file,
         help="For a table: the JSON Schema of an answer. Its fields become columns.",
     ),
-    _if_given("--max-tokens", type=click.IntRange(min=1), help="For each line that sets none."),
-    _if_given(
+    click.option("--max-tokens", type=click.IntRange(min=1), help="For each line that sets none."),
+    click.option(
         "--param",
-        "params",
         multiple=True,
         metavar="KEY=VALUE",
-        convert=_params,
+        type=_json_pair,
         help="Any other field of a request, such as temperature=0. May be repeated.",
     ),
-    _if_given("--first", type=click.IntRange(min=1), metavar="N", help="Only the first N rows."),
+    click.option("--first", type=click.IntRange(min=1), metavar="N", help="Only the first N rows."),
+    scheduling_options,
 )
 submit_options = stacked(
     request_options,
-    _if_given("--group-prefixes", is_flag=True, help="Run requests that begin alike together."),
-    class_option,
+    click.option("--group-prefixes", is_flag=True, help="Run requests that begin alike together."),
     name_option,
-    deadline_option,
     until_valid_option,
-    window_option,
     click.option(
         "--metadata",
         multiple=True,
         metavar="KEY=VALUE",
-        callback=lambda ctx, param, given: _pairs(given),
+        type=_pair,
+        callback=lambda _context, _flag, pairs: dict(pairs),
         help="Kept with the batch. May be repeated.",
     ),
 )
@@ -187,8 +199,9 @@ submit_options = stacked(
 
 def sdk_arguments(file: str, choices: dict[str, Any]) -> tuple[Any, str | None, dict[str, Any]]:
     """The requests or table, the prompt and the keywords for FILE and `request_options`."""
-    keywords = {key: value for key, value in choices.items() if value is not None}
-    prompt, keywords = keywords.pop("prompt", None), keywords.pop("params", {}) | keywords
+    # A flag that is not used is left out, so that the default of the SDK or of a rerun holds.
+    used = {key: value for key, value in choices.items() if value or value == {}}
+    prompt, keywords = used.pop("prompt", None), dict(used.pop("param", ())) | used
     if is_single_file(file) and not (file == "-" or Path(file).expanduser().exists()):
         raise click.BadParameter(f"{file!r} does not exist.", param_hint="FILE")
     if prompt is not None:
@@ -197,7 +210,7 @@ def sdk_arguments(file: str, choices: dict[str, Any]) -> tuple[Any, str | None, 
     path = Path(file).expanduser()
     if not is_single_file(file) or (path.suffix.lower() in TABLE_SUFFIXES and not _is_json(path)):
         raise click.UsageError("A table needs a prompt, such as --prompt 'Classify: {text}'")
-    if choices.keys() & {"system", "response_format", "encoding", "sheet"}:
+    if used.keys() & {"system", "response_format", "encoding", "sheet"}:
         raise click.UsageError(
             "--system, --schema, --encoding and --sheet need a table's --prompt."
         )

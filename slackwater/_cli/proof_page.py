@@ -53,7 +53,7 @@ def _plot(found: Slowdown) -> str:
     ratios = {label: found[name] for name, label in FIGURES.items() if found[name]}
     if not ratios:
         return ""
-    values = [one[end] or 1 for one in ratios.values() for end in ("low", "high", "bound")]
+    values = [figure[end] or 1 for figure in ratios.values() for end in ("low", "high", "bound")]
     least, most, bottom = min(0.95, *values), 1.03 * max(values), _ROW * len(ratios)
 
     def x(ratio: float) -> str:
@@ -65,14 +65,15 @@ def _plot(found: Slowdown) -> str:
         for tick in (0.25, 0.5, 0.8, 1, 1.25, 1.5, 2, 3, 5, 10, 30)
         if least <= tick <= most
     ]
-    for number, (label, one) in enumerate(ratios.items()):
+    for number, (label, figure) in enumerate(ratios.items()):
         y = _ROW * number + _ROW // 2
+        low, middle, high = (x(figure[end]) for end in ("low", "ratio", "high"))
         marks.append(
-            f'<text y="{y + 4}">{label}</text><circle cx="{x(one["ratio"])}" cy="{y}" r="5"/>'
-            f'<path d="M{x(one["low"])} {y}H{x(one["high"])}" stroke="#0b7285" stroke-width="3"/>'
+            f'<text y="{y + 4}">{label}</text><circle cx="{middle}" cy="{y}" r="5"/>'
+            f'<path d="M{low} {y}H{high}" stroke="#0b7285" stroke-width="3"/>'
         )
-        if one["bound"]:
-            line = f"M{x(one['bound'])} {y - _ROW // 2}v{_ROW}"
+        if figure["bound"]:
+            line = f"M{x(figure['bound'])} {y - _ROW // 2}v{_ROW}"
             marks.append(f'<path d="{line}" stroke="#c92a2a" stroke-width="2"/>')
     return (
         f'<svg viewBox="0 0 {_RIGHT + 20} {bottom + 26}" role="img" aria-label="Slowdowns">'

@@ -1,18 +1,19 @@
 """`slackwater prove`"""
 
+import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 from tqdm import tqdm
 
-from slackwater._cli.options import client_options, writable_folder
-from slackwater._cli.output import print_json
+from slackwater._cli.options import pass_api
+from slackwater._cli.output import Block, Bold, echo, show
 from slackwater._cli.proof_page import harvest, page
-from slackwater._cli.slowdown import print_slowdown
+from slackwater._cli.slowdown import describe_slowdown
 from slackwater._http.connection import Connection
-from slackwater._shared.text import printable
 
 _ROUTE = "/slackwater/v1/proofs"
 _POLL_SECONDS = 5.0
@@ -33,36 +34,27 @@ _EXIT_CODES = {"beyond": 1, "unclear": 3}
     type=click.Path(dir_okay=False, path_type=Path),
     default="slackwater-proof.html",
     show_default=True,
-    callback=writable_folder,
     help="The page with the plot.",
 )
-@client_options
+@pass_api
 def prove(
-    backend: str | None,
-    duration: str,
-    rate: float | None,
-    output: Path,
-    url: str | None,
-    as_json: bool,
+    api: Connection, backend: str | None, duration: str, rate: float | None, output: Path
 ) -> None:
     """Measure how much batch work slows chat, on BACKEND or on all.
 
     Batch work stops for half of the time, at random. If there is none, throwaway work is sent.
     It exits with 0 within the bound, 1 beyond it, and 3 with too few chats to tell.
     """
-    api = Connection(url)
+    if not (output.exists() or os.access(output.parent, os.W_OK)):
+        raise click.BadParameter(f"cannot write to the folder {output.parent}", param_hint="-o")
     proof = api.post(_ROUTE, duration=duration, backend=backend, chats_per_second=rate)
     try:
         _wait(api, proof)
     except KeyboardInterrupt:
-        click.echo("Stopped early.", err=True)
+        echo("Stopped early.", err=True)
     proof = api.post(f"{_ROUTE}/{proof['id']}/stop")
     output.write_text(page(proof), encoding="utf-8")
-    if as_json:
-        print_json(proof)
-    else:
-        _print(proof, rate)
-        click.echo(f"\nWrote {printable(output)}")
+    show(proof, *_describe(proof, rate), "", f"Wrote {output}")
     verdicts = {found["verdict"] for found in proof["backends"]}
     raise SystemExit(next((code for name, code in _EXIT_CODES.items() if name in verdicts), 0))
 
@@ -78,15 +70,13 @@ def _wait(api: Connection, proof: dict[str, Any]) -> None:
             bar.update(round(proof["seconds"]) - bar.n)
 
 
-def _print(proof: dict[str, Any], rate: float | None) -> None:
+def _describe(proof: dict[str, Any], rate: float | None) -> Iterator[Block]:
     for found in proof["backends"]:
-        click.secho(f"\n{printable(found['name'])}", bold=True)
-        print_slowdown(found)
-        if not found["blocks"]:
-            click.echo("No pair of windows was completed. Give it a few minutes with --for.")
-        elif not (found["control_chats"] or rate):
-            click.echo("If it has no chat now, send some with --rate.")
+        yield from ("", Bold(found["name"]), *describe_slowdown(found))
+        if found["blocks"] and not (found["control_chats"] or rate):
+            yield "If it has no chat now, send some with --rate."
         if found["blocks"]:
-            click.echo(harvest(found))
-        for warning in found["warnings"]:
-            click.echo(printable(f"Warning: {warning}"))
+            yield harvest(found)
+        else:
+            yield "No pair of windows was completed. Give it a few minutes with --for."
+        yield from (f"Warning: {warning}" for warning in found["warnings"])

@@ -18,10 +18,10 @@ class Entry(NamedTuple):
         return not self.module.startswith("slackwater.")
 
 
-JOBS = "slackwater._cli.jobs"
+JOBS, SERVICE, CONTROLS = "slackwater._cli.jobs", "workers.cli.service", "workers.cli.controls"
 SECTIONS = {
     "Get started": {
-        "serve": Entry("workers.cli.serve", "Run the whole service in front of a vLLM server."),
+        "serve": Entry(SERVICE, "Run the whole service in front of a vLLM server."),
         "run": Entry("workers.cli.run", "Run one file from start to finish."),
         "demo": Entry("bench.commands.demo", "Watch a batch give way to chat."),
     },
@@ -41,21 +41,21 @@ SECTIONS = {
     },
     "Operate": {
         "backends": Entry("workers.cli.backends", "Show the backends."),
-        "hold": Entry("workers.cli.hold", "Stop batch work at once."),
-        "release": Entry("workers.cli.hold", "Let held work go on."),
-        "tenants": Entry("workers.cli.tenants", "See and stop any tenant's batches."),
-        "suspects": Entry("workers.cli.suspects", "Deal with requests that may crash an engine."),
+        "hold": Entry(CONTROLS, "Stop batch work at once."),
+        "release": Entry(CONTROLS, "Let held work go on."),
+        "tenants": Entry(CONTROLS, "See and stop any tenant's batches."),
+        "suspects": Entry(CONTROLS, "Deal with requests that may crash an engine."),
         "report": Entry("workers.cli.report", "Show what batch work gained and cost."),
         "contract": Entry("workers.cli.contract", "Show or change the scheduling contract."),
-        "keys": Entry("workers.cli.keys", "Manage API keys."),
-        "audit": Entry("workers.cli.audit", "Show who did what."),
+        "keys": Entry("workers.cli.access", "Manage API keys."),
+        "audit": Entry("workers.cli.access", "Show who did what."),
         "doctor": Entry("workers.cli.doctor", "Examine a backend."),
     },
     "Run one part": {
-        "api": Entry("workers.cli.api", "Run the job API."),
-        "worker": Entry("workers.cli.worker", "Run the workers."),
-        "gateway": Entry("workers.cli.gateway", "Run the proxy for interactive traffic."),
-        "migrate": Entry("workers.cli.migrate", "Bring the database up to date."),
+        "api": Entry(SERVICE, "Run the job API."),
+        "worker": Entry(SERVICE, "Run the workers."),
+        "gateway": Entry(SERVICE, "Run the proxy for interactive traffic."),
+        "migrate": Entry(SERVICE, "Bring the database up to date."),
     },
     "Measure": {
         "prove": Entry("slackwater._cli.prove", "Measure how much batch work slows your chat."),

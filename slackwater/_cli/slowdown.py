@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import click
-
-from slackwater._cli.output import print_table
+from slackwater._cli.output import Block, Bold
 from slackwater._shared.text import duration
 
 Slowdown = dict[str, Any]
@@ -48,28 +46,22 @@ def basis(found: Slowdown) -> str:
 
 
 def rows(found: Slowdown) -> list[tuple[str, ...]]:
-    def row(label: str, ratio: dict[str, Any] | None) -> tuple[str, ...]:
-        if ratio is None:
-            return label, "not measured", "", "", ""
-        interval = f"{ratio['low']:.2f} to {ratio['high']:.2f}"
-        bound = f"{ratio['bound']:.2f}" if ratio["bound"] else "none"
-        return (
-            label,
-            f"{ratio['ratio']:.2f}",
-            interval,
-            bound,
-            milliseconds(ratio["control_seconds"]),
-        )
-
-    head = "CHAT", "SLOWDOWN", "95% INTERVAL", "BOUND", "WITHOUT BATCH WORK"
-    return [head, *(row(label, found[name]) for name, label in FIGURES.items())]
+    table: list[tuple[str, ...]] = [
+        ("CHAT", "SLOWDOWN", "95% INTERVAL", "BOUND", "WITHOUT BATCH WORK")
+    ]
+    for name, label in FIGURES.items():
+        if ratio := found[name]:
+            interval = f"{ratio['low']:.2f} to {ratio['high']:.2f}"
+            bound = f"{ratio['bound']:.2f}" if ratio["bound"] else "none"
+            alone = milliseconds(ratio["control_seconds"])
+            table.append((label, f"{ratio['ratio']:.2f}", interval, bound, alone))
+        else:
+            table.append((label, "not measured", "", "", ""))
+    return table
 
 
-def print_slowdown(found: Slowdown) -> None:
-    click.secho(verdict(found), bold=True)
-    if found["control_chats"]:
-        print_table(rows(found))
-        click.echo(basis(found))
+def describe_slowdown(found: Slowdown) -> list[Block]:
+    return [Bold(verdict(found)), *([rows(found), basis(found)] if found["control_chats"] else [])]
 
 
 def milliseconds(seconds: float | None) -> str:

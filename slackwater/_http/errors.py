@@ -1,5 +1,8 @@
 """What the SDK raises."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from slackwater._shared.results.status import Status
 from slackwater._shared.text import printable
 
@@ -24,3 +27,13 @@ class BatchFailedError(SlackwaterError):
 
     def __reduce__(self) -> tuple[type["BatchFailedError"], tuple[Status]]:
         return type(self), (self.status,)
+
+
+@contextmanager
+def ignoring(*status_codes: int) -> Iterator[None]:
+    """As `contextlib.suppress`, for refusals with these HTTP statuses."""
+    try:
+        yield
+    except SlackwaterError as error:
+        if error.status_code not in status_codes:
+            raise

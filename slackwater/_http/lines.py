@@ -1,10 +1,11 @@
-"""Reads a batch's result lines page by page. A broken page is asked for again, by its cursor."""
+"""Reads a batch, and its results page by page. A broken page is asked for again, by its cursor."""
 
+import math
 from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
 from slackwater._http.connection import Connection, poll_pauses
-from slackwater._http.errors import BatchFailedError, SlackwaterError
+from slackwater._http.errors import BatchFailedError, ignoring
 from slackwater._http.threads import sleep
 from slackwater._shared.results.result import Line, overlay
 from slackwater._shared.results.status import Status, parse_status
@@ -12,6 +13,10 @@ from slackwater._shared.results.status import Status, parse_status
 Order: TypeAlias = Literal["input", "finished"]
 
 PAGE_LINES = 1000
+
+
+def read_status(connection: Connection, batch_id: str, until: float = math.inf) -> Status:
+    return parse_status(connection.get(f"/v1/batches/{batch_id}", until))
 
 
 def read_lines(
@@ -27,7 +32,7 @@ def read_lines(
             prompts=prompts,
         )
         if page["status"] == "failed" and not page["data"]:
-            raise BatchFailedError(parse_status(connection.get(f"/v1/batches/{batch_id}")))
+            raise BatchFailedError(read_status(connection, batch_id))
         for line, prompt in zip(page["data"], page["prompts"] or (), strict=False):
             line["slackwater"]["prompt"] = prompt
         yield from page["data"]
@@ -42,18 +47,14 @@ def read_lines(
 def read_merged(connection: Connection, batch_id: str, prompts: bool) -> Iterator[Line]:
     """The lines of the first batch in a chain of retries, each replaced by its latest outcome."""
     lines = read_lines(connection, batch_id, order="input", start=0, wait=True, prompts=prompts)
-    earlier = connection.get(f"/v1/batches/{batch_id}")["slackwater"]["retry_of"]
+    earlier = read_status(connection, batch_id).batch["slackwater"]["retry_of"]
     return overlay(read_merged(connection, earlier, prompts), lines) if earlier else lines
 
 
 def lineage(connection: Connection, status: Status) -> list[Status]:
     """The batch, the one that it is a retry of, and so on, as far as they have not been deleted."""
     chain = [status]
-    while earlier := chain[-1].batch["slackwater"]["retry_of"]:
-        try:
-            chain.append(parse_status(connection.get(f"/v1/batches/{earlier}")))
-        except SlackwaterError as error:
-            if error.status_code != 404:
-                raise
-            break
+    with ignoring(404):
+        while earlier := chain[-1].batch["slackwater"]["retry_of"]:
+            chain.append(read_status(connection, earlier))
     return chain

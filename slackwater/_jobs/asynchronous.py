@@ -5,8 +5,8 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, I
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar, cast
 
 from slackwater._http.threads import from_loop, from_thread, in_thread
-from slackwater._jobs.job import Job, get_batch
-from slackwater._jobs.submit import submit_batch, submit_table
+from slackwater._jobs.job import Job
+from slackwater._jobs.submit import get_batch, submit_batch, submit_table
 from slackwater._shared.requests.rows import Row
 from slackwater._shared.requests.source import Source, is_file
 from slackwater._shared.results.result import Result

@@ -2,20 +2,17 @@
 
 import contextlib
 import hashlib
-import json
 import logging
 from collections.abc import Mapping
-from datetime import datetime
-from typing import IO
+from dataclasses import dataclass, fields
+from typing import IO, Any
 
 import tenacity
 
-from slackwater._http.connection import Connection
-from slackwater._http.errors import SlackwaterError
-from slackwater._http.threads import sleep
-from slackwater._jobs.deadline import as_sent, window_for
+from slackwater._http.connection import Connection, given
+from slackwater._http.errors import SlackwaterError, ignoring
+from slackwater._jobs.deadline import Deadline, as_sent, resolve, window_for
 from slackwater._jobs.upload import discard, upload
-from slackwater._shared.requests.identity import Digest, canonical
 from slackwater._shared.requests.inputs import RequestFile
 from slackwater._shared.requests.rows import endpoint_of
 from slackwater._shared.results.status import Status, is_total_loss, metadata_of, parse_status
@@ -29,77 +26,83 @@ DIGEST_KEY = "input_sha256"
 _TRIES_FOR_A_NAME = 5
 
 
+@dataclass
+class BatchOptions:
+    """The keywords of `submit_batch` that are about the batch, and go into no request."""
+
+    queue_class: str | None = None
+    name: str | None = None
+    deadline: Deadline | None = None
+    completion_window: str | None = None
+    until_valid: int = 0
+    metadata: Mapping[str, str] | None = None
+    first: int | None = None
+    group_prefixes: bool = False
+
+    def __post_init__(self) -> None:
+        if type(retries := self.until_valid) is not int or retries < 0:
+            raise ValueError(f"until_valid is a number of retries, such as 3, not {retries!r}.")
+        self.due = None if self.deadline is None else resolve(self.deadline)
+
+    @classmethod
+    def take(cls, keywords: dict[str, Any], **defaults: Any) -> "BatchOptions":
+        """Removes them from `keywords`, which is left with what goes into the requests."""
+        taken = {field.name: keywords.pop(field.name, None) for field in fields(cls)}
+        return cls(**defaults | given(taken))
+
+    @property
+    def window(self) -> str:
+        return self.completion_window or window_for(self.due)
+
+
 def create_batch(
     connection: Connection,
     requests: RequestFile,
-    *,
     endpoint: str | None,
-    queue_class: str | None,
-    name: str | None,
-    completion_window: str | None,
-    deadline: datetime | None,
-    metadata: Mapping[str, str] | None,
-    group_prefixes: bool,
-    validate_answers: bool,
-    reuse_from: str | None = None,
+    options: BatchOptions,
+    **extensions: Any,
 ) -> Status:
-    # These two describe a batch's own requests, so they must not be copied from another's.
-    metadata = {k: v for k, v in (metadata or {}).items() if k not in (METADATA_KEY, DIGEST_KEY)}
-    metadata |= requests.metadata
-    if queue_class:
-        metadata["queue_class"] = queue_class
-    if deadline and "deadline" in metadata:
-        raise ValueError("Give the deadline once: it is also in the metadata.")
-    if name:
-        digests = _digests(requests)
-        metadata[DIGEST_KEY] = digests[0]
+    """`extensions` go under the batch's `slackwater` key."""
+    name, metadata = options.name, _metadata(requests, options)
     file_id: str | None = None
 
+    # Between the look and the request, another caller may take the name or delete its holder.
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception(lambda e: getattr(e, "status_code", 0) in (404, 409)),
+        stop=tenacity.stop_after_attempt(_TRIES_FOR_A_NAME if name else 1),
+        reraise=True,
+    )
     def attach_or_create() -> Status:
         nonlocal file_id
-        source, replaced, changes = reuse_from, None, []
+        ours, changes = {"name": name, "group_prefixes": options.group_prefixes, **extensions}, []
         if name and (earlier := find_named(connection, name)):
-            is_same = metadata_of(earlier).get(DIGEST_KEY) in digests
-            if _gives_up_its_name(earlier):
-                source = source or (earlier.id if is_same and earlier.completed else None)
-            else:
+            is_same = metadata_of(earlier).get(DIGEST_KEY) == metadata[DIGEST_KEY]
+            if not _gives_up_its_name(earlier):
                 route = endpoint or _first_endpoint(requests.file)
                 if not (changes := _changes(connection, earlier, is_same, route)):
                     return _attached(earlier)
                 _require_ended(earlier, changes)
-                replaced = earlier.id
+                ours["replaces"] = earlier.id
+            elif is_same and earlier.completed:
+                ours["reuse_from"] = ours["reuse_from"] or earlier.id
         # Only now, so that a script can still attach once its deadline has passed.
-        due = {"deadline": as_sent(deadline)} if deadline else {}
+        due = {"deadline": as_sent(options.due)} if options.due else {}
         file_id = file_id or upload(connection, requests.file, requests.name)
-        options = {
-            "name": name,
-            "replaces": replaced,
-            "group_prefixes": group_prefixes,
-            "validate_answers": validate_answers,
-            "reuse_from": source,
-        }
         batch = connection.post(
             "/v1/batches",
             input_file_id=file_id,
             endpoint=endpoint,
-            completion_window=completion_window or window_for(deadline),
+            completion_window=options.window,
             metadata=metadata | due or None,
-            slackwater={key: value for key, value in options.items() if value} or None,
+            slackwater={key: value for key, value in ours.items() if value} or None,
         )
-        if replaced:
+        if changes:
             message = "The name %r has passed to this batch from %s, %s. That one keeps its id."
-            log.warning(message, name, replaced, " and ".join(changes))
+            log.warning(message, name, ours["replaces"], " and ".join(changes))
         return parse_status(batch)
 
-    # Between the look and the request, another caller may take the name or delete its holder.
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(_is_race),
-        stop=tenacity.stop_after_attempt(_TRIES_FOR_A_NAME if name else 1),
-        sleep=sleep,
-        reraise=True,
-    )
     try:
-        status = retrying(attach_or_create)
+        status = attach_or_create()
     except SlackwaterError as error:
         if file_id and error.status_code and error.status_code < 500:  # refused, so it is unused
             discard(connection, file_id)
@@ -114,12 +117,16 @@ def find_named(connection: Connection, name: str) -> Status | None:
     return parse_status(found[0]) if found else None
 
 
-class _NameIsTaken(SlackwaterError):
-    pass
-
-
-def _is_race(error: BaseException) -> bool:
-    return type(error) is SlackwaterError and error.status_code in (404, 409)
+def _metadata(requests: RequestFile, options: BatchOptions) -> dict[str, str]:
+    # These two describe a batch's own requests, so they must not be copied from another's.
+    own = {k: v for k, v in (options.metadata or {}).items() if k not in (METADATA_KEY, DIGEST_KEY)}
+    if options.due and "deadline" in own:
+        raise ValueError("Give the deadline once: it is also in the metadata.")
+    if options.queue_class:
+        own["queue_class"] = options.queue_class
+    if options.name:
+        own[DIGEST_KEY] = hashlib.file_digest(requests.file, "sha256").hexdigest()  # type: ignore[call-overload]
+    return own | requests.metadata
 
 
 def _gives_up_its_name(batch: Status) -> bool:
@@ -135,14 +142,10 @@ def _changes(
         return ["which has other requests"]
     if is_total_loss(earlier) and not earlier.batch["slackwater"]["retried_by"]:
         return ["in which every request failed"]
-    try:
+    with ignoring(410):
         connection.get(f"{path}/results", cursor=earlier.total, limit=1)
-    except SlackwaterError as error:
-        if error.status_code != 410:
-            raise
-        return ["whose results have been deleted"]
-    changes: list[str] = connection.get(f"{path}/changes", endpoint=endpoint)["data"]
-    return changes
+        return list(connection.get(f"{path}/changes", endpoint=endpoint)["data"])
+    return ["whose results have been deleted"]
 
 
 def _attached(earlier: Status) -> Status:
@@ -154,7 +157,7 @@ def _attached(earlier: Status) -> Status:
 
 def _require_ended(earlier: Status, changes: list[str]) -> None:
     if not earlier.done:
-        raise _NameIsTaken(
+        raise SlackwaterError(
             f"The name {earlier.name!r} belongs to {earlier.id}, {' and '.join(changes)}, and is "
             f"still {earlier.state}. Wait for it to end, cancel it, or choose another name.",
             409,
@@ -170,15 +173,3 @@ def _first_endpoint(file: IO[bytes]) -> str | None:
     with contextlib.suppress(ValueError, TypeError):
         return endpoint_of(first[1]) if isinstance(first, tuple) else None
     return None
-
-
-def _digests(requests: RequestFile) -> list[str]:
-    """The first is saved. Names from earlier releases have the last, which is of the bytes."""
-    of_bytes = hashlib.file_digest(requests.file, "sha256").hexdigest()  # type: ignore[call-overload]
-    if not requests.is_ours:
-        return [of_bytes]
-    digest = Digest()
-    requests.file.seek(0)
-    for request in map(json.loads, filter(bytes.strip, requests.file)):
-        digest.add(sorted((request | {"body": canonical(request["body"])}).items()))
-    return [str(digest), of_bytes]

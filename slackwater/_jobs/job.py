@@ -1,33 +1,24 @@
-"""A handle on one batch."""
+"""What a user can do with one batch."""
 
-import contextlib
-import copy
 import logging
 import math
-import re
-import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
-from tqdm import tqdm
-
-from slackwater._http.connection import Connection, poll_pauses
-from slackwater._http.errors import BatchFailedError, SlackwaterError
-from slackwater._http.lines import Order, read_lines, read_merged
-from slackwater._http.threads import sleep
-from slackwater._jobs.creation import create_batch, find_named
+from slackwater._http.connection import Connection, given
+from slackwater._http.errors import BatchFailedError, SlackwaterError, ignoring
+from slackwater._http.lines import Order, read_lines, read_merged, read_status
+from slackwater._jobs.creation import BatchOptions, create_batch, find_named
 from slackwater._jobs.deadline import Deadline, as_sent, resolve, window_for
 from slackwater._jobs.export import Export
-from slackwater._jobs.notebook import as_html
-from slackwater._jobs.progress import job_progress
-from slackwater._jobs.retries import Statuses, may_improve, overall, to_retry
+from slackwater._jobs.following import Follower, overall, to_retry
+from slackwater._jobs.progress import as_html
 from slackwater._shared.requests.inputs import Template, request_file
 from slackwater._shared.requests.source import Source
 from slackwater._shared.results.result import Line, Result, is_answered
-from slackwater._shared.results.schema import AnswerSchema, parse_results
+from slackwater._shared.results.schema import parse_results
 from slackwater._shared.results.status import (
     Status,
     is_total_loss,
@@ -40,54 +31,37 @@ from slackwater._shared.tables.opening import open_table
 from slackwater._shared.tables.prompts import Prompt
 from slackwater._shared.tables.saving import Location, check_format, is_table_file, save_lines
 from slackwater._shared.tables.table import Table
-from slackwater._shared.text import printable
 
 log = logging.getLogger("slackwater")
 
-_LARGEST_PAGE = 100
 _NEVER_STARTED = "Batch %s has no results: it was %s before it started. Submit it again."
-_UNCHECKED = (
-    "It was submitted without a check of its answers, so only its failed requests are retried. "
-    "Rerun it with until_valid to have them checked."
-)
 
 
+@dataclass(eq=False, repr=False)
 class Job:
     """A batch on the service. Get one from `submit_batch`, `submit_table` or `get_batch`."""
 
-    def __init__(
-        self,
-        connection: Connection,
-        batch_id: str,
-        template: Template,
-        table: Table | None = None,
-        fingerprint: str | None = None,
-        *,
-        until_valid: int = 0,
-        is_trial: bool = False,
-    ) -> None:
-        # A named batch may have been made from another table that gave the same requests.
-        self._fingerprint = fingerprint
-        self._connection, self._template, self._table = connection, template, table
-        self._statuses = Statuses(connection, template.schema)
-        self._until_valid = self._retries_left = until_valid
-        self._is_trial = is_trial
-        self._warned: set[str] = set()
-        self.id = batch_id
+    id: str
+    _connection: Connection
+    _follower: Follower
+    _template: Template
+    _table: Table | None = None
+    _fingerprint: str | None = None
+    """Of that table. A named batch may have been made from another that gave the same requests."""
+    _is_trial: bool = False
 
     def __repr__(self) -> str:
         return f"<Job {self.id} at {self._connection.url}>"
 
     def _repr_html_(self) -> str | None:
         try:
-            batch = self._connection.get(f"/v1/batches/{self.id}", time.monotonic() + 2)
+            return as_html(read_status(self._connection, self.id, time.monotonic() + 2))
         except (SlackwaterError, TimeoutError):
             return None
-        return as_html(parse_status(batch))
 
     def status(self) -> Status:
         """Ask how it is doing. With `until_valid`, the counts take in its retries."""
-        return self._overall() if self._until_valid else self._statuses.of(self.id)
+        return self._overall() if self._follower.until_valid else self._follower.status(self.id)
 
     def wait(self, timeout: float | None = None, *, progress: bool = True) -> Status:
         """Block until the batch has ended, showing progress on standard error.
@@ -98,10 +72,8 @@ class Job:
         `TimeoutError` after `timeout` seconds. Giving up on the wait leaves the batch running.
         """
         until = time.monotonic() + (math.inf if timeout is None else timeout)
-        if self._until_valid:
-            status = self._settle(until, progress)
-        else:
-            status = self._follow(self.id, until, progress)
+        follow = self._follower.settle if self._follower.until_valid else self._follower.wait
+        status = follow(self.id, until, progress)
         if is_total_loss(status):
             raise BatchFailedError(status)
         return status
@@ -126,7 +98,7 @@ class Job:
             prompts: Whether each result has its `prompt`.
         """
         if merged is None:
-            merged = bool(self._until_valid) and (order, start, wait) == ("input", 0, True)
+            merged = bool(self._follower.until_valid) and (order, start, wait) == ("input", 0, True)
         lines = self._lines(order=order, start=start, wait=wait, merged=merged, prompts=prompts)
         return parse_results(self._concluded(lines), self._template.schema)
 
@@ -174,7 +146,7 @@ class Job:
         format, and the others have `custom_id` in place of the table's columns.
         """
         rows = self._table if table is None else open_table(table, encoding=encoding, sheet=sheet)
-        self._save(path, merged or bool(self._until_valid), rows, prompts)
+        self._save(path, merged or bool(self._follower.until_valid), rows, prompts)
 
     def cancel(self) -> Status:
         """Stop for good. What has finished is kept."""
@@ -205,17 +177,16 @@ class Job:
         due, batch = None if deadline is None else resolve(deadline), self._running().batch
         if due and due.timestamp() > batch["expires_at"]:
             completion_window = completion_window or window_for(due, moment(batch["created_at"]))
-        changed = self._connection.patch(
-            f"/slackwater/v1/batches/{batch['id']}",
-            deadline=due and as_sent(due),
-            completion_window=completion_window,
-            queue_class=queue_class,
-        )
-        return parse_status(changed)
+        changes = {"completion_window": completion_window, "queue_class": queue_class}
+        body = given(changes | {"deadline": as_sent(due) if due else None})
+        path = f"/slackwater/v1/batches/{batch['id']}"
+        return parse_status(self._connection.send("PATCH", path, json=body))
 
     def delete(self, *, with_input: bool = False) -> None:
         """Delete it and its results, once it has ended. A shared input file always stays."""
-        self._connection.delete(f"/slackwater/v1/batches/{self.id}", with_input=with_input)
+        with ignoring(404):  # The reply to an earlier try may have been lost.
+            path = f"/slackwater/v1/batches/{self.id}"
+            self._connection.send("DELETE", path, params={"with_input": with_input})
 
     def retry(
         self,
@@ -233,14 +204,13 @@ class Job:
         to so many retries in all, while the job is waited for. Without a `deadline`, it keeps the
         batch's while that is ahead.
         """
-        _check_retries(until_valid)
-        due = None if deadline is None else as_sent(resolve(deadline))
-        source = to_retry(self._statuses.chain(self.id), bool(truncated or max_tokens))
+        options = BatchOptions(deadline=deadline, until_valid=until_valid)
+        due = as_sent(options.due) if options.due else None
+        source = to_retry(self._follower.chain(self.id), bool(truncated or max_tokens))
         is_due = source.failed or (source.truncated and (truncated or max_tokens))
-        job = copy.copy(self)
-        job._until_valid, job._retries_left = until_valid, max(0, until_valid - 1)
+        follower = replace(self._follower, until_valid=until_valid, retries_started=1)
+        job = replace(self, id=source.id, _follower=follower)
         if source.id != self.id and not (source.done and is_due):
-            job.id = source.id
             return job
         namesake = find_named(self._connection, name) if name else None
         # A recurring job gives each night's retry the same name.
@@ -252,12 +222,9 @@ class Job:
             name=name,
             replaces=namesake.id if namesake and is_earlier_retry else None,
         )["id"]
-        try:
-            if due:
+        if due:
+            with ignoring(409):  # It has ended already.
                 job.update(deadline=due)
-        except SlackwaterError as error:
-            if error.status_code != 409:  # It has ended already.
-                raise
         return job
 
     def rerun(
@@ -266,17 +233,9 @@ class Job:
         /,
         prompt: Prompt | None = None,
         *,
-        queue_class: str | None = None,
-        name: str | None = None,
-        deadline: Deadline | None = None,
-        completion_window: str | None = None,
-        until_valid: int | None = None,
-        metadata: Mapping[str, str] | None = None,
-        first: int | None = None,
-        group_prefixes: bool | None = None,
         encoding: str | None = None,
         sheet: str | None = None,
-        **params: Any,
+        **keywords: Any,
     ) -> "Job":
         """Start a batch in which only the requests that this one has not answered are run.
 
@@ -284,74 +243,37 @@ class Job:
         for `name`, `deadline`, `metadata` and `first`, and so does a token limit that `retry` has
         raised. A job from `get_batch` needs the prompt and the params again.
         """
-        retries = self._statuses.chain(self.id)
-        earlier = retries[-1]
+        retries = self._follower.chain(self.id)
+        earlier, ours = retries[-1], retries[-1].batch["slackwater"]
+        # A full class may have moved it to another, which its owner did not ask for.
+        asked = (metadata_of(earlier) if ours["admission"] else ours).get("queue_class")
+        kept = {"until_valid": self._follower.until_valid, "group_prefixes": ours["group_prefixes"]}
+        options = BatchOptions.take(keywords, queue_class=asked, **kept)
+        window_s = earlier.batch["expires_at"] - earlier.batch["created_at"]
+        fits_window = not options.due or options.due.timestamp() < time.time() + window_s
+        if fits_window and not options.completion_window:
+            options.completion_window = earlier.batch["completion_window"]
         limits = [status.batch["slackwater"]["retry_max_tokens"] or 0 for status in retries]
         raised_limit = max(self._template.raised_limit or 0, *limits) or None
-        template = replace(self._template, raised_limit=raised_limit).changed(params, prompt)
-        if template.prompt is None and METADATA_KEY in metadata_of(earlier):
-            raise TypeError("This job does not have the prompt. Pass it: job.rerun(table, prompt)")
-        was_grouped = earlier.batch["slackwater"]["group_prefixes"]
-        span = timedelta(seconds=earlier.batch["expires_at"] - earlier.batch["created_at"])
-        if deadline is None or resolve(deadline) < datetime.now(UTC) + span:
-            completion_window = completion_window or earlier.batch["completion_window"]
         # A batch that never started may have been given its route by a bad file.
-        endpoint = template.endpoint or (earlier.batch["endpoint"] if earlier.total else None)
-        # A full class may have moved it to another, which its owner did not ask for.
-        was_moved = earlier.batch["slackwater"]["admission"]
-        asked_class = metadata_of(earlier).get("queue_class") if was_moved else earlier.queue_class
-        return start_job(
-            self._connection,
-            requests
-            if template.prompt is None
-            else open_table(requests, encoding=encoding, sheet=sheet),
-            replace(template, endpoint=endpoint),
-            first,
-            queue_class=queue_class or asked_class,
-            name=name,
-            deadline=deadline,
-            completion_window=completion_window,
-            until_valid=self._until_valid if until_valid is None else until_valid,
-            metadata=metadata,
-            group_prefixes=was_grouped if group_prefixes is None else group_prefixes,
-            reuse_from=earlier.id,
-        )
+        endpoint = self._template.endpoint or (earlier.batch["endpoint"] if earlier.total else None)
+        template = replace(self._template, raised_limit=raised_limit, endpoint=endpoint)
+        template = template.changed(keywords, prompt)
+        if template.prompt is not None:
+            requests = open_table(requests, encoding=encoding, sheet=sheet)
+        elif METADATA_KEY in metadata_of(earlier):
+            raise TypeError("This job does not have the prompt. Pass it: job.rerun(table, prompt)")
+        return start_job(self._connection, requests, template, options, reuse_from=earlier.id)
 
-    def _overall(self, until: float = math.inf) -> Status:
-        return overall(self._statuses.chain(self.id, until))
+    def _overall(self) -> Status:
+        return overall(self._follower.chain(self.id))
+
+    def _settle(self) -> Status:
+        return self._follower.settle(self.id)
 
     def _running(self) -> Status:
         """The batch itself, or once that has ended its latest retry."""
-        return Statuses(self._connection, None).chain(self.id)[-1]
-
-    def _settle(self, until: float = math.inf, progress: bool = True) -> Status:
-        """Wait for the batch and its retries, and start those that `until_valid` allows."""
-        while True:
-            chain = self._statuses.chain(self.id, until)
-            self._warn(latest := chain[-1])
-            if not latest.done:
-                self._follow(latest.id, until, progress)
-            elif self._retries_left and may_improve(source := to_retry(chain)):
-                self._retries_left -= 1
-                self._connection.post(f"/slackwater/v1/batches/{source.id}/retry")
-            else:
-                return overall(chain)
-
-    def _follow(self, batch_id: str, until: float, progress: bool) -> Status:
-        pauses = poll_pauses()
-        with contextlib.ExitStack() as stack:
-            display = stack.enter_context(contextlib.closing(job_progress())) if progress else None
-            while True:
-                status = self._statuses.of(batch_id, until, polling=True)
-                self._warn(status)
-                if display:
-                    display.show(status)
-                if status.done:
-                    return status
-                left = until - time.monotonic()
-                if left <= 0:
-                    raise TimeoutError(f"Batch {batch_id} is still {status.state}.")
-                sleep(min(next(pauses), left))
+        return Follower(self._connection).chain(self.id)[-1]
 
     def _save(self, path: Location, merged: bool, table: Table | None, prompts: bool | None) -> int:
         """Returns how many rows of a table have no answer."""
@@ -363,10 +285,9 @@ class Job:
 
     def _export(self, merged: bool, prompts: bool | None) -> Export:
         # Rows that all failed still make a table, in which each has its error.
-        status = self._settle() if merged else self._statuses.of(self.id)
+        status = self._settle() if merged else self._follower.warn(self._follower.status(self.id))
         if not status.done:
-            status = self._follow(self.id, math.inf, progress=True)
-        self._warn(status)
+            status = self._follower.wait(self.id)
         if status.state == "failed":
             raise BatchFailedError(status)
         if not status.total:
@@ -397,7 +318,7 @@ class Job:
         return self._merged_lines(prompts)
 
     def _merged_lines(self, prompts: bool) -> Iterator[Line]:
-        latest = self._settle() if self._until_valid else self._running()
+        latest = self._settle() if self._follower.until_valid else self._running()
         yield from read_merged(self._connection, latest.id, prompts)
 
     def _concluded(self, lines: Iterable[Line]) -> Iterator[Line]:
@@ -406,100 +327,27 @@ class Job:
         for line in lines:
             any_answered |= is_answered(line)
             yield line
-        status = self._statuses.of(self.id)
+        status = self._follower.status(self.id)
         if status.done and not status.total:
             log.warning(_NEVER_STARTED, self.id, status.state)
         elif is_total_loss(status) and not any_answered:
             log.warning("%s", BatchFailedError(status))
-
-    def _warn(self, status: Status) -> None:
-        is_unchecked = self._until_valid and not status.batch["slackwater"]["validate_answers"]
-        for warning in (*status.warnings, *[_UNCHECKED] * bool(is_unchecked)):
-            # A warning's figures move from poll to poll; it is still the same warning.
-            gist = re.sub(r"\d[\d.,]* ?[a-z]*", "", warning)
-            if gist not in self._warned:
-                self._warned.add(gist)
-                with tqdm.external_write_mode(sys.stderr):
-                    log.warning("Batch %s: %s", status.id, printable(warning))
-
-
-def get_batch(
-    id_or_name: str,
-    *,
-    response_format: Any = None,
-    base_url: str | None = None,
-    api_key: str | None = None,
-) -> Job:
-    """Attach to a batch by its id, or by the name that it was submitted under.
-
-    With the batch's pydantic class as `response_format`, results have their `parsed`.
-    """
-    template = Template({}, schema=AnswerSchema.of(response_format) if response_format else None)
-    connection = Connection(base_url, api_key)
-    if re.fullmatch(r"batch_\w+", id_or_name):
-        try:
-            return Job(connection, connection.get(f"/v1/batches/{id_or_name}")["id"], template)
-        except SlackwaterError as error:
-            if error.status_code != 404:
-                raise
-    if named := find_named(connection, id_or_name):
-        return Job(connection, named.id, template)
-    raise SlackwaterError(f"No batch has the id or name {id_or_name!r}.", 404)
-
-
-def list_batches(
-    limit: int = 20, *, base_url: str | None = None, api_key: str | None = None
-) -> list[Status]:
-    """The latest batches, newest first. `get_batch` attaches to one by its `id`."""
-    connection = Connection(base_url, api_key)
-    batches: list[Status] = []
-    while len(batches) < limit:
-        after = batches[-1].id if batches else None
-        size = min(limit - len(batches), _LARGEST_PAGE)
-        page = connection.get("/v1/batches", limit=size, after=after)
-        batches += map(parse_status, page["data"])
-        if not page["has_more"]:
-            break
-    return batches
 
 
 def start_job(
     connection: Connection,
     source: Source | Table,
     template: Template,
-    first: int | None,
-    *,
-    deadline: Deadline | None,
-    until_valid: int,
-    **options: Any,
+    options: BatchOptions,
+    reuse_from: str | None = None,
 ) -> Job:
-    _check_retries(until_valid)
-    due = None if deadline is None else resolve(deadline)
     table = source if isinstance(source, Table) else None
-    with request_file(source, template, first) as requests:
-        status = create_batch(
-            connection,
-            requests,
-            endpoint=template.endpoint,
-            deadline=due,
-            # A plain file of requests keeps the meaning that OpenAI gives to its counts.
-            validate_answers=bool(table or template.schema or until_valid),
-            **options,
-        )
+    # A plain file of requests keeps the meaning that OpenAI gives to its counts.
+    is_checked = bool(table or template.schema or options.until_valid)
+    extensions = {"validate_answers": is_checked, "reuse_from": reuse_from}
+    with request_file(source, template, options.first) as requests:
+        status = create_batch(connection, requests, template.endpoint, options, **extensions)
+    follower = Follower(connection, template.schema, options.until_valid)
+    follower.warn(status)
     fingerprint = requests.metadata.get(METADATA_KEY)
-    job = Job(
-        connection,
-        status.id,
-        template,
-        table,
-        fingerprint,
-        until_valid=until_valid,
-        is_trial=bool(first),
-    )
-    job._warn(status)
-    return job
-
-
-def _check_retries(until_valid: int) -> None:
-    if type(until_valid) is not int or until_valid < 0:
-        raise ValueError(f"until_valid is a number of retries, such as 3, not {until_valid!r}.")
+    return Job(status.id, connection, follower, template, table, fingerprint, bool(options.first))

@@ -3,11 +3,13 @@
 import math
 import sys
 import time
-from typing import Any, Protocol
+from collections.abc import Iterator
+from html import escape
+from typing import Any
 
 from tqdm import tqdm
 
-from slackwater._shared import text as _text
+from slackwater._shared import text
 from slackwater._shared.results.status import Status
 
 SECONDS_BETWEEN_LINES = 10.0
@@ -15,58 +17,53 @@ SECONDS_BETWEEN_LINES = 10.0
 BAR_LAYOUT = "{desc} {percentage:3.0f}%|{bar:20}| {n:,}/{total:,}{postfix}"
 
 
-class Progress(Protocol):
-    def show(self, status: Status) -> None: ...
-    def close(self) -> None: ...
-
-
-def job_progress() -> Progress:
-    return Bar() if _is_watched() else Lines()
+def shown(polls: Iterator[Status]) -> Iterator[Status]:
+    """Each status is shown as it passes."""
+    return _with_bar(polls) if _is_watched() else _with_lines(polls)
 
 
 def upload_bar(size: int) -> "tqdm[Any]":
+    hidden = not _is_watched()
     return tqdm(
-        desc="uploading",
-        total=size,
-        unit="B",
-        unit_scale=True,
-        leave=False,
-        disable=not _is_watched(),
+        desc="uploading", total=size, unit="B", unit_scale=True, leave=False, disable=hidden
     )
 
 
-class Bar:
-    def __init__(self) -> None:
-        self._bar: tqdm[Any] = tqdm(bar_format="{desc}{postfix}", dynamic_ncols=True)
-
-    def show(self, status: Status) -> None:
-        if status.total:
-            self._bar.total, self._bar.bar_format = status.total, BAR_LAYOUT
-        outlook = status.forecast.outlook if status.forecast else "on_time"
-        self._bar.colour = {"at_risk": "yellow", "late": "red"}.get(outlook)
-        self._bar.n = status.completed + status.failed
-        self._bar.set_description_str(_text.state(status), refresh=False)
-        self._bar.set_postfix_str(", ".join(_text.remarks(status)))
-
-    def close(self) -> None:
-        self._bar.close()
+def as_html(status: Status) -> str:
+    """How a notebook shows a job."""
+    done = status.completed + status.failed
+    summary = ", ".join([text.state(status), text.tally(status), *text.remarks(status)])
+    notes = "".join(f"<li>{escape(str(note))}</li>" for note in (*status.warnings, *status.errors))
+    return (
+        f"<div><b>{escape(status.name or 'Batch')}</b> <code>{escape(status.id)}</code><br>"
+        f'<progress value="{done}" max="{status.total or 1}"></progress> {escape(summary)}'
+        f"{notes and f'<ul>{notes}</ul>'}</div>"
+    )
 
 
-class Lines:
-    def __init__(self) -> None:
-        self._state = ""
-        self._shown_at = -math.inf
+def _with_bar(polls: Iterator[Status]) -> Iterator[Status]:
+    with tqdm(bar_format="{desc}{postfix}", dynamic_ncols=True) as bar:
+        for status in polls:
+            if status.total:
+                bar.total, bar.bar_format = status.total, BAR_LAYOUT
+            outlook = status.forecast.outlook if status.forecast else "on_time"
+            bar.colour = {"at_risk": "yellow", "late": "red"}.get(outlook)
+            bar.n = status.completed + status.failed
+            bar.set_description_str(text.state(status), refresh=False)
+            bar.set_postfix_str(", ".join(text.remarks(status)))
+            yield status
 
-    def show(self, status: Status) -> None:
-        state, now = _text.state(status), time.monotonic()
-        if state != self._state or now - self._shown_at >= SECONDS_BETWEEN_LINES:
-            self._state, self._shown_at = state, now
-            facts = [_text.tally(status)] if status.total else []
-            details = ", ".join(facts + _text.remarks(status))
+
+def _with_lines(polls: Iterator[Status]) -> Iterator[Status]:
+    shown_state, shown_at = "", -math.inf
+    for status in polls:
+        state, now = text.state(status), time.monotonic()
+        if state != shown_state or now - shown_at >= SECONDS_BETWEEN_LINES:
+            shown_state, shown_at = state, now
+            facts = [text.tally(status)] if status.total else []
+            details = ", ".join(facts + text.remarks(status))
             print(f"{status.id} {state} {details}".rstrip(), file=sys.stderr, flush=True)
-
-    def close(self) -> None:
-        pass
+        yield status
 
 
 def _is_watched() -> bool:

@@ -106,7 +106,6 @@ def test_replicas_are_noticed_and_not_loaded():
     [
         ({"profile": SMALL}, "Priority works"),
         ({"profile": replace(SMALL, priority_scheduling=False)}, "ignores priority"),
-        ({"profile": SMALL, "refuse_priority": True}, "refuses priority"),
     ],
 )
 def test_the_probe_counts_slots_tests_priority_and_leaves(setup, verdict):
@@ -116,7 +115,7 @@ def test_the_probe_counts_slots_tests_priority_and_leaves(setup, verdict):
     assert code == 0 and said.startswith("The probe fills every slot")
     assert "has 6 slots" in said and verdict in said
     assert ("--scheduling-policy priority" in said) == (verdict != "Priority works")
-    assert all(priority is None or priority >= 10 for priority in engine.priorities)
+    assert all(priority >= 10 for priority in engine.priorities)
 
 
 def test_the_probe_claims_nothing_about_an_engine_that_it_cannot_fill():

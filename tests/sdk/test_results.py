@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from slackwater import Problem
-from slackwater._jobs.job import save_lines
 from slackwater._shared.results.result import overlay, parse_result
+from slackwater._shared.tables.saving import save_lines
 from slackwater._shared.text import printable
 
 

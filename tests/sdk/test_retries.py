@@ -2,8 +2,6 @@
 
 from types import SimpleNamespace
 
-import httpx2
-import openai
 import pytest
 
 from slackwater import SlackwaterError
@@ -22,11 +20,10 @@ def pauses(monkeypatch):
 def call(statuses, **options):
     left = list(statuses)
 
-    def request(_):
+    def request():
         if not left:
             return "answer"
-        reply = httpx2.Response(left.pop(0), request=httpx2.Request("GET", "http://127.0.0.1"))
-        raise openai.APIStatusError("", response=reply, body={"message": "No."})
+        raise SlackwaterError("No.", left.pop(0))
 
     return _connection.Connection("http://127.0.0.1").call(request, **options)
 

@@ -122,10 +122,10 @@ def test_until_valid_stops_when_all_are_or_at_its_limit(asked):
     assert [row["n"] for row in job.to_table()] == [2, 4, 6, None]
     status = job.wait()
     assert (status.total, status.completed, status.failed, status.invalid) == (4, 3, 1, 0)
-    assert len(job._statuses.chain(job.id)) == 3
+    assert len(job._follower.chain(job.id)) == 3
 
     stubborn = ask("7", until_valid=2)
-    assert stubborn.wait().invalid == 1 and len(stubborn._statuses.chain(stubborn.id)) == 3
+    assert stubborn.wait().invalid == 1 and len(stubborn._follower.chain(stubborn.id)) == 3
     assert "must be even" in next(stubborn.results()).error.message
 
 

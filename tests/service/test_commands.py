@@ -12,10 +12,9 @@ from app.backends.repository import api_key, list_backends
 from app.infra.db import Database
 from app.infra.schema import migrate as upgrade
 from app.infra.schema import require_current
-from workers.cli.api import api, listen
 from workers.cli.backends import backends
-from workers.cli.migrate import migrate
 from workers.cli.options import job_options, service_options
+from workers.cli.service import api, listen, migrate
 
 
 def call(command, *words, **env):

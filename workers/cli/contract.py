@@ -1,11 +1,10 @@
 """`slackwater contract`. The benchmark adds `validate`, which needs its engines."""
 
 import getpass
-import json
 import logging
 import pkgutil
-from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -16,19 +15,19 @@ from app.contract.explanation import explain
 from app.contract.live import contract_of, live_version
 from app.contract.models import ContractVersion
 from app.contract.parsing import InvalidContract, differences, parse_contract
-from app.contract.schemas import Applied, ApplyRequest, Comparison, History, VersionDetail
+from app.contract.schemas import ApplyRequest, History, VersionDetail
 from app.http.errors import ApiError
 from app.infra.services import Services
-from slackwater._cli.options import client_options
-from slackwater._cli.output import print_json
+from slackwater._cli.options import pass_api
+from slackwater._cli.output import show, wants_json
 from slackwater._http.connection import Connection
-from slackwater._shared.text import printable, printable_lines
-from workers.cli import contract_output as output
+from slackwater._shared.text import printable_lines
+from workers.cli.contract_output import describe_history, describe_sections, describe_version
+from workers.cli.options import FILE as FILE
 
 log = logging.getLogger(__name__)
 
 ROUTE = "/slackwater/v1/contract"
-FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _VERSION = click.IntRange(min=0)
 _STARTER = Caller(name="serve --contract", operator=True)
 
@@ -53,28 +52,22 @@ def contract() -> None:
     """Show or change the scheduling contract."""
 
 
-@contract.command()
+@contract.command("show")
 @click.argument("file", type=FILE, required=False)
 @click.option("--version", type=_VERSION, help="An earlier version.")
 @click.option("--yaml", "as_yaml", is_flag=True, help="Print the document itself.")
-@client_options
-def show(
-    file: Path | None, version: int | None, as_yaml: bool, url: str | None, as_json: bool
-) -> None:
+@pass_api
+def show_contract(api: Connection, file: Path | None, version: int | None, as_yaml: bool) -> None:
     """Say in plain words what the live contract does, or what FILE would do."""
     if file is not None:
         if version is not None or as_yaml:
             raise click.UsageError("FILE goes with neither --version nor --yaml.")
         sections = explain(read_contract(file)[1], keys=None)
-        (print_json if as_json else output.print_sections)(sections)
-        return
-    detail = fetch_version(Connection(url), version)
-    if as_json:
-        print_json(detail.model_dump())
-    elif as_yaml:
-        click.echo(detail.text, nl=False)
-    else:
-        output.print_version(detail)
+        return show(sections, *describe_sections(sections))
+    detail = fetch_version(api, version)
+    if as_yaml and not wants_json():
+        return click.echo(detail.text, nl=False)
+    return show(detail.model_dump(), *describe_version(detail))
 
 
 @contract.command()
@@ -82,62 +75,46 @@ def show(
 @reason_option
 @click.option("--force", is_flag=True, help="Although its report is missing, stale or failed.")
 @click.option("--base-version", type=_VERSION, help="Only if this version is still the live one.")
-@client_options
-def apply(
-    file: Path, reason: str, force: bool, base_version: int | None, url: str | None, as_json: bool
-) -> None:
+@pass_api
+def apply(api: Connection, file: Path, **fields: Any) -> None:
     """Make FILE the live contract, within two seconds. An unchanged file changes nothing."""
-    text, _ = read_contract(file)
-    api = Connection(url)
-    base = fetch_version(api).version if base_version is None else base_version
-    change = {"base_version": base, "reason": reason, "author": _user()}
-    _announce(api.post(f"{ROUTE}/apply", text=text, force=force, **change), as_json)
+    _change(api, "apply", text=read_contract(file)[0], **fields)
 
 
 @contract.command()
 @click.option("--to", type=_VERSION, help="By default evidence.rollback_to, or the one before.")
 @reason_option
-@client_options
-def rollback(to: int | None, reason: str, url: str | None, as_json: bool) -> None:
+@pass_api
+def rollback(api: Connection, **fields: Any) -> None:
     """Bring back an earlier version. The undone one stays in the history with its evidence."""
-    api = Connection(url)
-    change = {"base_version": fetch_version(api).version, "reason": reason, "author": _user()}
-    _announce(api.post(f"{ROUTE}/rollback", to=to, **change), as_json)
+    _change(api, "rollback", **fields)
 
 
 @contract.command()
 @click.argument("old")
 @click.argument("new", required=False)
-@client_options
-def diff(old: str, new: str | None, url: str | None, as_json: bool) -> None:
+@pass_api
+def diff(api: Connection, old: str, new: str | None) -> None:
     """Show what changes from OLD to NEW, each a file or a version's number.
 
     With one argument, show what changes from the live version to it.
     """
-    api = Connection(url)
     if new is None and not old.isdecimal():
         # The service also checks that it could apply the file.
-        reply = api.post(f"{ROUTE}/diff", text=read_contract(Path(old))[0])
-        changes = Comparison.model_validate(reply).changes
+        changes = api.post(f"{ROUTE}/diff", text=read_contract(Path(old))[0])["changes"]
     else:
         sides = (None, old) if new is None else (old, new)
         changes = differences(*(_resolve(api, side) for side in sides))
-    if as_json:
-        print_json({"changes": changes})
-    else:
-        _print_lines(changes or ["No difference."])
+    show({"changes": changes}, *changes or ["No difference."])
 
 
 @contract.command()
 @click.option("--limit", type=click.IntRange(1, 100), default=20, show_default=True)
-@client_options
-def history(limit: int, url: str | None, as_json: bool) -> None:
+@pass_api
+def history(api: Connection, limit: int) -> None:
     """List versions, newest first, with their evidence and what was measured under them."""
-    found = History.model_validate(Connection(url).get(f"{ROUTE}/history", limit=limit))
-    if as_json:
-        print_json(found.model_dump())
-    else:
-        output.print_history(found.data)
+    found = api.get(f"{ROUTE}/history", limit=limit)
+    show(found, *describe_history(History.model_validate(found).data))
 
 
 def apply_at_start(services: Services, path: Path) -> None:
@@ -164,13 +141,12 @@ def apply_at_start(services: Services, path: Path) -> None:
 
 def read_contract(path: Path) -> tuple[str, Contract]:
     try:
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content))  # PowerShell's `>` writes UTF-16
+        text = path.read_bytes().decode("utf-8-sig")
         return text, parse_contract(text)
     except (OSError, UnicodeError) as error:
         raise click.ClickException(f"Cannot read {path} as UTF-8 text: {error}") from error
     except InvalidContract as error:
-        raise click.ClickException(f"{path} is refused:\n{printable_lines(error)}") from error
+        raise click.ClickException(f"{path}: {printable_lines(error)}") from error
 
 
 def fetch_version(api: Connection, version: int | None = None) -> VersionDetail:
@@ -184,18 +160,13 @@ def _resolve(api: Connection, side: str | None) -> Contract:
     return Contract.model_validate(fetch_version(api, version).document)
 
 
-def _announce(reply: object, as_json: bool) -> None:
-    applied = Applied.model_validate(reply)
-    if as_json:
-        print_json(applied.model_dump())
-    elif applied.changes:
-        _print_lines([*applied.changes, f"Version {applied.version} is live."])
+def _change(api: Connection, action: str, base_version: int | None = None, **fields: Any) -> None:
+    base = fetch_version(api).version if base_version is None else base_version
+    applied = api.post(f"{ROUTE}/{action}", base_version=base, author=_user(), **fields)
+    if applied["changes"]:
+        show(applied, *applied["changes"], f"Version {applied['version']} is live.")
     else:
-        click.echo(f"Nothing to change: version {applied.version} says the same.")
-
-
-def _print_lines(lines: Iterable[str]) -> None:
-    click.echo("\n".join(map(printable, lines)))
+        show(applied, f"Nothing to change: version {applied['version']} says the same.")
 
 
 def _user() -> str:

@@ -1,15 +1,13 @@
-"""How `slackwater contract` prints versions and reports."""
+"""Versions of the contract and their reports, as `slackwater contract` prints them."""
 
 import textwrap
-from collections.abc import Mapping, Sequence
-
-import click
+from collections.abc import Iterator, Mapping, Sequence
 
 from app.contract.measurements import HARVEST, SLOWDOWN, TPOT, TTFT
 from app.contract.reports import Report
 from app.contract.schemas import Version, VersionDetail
-from slackwater._cli.output import print_table
-from slackwater._shared.text import local_time, printable
+from slackwater._cli.output import Block, Bold, echo
+from slackwater._shared.text import local_time
 
 _WIDTH = 96
 _EVIDENCE = {
@@ -19,17 +17,17 @@ _EVIDENCE = {
 }
 
 
-def print_sections(sections: Mapping[str, Sequence[str]]) -> None:
+def describe_sections(sections: Mapping[str, Sequence[str]]) -> Iterator[Block]:
     for index, (heading, sentences) in enumerate(sections.items()):
-        click.secho(f"\n{heading}" if index else heading, bold=True)
-        for sentence in map(printable, sentences):
+        yield from ("", Bold(heading)) if index else [Bold(heading)]
+        for sentence in sentences:
             # A command stays on one line, to be pasted.
             width = 10_000 if sentence.startswith("Start ") else _WIDTH
             lines = textwrap.wrap(sentence, width, subsequent_indent="  ", break_on_hyphens=False)
-            click.echo(textwrap.indent("\n".join(lines), "  "))
+            yield from (f"  {line}" for line in lines)
 
 
-def print_version(detail: VersionDetail) -> None:
+def describe_version(detail: VersionDetail) -> Iterator[Block]:
     facts = [f"Applied {local_time(detail.applied_at)} by {detail.author}. {_reason(detail)}"]
     if report := detail.report:
         facts.append(
@@ -40,34 +38,30 @@ def print_version(detail: VersionDetail) -> None:
     if detail.live and detail.rollback_to is not None:
         facts.append(f"`slackwater contract rollback` restores version {detail.rollback_to}.")
     title = f"Version {detail.version} {'is live' if detail.live else '(not live)'}"
-    print_sections({title: facts, **detail.explanation})
-    _print_measured([detail, *filter(None, [detail.previous])])
-    _print_warnings([*detail.warnings, *detail.regressions])
+    yield from describe_sections({title: facts, **detail.explanation})
+    versions = [detail, *filter(None, [detail.previous])]
+    yield from _measured(versions, [*detail.warnings, *detail.regressions])
 
 
-def print_history(versions: Sequence[Version]) -> None:
+def describe_history(versions: Sequence[Version]) -> Iterator[Block]:
     rows = [
         (v.version, local_time(v.applied_at), v.author, v.evidence, _reason(v)) for v in versions
     ]
-    print_table([("VERSION", "APPLIED", "AUTHOR", "EVIDENCE", "REASON"), *rows])
-    _print_measured(versions)
-    _print_warnings(versions[0].regressions)
+    yield [("VERSION", "APPLIED", "AUTHOR", "EVIDENCE", "REASON"), *rows]
+    yield from _measured(versions, versions[0].regressions)
 
 
 def print_report(report: Report) -> None:
-    click.echo(f"On {printable(report.engine)}:")
-    rows = [
-        (
-            check.name,
-            f"{check.relation} {check.bound:g}",
-            f"{check.live:.3f}",
-            f"{check.candidate:.3f}",
-            "pass" if check.passed else "FAIL",
-        )
-        for check in report.checks
-    ]
-    print_table([("", "BOUND", f"LIVE ({report.live_version})", "CANDIDATE", ""), *rows])
-    click.echo(f"The candidate {'passes' if report.passed else 'fails'}. The report is stored.")
+    echo(*describe_validation(report))
+
+
+def describe_validation(report: Report) -> list[Block]:
+    rows = [("", "BOUND", f"LIVE ({report.live_version})", "CANDIDATE", "")]
+    for check in report.checks:
+        figures = f"{check.relation} {check.bound:g}", f"{check.live:.3f}", f"{check.candidate:.3f}"
+        rows.append((check.name, *figures, "pass" if check.passed else "FAIL"))
+    verdict = f"The candidate {'passes' if report.passed else 'fails'}. The report is stored."
+    return [f"On {report.engine}:", rows, verdict]
 
 
 def _reason(version: Version) -> str:
@@ -80,13 +74,8 @@ def _reason(version: Version) -> str:
     return " ".join(remark for remark in remarks if isinstance(remark, str) and remark)
 
 
-def _print_measured(versions: Sequence[Version]) -> None:
-    columns = (
-        (TTFT, 1000, ".0f"),
-        (TPOT, 1000, ".1f"),
-        (SLOWDOWN, 1, ".2f"),
-        (HARVEST, 1, ",.0f"),
-    )
+def _measured(versions: Sequence[Version], warnings: Sequence[str]) -> Iterator[Block]:
+    columns = (TTFT, 1000, ".0f"), (TPOT, 1000, ".1f"), (SLOWDOWN, 1, ".2f"), (HARVEST, 1, ",.0f")
     rows = [
         (
             version.version,
@@ -97,11 +86,7 @@ def _print_measured(versions: Sequence[Version]) -> None:
         for backend, means in version.measured.items()
     ]
     if rows:
-        click.secho("\nMeans while batch work ran (chat's are estimates)", bold=True)
-        header = ("VERSION", "BACKEND", "TTFT MS", "TPOT MS", "SLOWDOWN", "BATCH TOKENS/S")
-        print_table([header, *rows])
-
-
-def _print_warnings(warnings: Sequence[str]) -> None:
+        yield from ("", Bold("Means while batch work ran (chat's are estimates)"))
+        yield [("VERSION", "BACKEND", "TTFT MS", "TPOT MS", "SLOWDOWN", "BATCH TOKENS/S"), *rows]
     for warning in warnings:
-        click.secho(f"\nWarning: {printable(warning)}", fg="yellow")
+        yield from ("", Bold(f"Warning: {warning}"))

@@ -4,23 +4,21 @@ import asyncio
 import textwrap
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
-import aiohttp
 import click
 
 from app.backends.addresses import DNS, parse_address
+from app.contract.document import Declaration
 from slackwater._shared.text import printable
-from workers.cli.contract import FILE, read_contract
-from workers.doctor.checks import (
-    check_gauges,
-    check_metrics,
-    check_models,
-    check_router,
-    check_tokenizer,
-)
+from workers.cli.contract import read_contract
+from workers.cli.options import FILE
+from workers.doctor import checks
 from workers.doctor.findings import Finding, Level, Report
 from workers.doctor.probe import LONGEST_SECONDS, probe, wake_plugin
-from workers.doctor.target import Target
+from workers.engines.load import LoadReader
+from workers.engines.vllm.client import Client
+from workers.engines.vllm.failures import Failure
 
 _COLOURS = {Level.OK: "green", Level.NOTE: "blue", Level.WARNING: "yellow", Level.PROBLEM: "red"}
 _MARGIN = 9
@@ -31,7 +29,9 @@ _NOT_PROBED = (
 
 
 @click.command()
-@click.option("--backend", required=True, metavar="[NAME=]URL", help="The server's root.")
+@click.option(
+    "--backend", required=True, type=parse_address, metavar="[NAME=]URL", help="The server's root."
+)
 @click.option(
     "--probe",
     "probing",
@@ -44,23 +44,18 @@ _NOT_PROBED = (
     type=FILE,
     help="Compare what this contract declares about the engine with what is seen.",
 )
-def doctor(backend: str, probing: bool, contract_file: Path | None) -> None:
+def doctor(backend: tuple[str, str], probing: bool, contract_file: Path | None) -> None:
     """Check a backend, and say how to fix what it lacks.
 
     Its key is taken from SLACKWATER_BACKEND_API_KEY.
     """
-    try:
-        name, url = parse_address(backend)
-    except ValueError as error:
-        raise click.BadParameter(str(error), param_hint="--backend") from error
+    name, url = backend
     if url.startswith(DNS):
         message = "give one replica's own URL, which `slackwater backends` lists"
         raise click.BadParameter(message, param_hint="--backend")
-    contract = read_contract(contract_file)[1] if contract_file else None
+    declared = read_contract(contract_file)[1].declaration(name) if contract_file else None
     report = Report()
-    plugin_declared = bool(contract and contract.declaration(name).scheduler_cls)
-    if asyncio.run(_examine(url, probing, plugin_declared, report)) and contract:
-        report.compare(contract.declaration(name))
+    asyncio.run(_examine(url, probing, declared, report))
     click.echo(f"Slackwater {version('slackwater')}")
     for finding in report.findings:
         _print(finding)
@@ -68,40 +63,43 @@ def doctor(backend: str, probing: bool, contract_file: Path | None) -> None:
         raise SystemExit(1)
 
 
-async def _examine(url: str, probing: bool, plugin_declared: bool, report: Report) -> bool:
-    """Says whether the backend answered throughout."""
-    target = Target(url)
+async def _examine(url: str, probing: bool, declared: Declaration | None, report: Report) -> None:
     try:
-        async with target.session:
-            cards = await check_models(target, report)
-            if not cards:
-                return False
+        async with checks.connect(url) as client:
+            if not (cards := await checks.check_models(client, report)):
+                return
+            if probing and not report.engine.gauges:
+                await wake_plugin(client, cards[0])
+            plugin_declared = bool(declared and declared.scheduler_cls)
+            reading = await LoadReader(client).read(report.engine, plugin_declared)
             if report.engine.gauges:
-                await check_gauges(target, report)
-                return True
-            if probing:
-                await wake_plugin(target, cards[0])
-            if await check_router(target, report, plugin_declared):
-                return True
-            sample = await check_metrics(target, report)
-            if report.has_plugin:
-                if probing:
-                    report.add(Level.NOTE, _NOT_PROBED)
-                return True
-            await check_tokenizer(target, cards[0]["id"], report)
-            if probing:
-                click.echo(
-                    f"The probe fills every slot of {url} for up to {LONGEST_SECONDS} s, and chat "
-                    "waits meanwhile. Ctrl-C frees them.\n"
-                )
-                await probe(target, cards[0], sample is not None, report)
-            else:
-                text = "Only --probe can tell whether priority works and how many slots there are."
-                report.add(Level.NOTE, text)
-            return True
-    except (aiohttp.ClientError, TimeoutError) as error:
-        report.unanswered(url, error)
-        return False
+                checks.check_gauges(reading, report)
+            elif not checks.check_router(reading, report):
+                await _examine_vllm(client, cards[0], probing, report)
+        if declared:
+            report.compare(declared)
+    except Failure as failure:
+        report.unanswered(url, failure)
+
+
+async def _examine_vllm(
+    client: Client, card: dict[str, Any], probing: bool, report: Report
+) -> None:
+    sample = await checks.check_metrics(client.url, report)
+    if report.has_plugin:
+        if probing:
+            report.add(Level.NOTE, _NOT_PROBED)
+        return
+    await checks.check_tokenizer(client, card["id"], report)
+    if probing:
+        click.echo(
+            f"The probe fills every slot of {client.url} for up to {LONGEST_SECONDS} s, and chat "
+            "waits meanwhile. Ctrl-C frees them.\n"
+        )
+        await probe(client, card, sample is not None, report)
+    else:
+        text = "Only --probe can tell whether priority works and how many slots there are."
+        report.add(Level.NOTE, text)
 
 
 def _print(finding: Finding) -> None:

@@ -4,9 +4,9 @@ import functools
 import ipaddress
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,47 +14,47 @@ import click
 from obstore.exceptions import BaseError as StorageError
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
+from app.backends.addresses import parse_address
+from app.http.errors import ApiError
 from app.infra import logs
 from app.infra.broker import kombu_address
 from app.infra.schema import SchemaError, migrate, require_current
 from app.infra.services import Services
 from app.settings import Settings
+from slackwater._cli.options import Function, stacked
+from slackwater._http.connection import given
 from workers.cli.command_line import hide_passwords
 
-log = logging.getLogger(__name__)
-
-Command = Callable[..., None]
-_DEFAULTS = Settings()
-_SETTINGS = {field.name for field in fields(Settings)}
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_DEFAULTS = asdict(Settings())
 
 
-class Listed(click.ParamType[Any]):
-    """A repeatable flag, whose variable holds a list with commas. `parse` raises ValueError."""
+class _Repeatable(click.Option):
+    """Its variable holds a list with commas."""
 
-    def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
-        self.name = name
-        self._parse = parse
-
-    def split_envvar_value(self, rv: str) -> list[str]:
-        return [value.strip() for value in rv.split(",") if value.strip()]
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        try:
-            return self._parse(value)
-        except ValueError as error:
-            self.fail(str(error), param, ctx)
+    def value_from_envvar(self, ctx: click.Context) -> list[str] | None:
+        values = (self.resolve_envvar_value(ctx) or "").split(",")
+        return [value.strip() for value in values if value.strip()] or None
 
 
-def setting(flag: str, *names: str, **details: Any) -> Callable[[Command], Command]:
-    """A flag, and the variable of the same name."""
-    variable = "SLACKWATER_" + flag.removeprefix("--").replace("-", "_").upper()
-    return click.option(flag, *names, envvar=variable, show_envvar=True, **details)
+def setting(flag: str, field: str | None = None, **details: Any) -> Function:
+    """A flag, and the variable of the same name. The default is that of the field of `Settings`."""
+    name = flag.removeprefix("--").replace("-", "_")
+    if details.get("multiple"):
+        details["cls"] = _Repeatable
+    else:
+        details = {"default": _DEFAULTS.get(field or name), "show_default": True, **details}
+    variable = f"SLACKWATER_{name.upper()}"
+    return click.option(flag, field or name, envvar=variable, show_envvar=True, **details)
 
 
-def _limit(flag: str, help: str, largest: int | None = None) -> Callable[[Command], Command]:
-    default = getattr(_DEFAULTS, flag.removeprefix("--").replace("-", "_"))
-    kind = click.IntRange(1, largest)
-    return setting(flag, type=kind, metavar="N", default=default, show_default=True, help=help)
+def _limit(flag: str, help: str, largest: int | None = None) -> Function:
+    return setting(flag, type=click.IntRange(1, largest), metavar="N", help=help)
+
+
+def address(text: str) -> str:
+    parse_address(text)
+    return text
 
 
 def _alias(text: str) -> tuple[str, str]:
@@ -75,20 +75,23 @@ def _redis_url(text: str) -> str:
     return text
 
 
-def _all_of(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
-    return lambda command: functools.reduce(lambda so_far, add: add(so_far), options[::-1], command)
-
-
-listen_options = _all_of(
-    setting("--host", default=_DEFAULTS.host, show_default=True, help="Where to listen."),
-    setting("--port", type=click.IntRange(1, 65535), default=_DEFAULTS.port, show_default=True),
+backend_option = setting(
+    "--backend",
+    "addresses",
+    type=address,
+    metavar="[NAME=]URL",
+    multiple=True,
+    help="vLLM or another engine, or dns+http://NAME:PORT for all behind a name. It is remembered. "
+    "Its key is read from SLACKWATER_BACKEND_API_KEY. Repeatable.",
 )
+contract_option = setting("--contract", type=FILE, help="A scheduling contract to apply at start.")
 
-job_options = _all_of(
+job_options = stacked(
     setting(
         "--alias",
         "model_aliases",
-        type=Listed("NAME=MODEL", _alias),
+        type=_alias,
+        metavar="NAME=MODEL",
         multiple=True,
         callback=lambda _context, _parameter, pairs: dict(pairs),
         help="Run requests for NAME on MODEL. Repeatable.",
@@ -109,15 +112,14 @@ job_options = _all_of(
         "suspect_wait_seconds",
         type=click.IntRange(min=0),
         metavar="SECONDS",
-        default=_DEFAULTS.suspect_wait_seconds,
-        show_default=True,
         help="How long requests that were open at a crash wait for their backend, "
         "before one other takes them.",
     ),
     setting(
         "--webhook-allow",
         "webhook_allowed_networks",
-        type=Listed("CIDR", ipaddress.ip_network),
+        type=ipaddress.ip_network,
+        metavar="CIDR",
         multiple=True,
         help="A private network that webhooks may reach. Repeatable.",
     ),
@@ -127,9 +129,10 @@ data_dir_option = setting(
     "--data-dir",
     type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
     help="Where the embedded stack keeps everything.  [default: ~/.local/share/slackwater]",
+    default=None,
 )
 
-_state_options = _all_of(
+_state_options = stacked(
     data_dir_option,
     setting("--database-url", metavar="URL", help="PostgreSQL in place of SQLite."),
     setting("--storage-url", metavar="URL", help="A folder or bucket for files."),
@@ -143,7 +146,6 @@ _state_options = _all_of(
         "--log-format",
         type=click.Choice(["text", "json"]),
         default="text",
-        show_default=True,
         expose_value=False,
         callback=lambda context, _parameter, value: context.meta.update(log_format=value),
         help="`json` is one object a line.",
@@ -151,26 +153,24 @@ _state_options = _all_of(
 )
 
 
-def service_options(command: Command) -> Command:
+def service_options(command: Function) -> Function:
     """Add the flags that say where the state is, and pass the command its `settings`.
 
-    Those of `listen_options` and `job_options`, if the command has them, go into `settings` too.
+    Any other flag that is a field of `Settings` goes into `settings` too.
     """
 
     @functools.wraps(command)
     def with_settings(**options: Any) -> None:
         hide_passwords()
         options["operator_key"] = _secret("SLACKWATER_OPERATOR_KEY")
-        settings = take_settings(options)
-        command(settings=settings, **options)
+        command(take_settings(options), **options)
 
     return _state_options(with_settings)
 
 
 def take_settings(options: dict[str, Any]) -> Settings:
     """Remove from a command's options those that are settings."""
-    given = {name: options.pop(name) for name in _SETTINGS & options.keys()}
-    return Settings(**{name: value for name, value in given.items() if value is not None})
+    return Settings(**given({name: options.pop(name) for name in _DEFAULTS.keys() & options}))
 
 
 def _secret(variable: str) -> str | None:
@@ -206,7 +206,10 @@ def opened(settings: Settings, *, upgrade: bool = False) -> Iterator[Services]:
     except SchemaError as error:
         raise click.ClickException(str(error)) from error
     with closing(services):
-        yield services
+        try:
+            yield services
+        except (ApiError, ValueError) as error:
+            raise click.ClickException(str(error)) from error
 
 
 def check_storage(services: Services) -> None:
@@ -220,14 +223,6 @@ def check_storage(services: Services) -> None:
 def _bad_storage(error: Exception) -> click.ClickException:
     cause = str(error).partition("\n")[0]
     return click.ClickException(f"Cannot use --storage-url: {cause}")
-
-
-def warn_if_unshared(settings: Settings) -> None:
-    """For a part that runs by itself, and so perhaps on another machine than the rest."""
-    if settings.database.startswith("postgres"):
-        for flag, url in (("storage", settings.storage_url), ("redis", settings.redis_url)):
-            if url is None:
-                log.warning("Without --%s-url, every part must share %s", flag, settings.data_dir)
 
 
 def start_logging(level: int = logging.INFO) -> None:

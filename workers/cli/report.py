@@ -1,59 +1,55 @@
 """`slackwater report`"""
 
+from collections.abc import Iterator
+
 import click
 
 from app.history.schemas import ChatImpact, FlexUsage, Impact, ImpactReport, TenantUsage
-from slackwater._cli.options import client_options
-from slackwater._cli.output import print_json, print_table
-from slackwater._cli.slowdown import milliseconds, print_slowdown
+from slackwater._cli.options import pass_api
+from slackwater._cli.output import Block, Bold, echo, show
+from slackwater._cli.slowdown import describe_slowdown, milliseconds
 from slackwater._http.connection import Connection
-from slackwater._shared.text import duration, local_time, printable
+from slackwater._shared.text import duration, local_time
 
 _REASONS_SHOWN = 5
 
 
 @click.command()
 @click.option("--since", default="24h", show_default=True, metavar="TIME", help="Up to 400d.")
-@client_options
-def report(since: str, url: str | None, as_json: bool) -> None:
+@pass_api
+def report(api: Connection, since: str) -> None:
     """Show what batch work gained, and what it cost chat."""
-    found = Connection(url).get("/slackwater/v1/report", since=since)
-    if as_json:
-        print_json(found)
-    else:
-        print_impact_report(ImpactReport.model_validate(found))
+    found = api.get("/slackwater/v1/report", since=since)
+    show(found, *describe_report(ImpactReport.model_validate(found)))
 
 
 def print_impact_report(whole: ImpactReport) -> None:
-    click.echo(f"From {local_time(whole.start)} to {local_time(whole.end)}")
+    echo(*describe_report(whole))
+
+
+def describe_report(whole: ImpactReport) -> Iterator[Block]:
+    yield f"From {local_time(whole.start)} to {local_time(whole.end)}"
     if not (whole.backends or whole.tenants):
-        click.echo("Nothing was recorded in that time.")
+        yield "Nothing was recorded in that time."
     if len(whole.backends) > 1:
-        click.secho("\nAll backends", bold=True)
-        print_table(_facts(whole.total))
+        yield from ("", Bold("All backends"), _facts(whole.total))
     for impact in whole.backends:
-        click.secho(f"\n{printable(impact.backend)}", bold=True)
-        print_table(_facts(impact))
+        yield from ("", Bold(impact.backend), _facts(impact), "")
         if impact.slowdown:
-            click.echo()
-            print_slowdown(impact.slowdown.model_dump())
+            yield from (*describe_slowdown(impact.slowdown.model_dump()), "")
         if impact.chat.ttft_seconds or impact.chat.tpot_seconds:
-            click.echo()
-            print_table(_latencies(impact))
-        click.echo()
-        reasons = [(duration(one.seconds), one.message) for one in impact.reasons]
-        print_table([("TIME", "WHY NO MORE WAS SENT"), *reasons[:_REASONS_SHOWN]])
+            yield from (_latencies(impact), "")
+        reasons = [(duration(reason.seconds), reason.message) for reason in impact.reasons]
+        yield [("TIME", "WHY NO MORE WAS SENT"), *reasons[:_REASONS_SHOWN]]
     if whole.tenants:
-        click.echo()
         columns = "TENANT", "ANSWERED", "FAILED", "TOKENS IN", "TOKENS OUT", "ENGINE-HOURS"
-        print_table([columns, *map(_tenant, whole.tenants)])
-        click.echo("Flex requests are among these. Answers reused from an earlier batch are not.")
+        yield from ("", [columns, *map(_tenant, whole.tenants)])
+        yield "Flex requests are among these. Answers reused from an earlier batch are not."
     if whole.flex:
-        click.echo()
         head = "ANSWERED", "FAILED", "REFUSED", "WITHDRAWN", "TOKENS", "MEAN WAIT", "OVER 10 S"
-        print_table([("FLEX CLASS", *head), *map(_flex, whole.flex)])
+        yield from ("", [("FLEX CLASS", *head), *map(_flex, whole.flex)])
     if whole.total.used_hours is not None:
-        click.echo("\n~ marks an estimate.")
+        yield from ("", "~ marks an estimate.")
 
 
 def _tenant(usage: TenantUsage) -> tuple[str, ...]:
@@ -70,21 +66,14 @@ def _flex(usage: FlexUsage) -> tuple[str, ...]:
 
 def _facts(impact: Impact) -> list[tuple[str, str]]:
     gained = impact.input_tokens + impact.output_tokens
+    tokens = f"{gained:,} ({impact.input_tokens:,} in, {impact.output_tokens:,} out)"
+    load = f"{duration(impact.batch_seconds)} of the {duration(impact.watched_seconds)} watched"
+    hours = f"{impact.spare_hours:,.2f} with no chat, {_hours(impact.used_hours)} used"
     return [
-        (
-            "tokens gained",
-            f"{gained:,} ({impact.input_tokens:,} in, {impact.output_tokens:,} out), "
-            f"in {impact.answers:,} answers",
-        ),
+        ("tokens gained", f"{tokens}, in {impact.answers:,} answers"),
         ("closed, to run again", f"{impact.pauses:,}"),
-        (
-            "batch load",
-            f"{duration(impact.batch_seconds)} of the {duration(impact.watched_seconds)} watched",
-        ),
-        (
-            "engine-hours",
-            f"{impact.spare_hours:,.2f} with no chat, {_hours(impact.used_hours)} used",
-        ),
+        ("batch load", load),
+        ("engine-hours", hours),
     ]
 
 

@@ -11,14 +11,11 @@ from typing import Any
 
 import click
 
-from app.settings import Settings
 from slackwater._cli.jobs import run_file
-from slackwater._cli.options import check_output, source_argument, submit_options
+from slackwater._cli.options import check_output, output_option, submit_options
 from slackwater._shared.tables.places import is_single_file
-from workers.cli.api import address_of, listen
-from workers.cli.backends import backend_option
-from workers.cli.options import data_dir_option, job_options, start_logging, take_settings
-from workers.cli.serve import contract_option
+from workers.cli import options as flags
+from workers.cli.service import address_of, listen
 from workers.cli.startup import prepared
 from workers.runtime.stack import stack_parts
 from workers.runtime.supervisor import Child, Part, stop, supervise
@@ -27,19 +24,13 @@ _STOP_SECONDS = 4.5
 
 
 @click.command()
-@source_argument
-@backend_option
-@click.option(
-    "-o",
-    "--output",
-    required=True,
-    metavar="PLACE",
-    help="The .jsonl, .csv, .parquet or .xlsx file, folder or URL for the results.",
-)
+@click.argument("file")
+@flags.backend_option
+@output_option(required=True)
 @submit_options
-@contract_option
-@data_dir_option
-@job_options
+@flags.contract_option
+@flags.data_dir_option
+@flags.job_options
 def run(
     file: str, addresses: tuple[str, ...], output: str, contract: Path | None, **options: Any
 ) -> None:
@@ -51,8 +42,8 @@ def run(
         raise click.UsageError("Name a vLLM server: --backend http://localhost:8000")
     if is_single_file(output):  # The parts of a folder depend on the table, which is read later.
         check_output(output)
-    start_logging(logging.WARNING)
-    settings = take_settings(options)
+    flags.start_logging(logging.WARNING)
+    settings = flags.take_settings(options)
     name = _name_of_run(file, output, addresses, options)
     # With a key, it works even where the owner of a connection cannot be looked up.
     key = os.environ["SLACKWATER_API_KEY"] = secrets.token_urlsafe()
@@ -60,36 +51,23 @@ def run(
     options["name"] = options["name"] or name
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
-    with prepared(settings, addresses, contract) as backends:
-        finished = False
+    with prepared(settings, addresses, contract) as backends, listen(settings.host, 0) as listener:
+        parts = stack_parts(settings, listener, backends, dispatchers=backends)
+        service, finished = Child(Part("service", partial(supervise, parts))), False
         try:
-            _run_on_stack(settings, backends, file, output, options)
+            run_file(address_of(listener), file, output, **options)
             finished = True
-        except click.exceptions.Exit:
-            finished = True
-            raise
-        except click.ClickException as error:
+        except (click.exceptions.Exit, click.ClickException) as error:
             # Results that could not be written are worth keeping.
             finished = not isinstance(error.__cause__, OSError)
             raise
         finally:
+            stop([service], _STOP_SECONDS)
             if finished or _is_pipe(file):
                 shutil.rmtree(settings.data_dir, ignore_errors=True)
             else:
                 message = f"The same command carries on from what is saved in {settings.data_dir}"
                 click.echo(message, err=True)
-
-
-def _run_on_stack(
-    settings: Settings, backends: int, file: str, output: str, options: dict[str, Any]
-) -> None:
-    with listen(settings.host, 0) as listener:
-        parts = stack_parts(settings, listener, backends, dispatchers=backends)
-        service = Child(Part("service", partial(supervise, parts)))
-        try:
-            run_file(address_of(listener), file, output, **options)
-        finally:
-            stop([service], _STOP_SECONDS)
 
 
 def _name_of_run(

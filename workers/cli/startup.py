@@ -12,12 +12,13 @@ import click
 from app.access.auth import check_listen
 from app.access.caller import LOCAL_CALLER
 from app.backends.repository import list_backends, list_groups
-from app.fleet import controls
+from app.fleet import controls, registry
+from app.fleet.discovery import discover
 from app.infra.data_folder import prepare_data_folder
 from app.infra.private import check_owner, private_file
+from app.infra.services import Services
 from app.ledger import leases
 from app.settings import Settings
-from workers.cli.backends import register_all
 from workers.cli.contract import apply_at_start
 from workers.cli.options import opened
 
@@ -51,6 +52,12 @@ def prepared(
         for backend in backends:
             log.info("Backend %s is at %s", backend.name, backend.url)
         yield len(backends)
+
+
+def register_all(services: Services, addresses: Sequence[str]) -> None:
+    for address in addresses:
+        registry.register(services.db, address)
+    discover(services.db)
 
 
 @contextmanager

@@ -1,15 +1,17 @@
 """What can be learned about a backend without running its model."""
 
+import os
+import re
 from itertools import pairwise
 from typing import Any
 
-from app.backends.engines import OTHER, VLLM, recognise, unmasked
+from app.backends.engines import OTHER, VLLM, recognise
 from slackwater_vllm.report import VERSION
 from slackwater_vllm.settings import KEY_VARIABLE
 from workers.doctor.findings import Level, Report
-from workers.doctor.target import Target
-from workers.engines.load import WORKERS_ROUTE, parse_workers, worker_urls
-from workers.engines.vllm.replicas import Replicas
+from workers.engines.load import Reading, parse_page
+from workers.engines.vllm.client import Client
+from workers.engines.vllm.failures import Failure
 from workers.governor.signals import EngineSample, PluginSample
 
 # Two replicas that are picked at random stay hidden once in 2,000 times.
@@ -26,80 +28,82 @@ _ROUTER_FIX = (
 )
 
 
-async def check_models(target: Target, report: Report) -> list[dict[str, Any]]:
+def connect(url: str) -> Client:
+    return Client(url, os.environ.get("SLACKWATER_BACKEND_API_KEY", "").strip())
+
+
+async def read_sample(url: str) -> EngineSample | None:
+    """On a new connection, which lets a load balancer show its other replicas."""
+    async with connect(url) as client:
+        return parse_page(await client.page("/metrics", absent_on_error=True), VLLM).sample
+
+
+async def check_models(client: Client, report: Report) -> list[dict[str, Any]]:
     """The entries of `/v1/models`. Without any, nothing else is worth asking."""
-    reply = await target.call("/v1/models")
-    data = reply.field("data") if reply.status == 200 else None
-    cards = data if isinstance(data, list) else []
-    cards = [card for card in cards if isinstance(card, dict) and isinstance(card.get("id"), str)]
-    if cards:
-        names = ", ".join(card["id"] for card in cards)
-
-        async def read_metrics() -> str:
-            return (await target.call("/metrics")).text
-
-        models = await unmasked({card["id"]: card for card in cards}, read_metrics)
+    try:
+        models, status = await client.models(), 200
+    except Failure as failure:
+        if failure.status is None:
+            report.unanswered(client.url, failure)
+            return []
+        models, status = {}, failure.status
+    if status in (401, 403):
+        complaint = "refuses the" if client.api_key else "wants an"
+        report.add(
+            Level.PROBLEM,
+            f"The backend {complaint} API key (HTTP {status}).",
+            "Set SLACKWATER_BACKEND_API_KEY to the key that vLLM was given with --api-key.",
+        )
+    elif not models:
+        report.add(
+            Level.PROBLEM,
+            f"{client.url}/v1/models lists no model (HTTP {status}).",
+            "Give vLLM's root URL, such as http://localhost:8000, once it has loaded its model.",
+        )
+    else:
         engine = report.engine = recognise(models)
         if engine is not OTHER:
             report.observed["engine"] = engine.name
-        version = engine is VLLM and (await target.call("/version")).field("version")
-        server = f"{engine.title} {version}" if version else engine.title
-        report.add(Level.OK, f"{server} answers at {target.url}, and serves {names}.")
+        page = await client.page("/version", absent_on_error=True) if engine is VLLM else ""
+        server = " ".join([engine.title, *re.findall(r'"version": ?"(.*?)"', page)])
+        report.add(Level.OK, f"{server} answers at {client.url}, and serves {', '.join(models)}.")
         for advice in engine.advice:
             report.add(Level.NOTE, advice)
-    elif reply.status in (401, 403):
-        report.add(
-            Level.PROBLEM,
-            f"The backend {'refuses the' if target.has_key else 'wants an'} API key "
-            f"(HTTP {reply.status}).",
-            "Set SLACKWATER_BACKEND_API_KEY to the key that vLLM was given with --api-key.",
-        )
-    else:
-        report.add(
-            Level.PROBLEM,
-            f"{target.url}/v1/models lists no model (HTTP {reply.status}).",
-            "Give vLLM's root URL, such as http://localhost:8000, once it has loaded its model.",
-        )
-    return cards
+    return list(models.values())
 
 
-async def check_gauges(target: Target, report: Report) -> None:
+def check_gauges(reading: Reading, report: Report) -> None:
     """For an engine that only counts its requests."""
-    if load := (await target.read(report.engine)).load:
+    if reading.load:
         report.add(
             Level.OK,
             f"/metrics counts its requests, so batch work gives way to chat. Now it has "
-            f"{load.requests}. No priority is sent, and chat's latency is not measured.",
+            f"{reading.load.requests}. No priority is sent, and chat's latency is not measured.",
         )
     else:
         text = "/metrics does not count its requests, so chat is invisible and little is sent."
         report.add(Level.WARNING, text, report.engine.metrics_advice)
 
 
-async def check_router(target: Target, report: Report, plugin_declared: bool) -> bool:
+def check_router(reading: Reading, report: Report) -> bool:
     """Whether the URL is that of a router that counts the requests of several replicas."""
-    sample, load = await target.read(VLLM)
-    workers = "" if load else (await target.call(WORKERS_ROUTE)).text
-    load = load or parse_workers(workers, sample)
-    if load is None or (sample and load.replicas < 2):
+    counts = reading.load or reading.sample
+    if not (counts and counts.by_replica):
         return False
-    text = f"This is a router, with {load.replicas} replicas."
-    if sample:
-        urls, shown = worker_urls(workers), sample.plugin
-        _check_plugin(shown and await Replicas().plugin(urls, shown, plugin_declared), report)
+    text = f"This is a router, with {len(counts.by_replica)} replicas."
+    if reading.sample:
+        _check_plugin(reading.sample.plugin, report)
     if report.has_plugin:
         report.add(Level.OK, f"{text} Each has the plugin, or is declared to.")
     else:
-        text += (
-            " Slackwater reads their own /metrics if it can reach them, or else only this count."
-        )
-        report.add(Level.NOTE, text, _ROUTER_FIX)
+        how = "Slackwater reads their own /metrics if it can reach them, or else only this count."
+        report.add(Level.NOTE, f"{text} {how}", _ROUTER_FIX)
     return True
 
 
-async def check_metrics(target: Target, report: Report) -> EngineSample | None:
+async def check_metrics(url: str, report: Report) -> EngineSample | None:
     """A reading of `/metrics`, if that describes one server."""
-    samples = [sample for _ in range(_SCRAPES) if (sample := await target.sample())]
+    samples = [sample for _ in range(_SCRAPES) if (sample := await read_sample(url))]
     if not samples:
         report.add(
             Level.WARNING,
@@ -113,7 +117,7 @@ async def check_metrics(target: Target, report: Report) -> EngineSample | None:
     sample = samples[-1]
     report.observed["engine"] = "vllm"
     _check_plugin(sample.plugin, report)
-    _check_signals(sample, report)
+    report.add(Level.OK, f"Now {sample.running} requests run and {sample.waiting} wait.")
     _check_cache(sample, report)
     went_back = any(
         later.prompt_tokens < earlier.prompt_tokens
@@ -133,11 +137,11 @@ async def check_metrics(target: Target, report: Report) -> EngineSample | None:
     return sample
 
 
-async def check_tokenizer(target: Target, model: str, report: Report) -> None:
-    tokens = (await target.call("/tokenize", {"model": model, "prompt": "tide"})).field("tokens")
-    if tokens:
+async def check_tokenizer(client: Client, model: str, report: Report) -> None:
+    try:
+        await client.count_tokens({"model": model, "prompt": "tide"})
         report.add(Level.OK, "/tokenize works, so a class's limit on prompts is exact.")
-    else:
+    except Failure:
         report.add(
             Level.NOTE,
             "/tokenize is missing, so a class's limit on prompts goes by an estimate.",
@@ -184,21 +188,6 @@ def _check_plugin(plugin: PluginSample | None, report: Report) -> None:
             "Search vLLM's log for Slackwater, and see docs/plugin.md for what it supports. After "
             "a fault, restart vLLM.",
         )
-
-
-def _check_signals(sample: EngineSample, report: Report) -> None:
-    signals = {
-        "KV cache use": sample.kv_tokens is not None,
-        "step counts": sample.steps is not None,
-    }
-    present = ", ".join(["queue lengths", *(name for name, has in signals.items() if has)])
-    report.add(
-        Level.OK,
-        f"/metrics shows {present}. Now {sample.running} requests run and {sample.waiting} wait.",
-    )
-    if sample.steps is None:
-        missing = ", ".join(name for name, has in signals.items() if not has)
-        report.add(Level.NOTE, f"/metrics lacks {missing}.", "A newer vLLM reports more.")
 
 
 def _check_cache(sample: EngineSample, report: Report) -> None:

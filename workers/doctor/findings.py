@@ -37,11 +37,8 @@ class Report:
         self.findings.append(Finding(level, text, fix))
 
     def unanswered(self, url: str, error: Exception) -> None:
-        self.add(
-            Level.PROBLEM,
-            f"{url} does not answer: {str(error) or 'timed out'}.",
-            "Check the address and port, and that vLLM has finished starting.",
-        )
+        fix = "Check the address and port, and that vLLM has finished starting."
+        self.add(Level.PROBLEM, f"{url} does not answer: {error}", fix)
 
     def compare(self, declared: Declaration) -> None:
         observed = Declaration(**self.observed)

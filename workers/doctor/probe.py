@@ -5,10 +5,14 @@ they hold every slot.
 """
 
 import asyncio
+from contextlib import suppress
 from typing import Any
 
+from app.ledger.outcomes import Answer
+from workers.doctor.checks import read_sample
 from workers.doctor.findings import Level, Report
-from workers.doctor.target import Reply, Target
+from workers.engines.vllm.client import REQUEST_ID, Client, new_request_id
+from workers.engines.vllm.failures import Failure
 from workers.governor.signals import EngineSample
 
 LONGEST_SECONDS = 90
@@ -19,24 +23,23 @@ _HOLDER_TOKENS = 2000
 _HOLDER_PRIORITY, _URGENT_PRIORITY = 20, 10
 # The gauges trail an arrival or an abort by a step or two.
 _SETTLING_STEPS = 5
-_PRIORITY_FIX = "Start vLLM with --scheduling-policy priority."
 
 
 class _Inconclusive(Exception):
     pass
 
 
-async def wake_plugin(target: Target, card: dict[str, Any]) -> None:
+async def wake_plugin(client: Client, card: dict[str, Any]) -> None:
     """A plugin says whether it paces only after the engine's first step, so cause one."""
-    sample = await target.sample()
+    sample = await read_sample(client.url)
     if sample and sample.plugin and sample.plugin.active is None:
-        body = {"model": card["id"], "prompt": "Once", "max_tokens": 1}
-        await target.call("/v1/completions", body | {"priority": _HOLDER_PRIORITY})
+        with suppress(Failure):
+            await _Filler(client, card).ask(_HOLDER_PRIORITY)
 
 
-async def probe(target: Target, card: dict[str, Any], sees: bool, report: Report) -> None:
+async def probe(client: Client, card: dict[str, Any], sees: bool, report: Report) -> None:
     """`sees` says whether `/metrics` describes the one server that takes the requests."""
-    load = _Load(target, card)
+    load = _Filler(client, card)
     try:
         async with asyncio.timeout(LONGEST_SECONDS):
             await _examine(load, sees, report)
@@ -48,18 +51,12 @@ async def probe(target: Target, card: dict[str, Any], sees: bool, report: Report
         await load.release()
 
 
-async def _examine(load: "_Load", sees: bool, report: Report) -> None:
-    reply = await load.ask(_HOLDER_PRIORITY)
-    if reply.status != 200 and "priority" in reply.text.lower():
-        load.sends_priority = False
-        report.observed["scheduling_policy"] = "fcfs"
-        text = "The backend refuses priority, so batch work will go without and queue as chat does."
-        report.add(Level.WARNING, text, _PRIORITY_FIX)
-        reply = await load.ask(_HOLDER_PRIORITY)
-    if reply.status != 200:
-        raise _Inconclusive(
-            f"it needs a model that generates text, and /v1/completions answered {reply.status}"
-        )
+async def _examine(load: "_Filler", sees: bool, report: Report) -> None:
+    try:
+        await load.ask(_HOLDER_PRIORITY)
+    except Failure as failure:
+        cause = f"it needs a model that generates text, and /v1/completions said: {failure}"
+        raise _Inconclusive(cause.rstrip(".")) from failure
     if not sees:
         raise _Inconclusive("it needs the /metrics of a single server")
 
@@ -68,34 +65,32 @@ async def _examine(load: "_Load", sees: bool, report: Report) -> None:
         raise _Inconclusive(f"the KV cache filled before the slots, at {full.running} sequences")
     report.observed["max_num_seqs"] = slots = full.running // full.ranks
     report.add(Level.OK, f"The engine has {slots} slots{' in each rank' * (full.ranks > 1)}.")
-    if not load.sends_priority:
-        return
     if await load.urgent_request_passes():
         report.observed["scheduling_policy"] = "priority"
         report.add(Level.OK, "Priority works: an urgent request passed earlier ones in the queue.")
     else:
         report.observed["scheduling_policy"] = "fcfs"
         text = "The backend ignores priority: an urgent request waited behind earlier ones."
-        report.add(Level.WARNING, text, _PRIORITY_FIX)
+        report.add(Level.WARNING, text, "Start vLLM with --scheduling-policy priority.")
 
 
-class _Load:
-    def __init__(self, target: Target, card: dict[str, Any]) -> None:
-        self.sends_priority = True
-        self._target, self._model = target, card["id"]
+class _Filler:
+    def __init__(self, client: Client, card: dict[str, Any]) -> None:
+        self._client, self._model = client, card["id"]
         longest = card.get("max_model_len") or _HOLDER_TOKENS
         self._holder_tokens = min(_HOLDER_TOKENS, longest - 8)
-        self._requests: list[asyncio.Task[Reply]] = []
-        self._holders: list[asyncio.Task[Reply]] = []
+        self._requests: list[asyncio.Task[Answer]] = []
+        self._holders: list[asyncio.Task[Answer]] = []
         self._held = 0
 
-    def ask(self, priority: int, tokens: int = 1, sequences: int = 1) -> asyncio.Task[Reply]:
+    def ask(self, priority: int, tokens: int = 1, sequences: int = 1) -> asyncio.Task[Answer]:
         body = {"model": self._model, "prompt": "Once", "max_tokens": tokens, "ignore_eos": True}
         # vLLM refuses several choices under greedy sampling, which a server may default to.
         body |= {"n": sequences, "temperature": 1.0}
-        if self.sends_priority:
-            body["priority"] = priority
-        request = asyncio.create_task(self._target.call("/v1/completions", body, timeout=None))
+        headers = {REQUEST_ID: new_request_id("probe")}
+        request = asyncio.create_task(
+            self._client.answer("/v1/completions", body, priority, headers)
+        )
         self._requests.append(request)
         return request
 
@@ -121,7 +116,7 @@ class _Load:
         while True:
             after = await self._settled(self._held)
             if urgent.done():
-                return urgent.result().status == 200 and after.waiting > 0
+                return not urgent.exception() and after.waiting > 0
             # The freed slot has gone to someone else. With only us there, that was an earlier one.
             if after.first_tokens > before.first_tokens:
                 await asyncio.wait([urgent], timeout=1)
@@ -140,17 +135,13 @@ class _Load:
         """A reading some steps after the engine has that many."""
         start = None
         while True:
-            sample = await self._target.sample()
+            sample = await read_sample(self._client.url)
             if sample is None:
                 raise _Inconclusive("/metrics stopped answering")
-            for holder in self._holders:
-                if holder.done():
-                    status = holder.result().status
-                    raise _Inconclusive(
-                        "its requests ended before the engine was full"
-                        if status == 200
-                        else f"the backend answered {status} at {self._held} sequences"
-                    )
+            for holder in filter(asyncio.Task.done, self._holders):
+                if failure := holder.exception():
+                    raise _Inconclusive(f"at {self._held} sequences the backend said: {failure}")
+                raise _Inconclusive("its requests ended before the engine was full")
             if start is None and sample.running + sample.waiting >= sequences:
                 start = sample
             steps = (sample.token_gaps - (start or sample).token_gaps) / max(1, sample.running)

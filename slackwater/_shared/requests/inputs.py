@@ -51,6 +51,8 @@ class Template:
                 schema = AnswerSchema.of(params.pop("response_format"))
         sets_limit = any(name in options for names in TOKEN_LIMITS.values() for name in names)
         raised_limit = None if sets_limit else self.raised_limit
+        # In one order, so that the same keywords make the same file, by which a name attaches.
+        params = {name: params[name] for name in ("model", *sorted(params)) if name in params}
         return Template(params, endpoint, schema, prompt, system, raised_limit)
 
 
@@ -60,9 +62,7 @@ class RequestFile:
 
     file: IO[bytes]
     name: str
-    metadata: Mapping[str, str]
-    is_ours: bool
-    """Whether the SDK wrote it, as opposed to passing a user's file on."""
+    metadata: dict[str, str]
 
 
 @contextmanager
@@ -77,12 +77,12 @@ def request_file(
         template.params or template.schema or template.raised_limit or first
     ):
         with open_file(source) as file:
-            yield RequestFile(file, name, {}, is_ours=False)
+            yield RequestFile(file, name, {})
         return
     with tempfile.TemporaryFile() as lines:
         metadata = write_requests(source, template, first, lines.write)
         lines.seek(0)
-        yield RequestFile(lines, name, metadata, is_ours=True)
+        yield RequestFile(lines, name, metadata)
 
 
 def write_requests(

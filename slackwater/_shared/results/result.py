@@ -120,7 +120,7 @@ def _of_choices(body: Mapping[str, Any]) -> dict[str, Any]:
         "finish_reason": "length" if "length" in reasons else reasons[0],
         "tool_calls": message.get("tool_calls") or None,
         "logprobs": choices[0].get("logprobs"),
-        # Older releases of vLLM use the second name.
+        # SGLang and llama.cpp use the second name.
         "reasoning": message.get("reasoning") or message.get("reasoning_content"),
     }
 

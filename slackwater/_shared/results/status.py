@@ -1,6 +1,6 @@
 """A batch at one moment, read from OpenAI's Batch object and its `slackwater` key."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -88,29 +88,19 @@ def metadata_of(status: Status) -> dict[str, str]:
 
 
 def parse_status(batch: dict[str, Any]) -> Status:
-    ours, counts = batch["slackwater"], batch["request_counts"]
+    ours = batch["slackwater"]
     admission = [ours["admission"]["message"]] if ours["admission"] else []
-    return Status(
-        id=batch["id"],
-        name=ours["name"],
-        state=batch["status"],
-        queue_class=ours["queue_class"],
-        paused=ours["paused"],
-        total=counts["total"],
-        completed=counts["completed"],
-        failed=counts["failed"],
-        truncated=ours["truncated"],
-        requests_per_second=ours["requests_per_second"],
-        eta_seconds=ours["eta_seconds"],
-        waiting=ours["waiting"] and ours["waiting"]["message"],
-        warnings=(*admission, *ours["warnings"]),
-        errors=_errors(batch),
-        batch=batch,
-        reused=ours.get("reused", 0),
-        invalid=ours["invalid"],
-        deadline=moment(ours["deadline"]),
-        forecast=parse_forecast(ours["forecast"]),
-    )
+    known: dict[str, Any] = {**ours, **batch["request_counts"]} | {
+        "id": batch["id"],
+        "state": batch["status"],
+        "waiting": ours["waiting"] and ours["waiting"]["message"],
+        "warnings": (*admission, *ours["warnings"]),
+        "errors": parse_problems((batch["errors"] or {}).get("data") or ours["common_errors"]),
+        "batch": batch,
+        "deadline": moment(ours["deadline"]),
+        "forecast": parse_forecast(ours["forecast"]),
+    }
+    return Status(**{wanted.name: known[wanted.name] for wanted in fields(Status)})
 
 
 def parse_forecast(given: dict[str, Any] | None) -> Forecast | None:
@@ -132,8 +122,5 @@ def is_total_loss(status: Status) -> bool:
     return status.done and status.state != "cancelled" and not has_answers
 
 
-def _errors(batch: dict[str, Any]) -> tuple[Problem, ...]:
-    if not batch.get("errors"):
-        groups = batch["slackwater"]["common_errors"]
-        return tuple(Problem(str(g["code"]), g["message"], count=g["count"]) for g in groups)
-    return tuple(Problem(e["code"], e["message"], e.get("line")) for e in batch["errors"]["data"])
+def parse_problems(listed: list[dict[str, Any]]) -> tuple[Problem, ...]:
+    return tuple(Problem(p["code"], p["message"], p.get("line"), p.get("count", 1)) for p in listed)

@@ -1,15 +1,17 @@
+"""`slackwater keys` and `slackwater audit`."""
+
 from typing import Any
 from urllib.parse import quote
 
 import click
 
 from app.access.caller import DEFAULT_TENANT
-from slackwater._cli.options import client_options
-from slackwater._cli.output import print_json, print_table
+from slackwater._cli.options import pass_api
+from slackwater._cli.output import echo, show, wants_json
 from slackwater._http.connection import Connection
 from slackwater._shared.text import local_time
 
-_ROUTE = "/slackwater/v1/keys"
+_KEYS = "/slackwater/v1/keys"
 
 
 @click.group()
@@ -27,65 +29,36 @@ def keys() -> None:
 @click.option("--open-batches", type=click.IntRange(min=1), help="Quota: unfinished batches.")
 @click.option("--queued-tokens", type=click.IntRange(min=1), help="Quota: their input tokens.")
 @click.option("--stored-bytes", type=click.IntRange(min=1), help="Quota: the size of all files.")
-@client_options
-def create(
-    name: str,
-    tenant: str,
-    operator: bool,
-    classes: tuple[str, ...],
-    models: tuple[str, ...],
-    gateway_class: str | None,
-    url: str | None,
-    as_json: bool,
-    **quotas: int | None,
-) -> None:
+@pass_api
+def create(api: Connection, classes: tuple[str, ...], models: tuple[str, ...], **rest: Any) -> None:
     """Make a key and print its secret, this once. --class and --model may be repeated."""
-    key = Connection(url).post(
-        _ROUTE,
-        name=name,
-        tenant=tenant,
-        operator=operator,
-        classes=list(classes) or None,
-        models=list(models) or None,
-        gateway_class=gateway_class,
-        quotas=quotas,
-    )
-    if as_json:
-        print_json(key)
-        return
-    click.echo(key["secret"])
-    click.echo(
-        "Keep this secret: it is not shown again. Clients read it from SLACKWATER_API_KEY. "
-        "The API and the gateway refuse requests without a key.",
-        err=True,
-    )
+    quotas = {name: rest.pop(name) for name in ("open_batches", "queued_tokens", "stored_bytes")}
+    key = api.post(_KEYS, classes=classes or None, models=models or None, quotas=quotas, **rest)
+    show(key, key["secret"])
+    if not wants_json():
+        advice = "Keep this secret: it is not shown again. Clients read it from SLACKWATER_API_KEY."
+        echo(f"{advice} The API and the gateway refuse requests without a key.", err=True)
 
 
 @keys.command("list")
-@client_options
-def list_keys(url: str | None, as_json: bool) -> None:
+@pass_api
+def list_keys(api: Connection) -> None:
     """List keys, revoked ones included."""
-    found = Connection(url).get(_ROUTE)
-    if as_json:
-        print_json(found)
-        return
+    found = api.get(_KEYS)
     header = ("NAME", "ENDS IN", "TENANT", "ROLE", "CLASSES", "GATEWAY", "MODELS", "QUOTAS", "MADE")
-    print_table([header, *map(_row, found["data"])])
+    show(found, [header, *map(_key_row, found["data"])])
 
 
 @keys.command()
 @click.argument("key")
-@client_options
-def revoke(key: str, url: str | None, as_json: bool) -> None:
+@pass_api
+def revoke(api: Connection, key: str) -> None:
     """Revoke KEY, a name or an id. Its batches run on."""
-    revoked = Connection(url).post(f"{_ROUTE}/{quote(key, safe='')}/revoke")
-    if as_json:
-        print_json(revoked)
-    else:
-        click.echo(f"Revoked {revoked['name']}.")
+    revoked = api.post(f"{_KEYS}/{quote(key, safe='')}/revoke")
+    show(revoked, f"Revoked {revoked['name']}.")
 
 
-def _row(key: dict[str, Any]) -> tuple[str, ...]:
+def _key_row(key: dict[str, Any]) -> tuple[str, ...]:
     def listed(names: list[str] | None) -> str:
         return "all" if names is None else ",".join(names) or "none"
 
@@ -100,3 +73,19 @@ def _row(key: dict[str, Any]) -> tuple[str, ...]:
         ",".join(f"{name}={value}" for name, value in key["quotas"].items() if value) or "-",
         local_time(key["created_at"]),
     )
+
+
+@click.command()
+@click.option("--tenant", help="Only what this tenant's keys did.")
+@click.option("--limit", type=click.IntRange(1, 1000), default=50, show_default=True)
+@click.option("--after", type=click.IntRange(min=0), metavar="ID", help="Go on below this entry.")
+@pass_api
+def audit(api: Connection, **query: Any) -> None:
+    """Show submissions, downloads and operator actions, newest first."""
+    found = api.get("/slackwater/v1/audit", **query)
+    columns = ("actor", "tenant", "action", "target", "detail")
+    rows = [
+        (entry["id"], local_time(entry["at"]), *(entry[column] or "" for column in columns))
+        for entry in found["data"]
+    ]
+    show(found, [("ID", "TIME", *map(str.upper, columns)), *rows])
