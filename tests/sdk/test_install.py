@@ -18,16 +18,18 @@ PIP = [sys.executable, "-m", "pip", "--quiet"]
 SERVER_PACKAGES = ["app", "workers", "migrations", "bench"]
 # Two sampled tokens can be half an emoji, for which vLLM rightly gives no text.
 LINES = chat_lines(200, max_tokens=2, temperature=0)
+# The official client runs them all. The other ways in need only show that they work.
+FEW = LINES[:16]
 
 WITH_OPENAI = """
 import os, time, openai
 client = openai.OpenAI(base_url=os.environ["SLACKWATER_URL"] + "/v1", api_key="none")
-file = client.files.create(file=open("in.jsonl", "rb"), purpose="batch")
+file = client.files.create(file=open("all.jsonl", "rb"), purpose="batch")
 batch = client.batches.create(
     input_file_id=file.id, endpoint="/v1/chat/completions", completion_window="24h"
 )
 while batch.status in ("validating", "in_progress", "finalizing"):
-    time.sleep(0.5)
+    time.sleep(0.2)
     batch = client.batches.retrieve(batch.id)
 client.files.content(batch.output_file_id).write_to_file("out.jsonl")
 """
@@ -58,7 +60,8 @@ def project(tmp_path):
     for package in SERVER_PACKAGES:
         (tmp_path / package).mkdir()
         (tmp_path / package / "__init__.py").write_text('OWNER = "user"')
-    (tmp_path / "in.jsonl").write_bytes(jsonl(LINES))
+    (tmp_path / "all.jsonl").write_bytes(jsonl(LINES))
+    (tmp_path / "in.jsonl").write_bytes(jsonl(FEW))
     return tmp_path
 
 
@@ -68,14 +71,14 @@ def vllm(vllm_url):
         yield relay
 
 
-def assert_answered_at_priority_10(project, vllm):
+def assert_answered_at_priority_10(project, vllm, asked=FEW):
     output = project / "out.jsonl"
     lines = [json.loads(line) for line in output.read_text().splitlines()]
-    assert [line["custom_id"] for line in lines] == [line["custom_id"] for line in LINES]
+    assert [line["custom_id"] for line in lines] == [line["custom_id"] for line in asked]
     assert all(line["response"]["body"]["choices"][0]["message"]["content"] for line in lines)
 
     sent = [raw for call, raw in vllm.requests if call.endswith("/completions")]
-    assert len(sent) >= len(LINES)
+    assert len(sent) >= len(asked)
     assert {json.loads(raw.partition(b"\r\n\r\n")[2])["priority"] for raw in sent} == {10}
     output.unlink()
     vllm.requests.clear()
@@ -105,43 +108,10 @@ def test_a_file_completes_through_the_openai_client_and_the_sdk(programs, projec
     with installed_stack(programs, project, vllm) as stack:
         assert_dashboard_is_served(stack)
         environment = clean_environment(SLACKWATER_URL=stack.url)
-        for script in [WITH_OPENAI, WITH_SDK]:
+        for script, asked in [(WITH_OPENAI, LINES), (WITH_SDK, FEW)]:
             command = [programs / "python", "-c", script]
             subprocess.run(command, cwd=project, env=environment, check=True)
-            assert_answered_at_priority_10(project, vllm)
-
-
-def megabytes(folder):
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
-
-
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_light_client_is_small_and_runs_a_table(source, project, vllm_url):
-    venv.create(project / "env", symlinks=True)
-    package = f"git+{CHECKOUT.as_uri()}#subdirectory=client"
-    if source == "wheel":
-        build = [sys.executable, "-m", "build", "--outdir", project / "dist", CHECKOUT / "client"]
-        subprocess.run(build, check=True, capture_output=True)
-        (package,) = project.glob("dist/*.whl")
-    install = ["install", "--constraint", CHECKOUT / "constraints.txt", package]
-    subprocess.run([*PIP, "--python", project / "env/bin/python", *install], check=True)
-    assert megabytes(project / "env/lib") < 60
-
-    (project / "in.csv").write_text("id,text\n007,Hello\n")
-    (project / "out").mkdir()
-    with Stack(project / "out", vllm_url) as stack:
-
-        def run(line):
-            command = [project / "env/bin/slackwater", *line.split()]
-            env = clean_environment(SLACKWATER_URL=stack.url)
-            return subprocess.run(command, cwd=project, env=env, capture_output=True, text=True)
-
-        assert run("submit in.csv --prompt {text} --max-tokens 2 -o out.csv").returncode == 0
-        assert (project / "out.csv").read_text().startswith("id,text,answer,error\n007,Hello,")
-        assert "OK: 200 requests" in run("check in.jsonl").stdout
-        assert "pip install pyarrow" in run("submit in.jsonl -o out.parquet").stderr
-        assert "not part of slackwater-client" in run("serve").stderr
-        assert run("--version").returncode == 0
+            assert_answered_at_priority_10(project, vllm, asked)
 
 
 def test_a_file_completes_through_slackwater_run(programs, project, vllm):
@@ -159,3 +129,47 @@ def test_an_install_from_git_works_too(programs, project, vllm):
     with installed_stack(programs, project, vllm) as stack:
         assert_dashboard_is_served(stack)
         assert stack.wait(stack.submit(LINES[:3]))["request_counts"]["completed"] == 3
+
+
+def megabytes(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
+
+
+@pytest.fixture(scope="module")
+def light_env(tmp_path_factory):
+    """It keeps the client's dependencies from one way of installing to the next."""
+    folder = tmp_path_factory.mktemp("light")
+    venv.create(folder, symlinks=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory, vllm_url):
+    with Stack(tmp_path_factory.mktemp("service"), vllm_url) as stack:
+        yield stack
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_light_client_is_small_and_runs_a_table(source, project, light_env, service):
+    package = f"git+{CHECKOUT.as_uri()}#subdirectory=client"
+    if source == "wheel":
+        build = [sys.executable, "-m", "build", "--outdir", project / "dist", CHECKOUT / "client"]
+        subprocess.run(build, check=True, capture_output=True)
+        (package,) = project.glob("dist/*.whl")
+    pip = [*PIP, "--python", light_env / "bin/python"]
+    subprocess.run([*pip, "uninstall", "--yes", "slackwater-client"], check=True)
+    subprocess.run([*pip, "install", "-c", CHECKOUT / "constraints.txt", package], check=True)
+    assert megabytes(light_env / "lib") < 60
+
+    def run(line):
+        command = [light_env / "bin/slackwater", *line.split()]
+        env = clean_environment(SLACKWATER_URL=service.url)
+        return subprocess.run(command, cwd=project, env=env, capture_output=True, text=True)
+
+    (project / "in.csv").write_text("id,text\n007,Hello\n")
+    assert run("submit in.csv --prompt {text} --max-tokens 2 -o out.csv").returncode == 0
+    assert (project / "out.csv").read_text().startswith("id,text,answer,error\n007,Hello,")
+    assert "OK: 200 requests" in run("check all.jsonl").stdout
+    assert "pip install pyarrow" in run("submit in.jsonl -o out.parquet").stderr
+    assert "not part of slackwater-client" in run("serve").stderr
+    assert run("--version").returncode == 0
