@@ -1,50 +1,5 @@
-"""How a retry changes a request whose answer was invalid, since the same one might fail alike.
+"""Its callers are moving to `app.batches.retries`."""
 
-The model is told what was wrong, but is not shown its answer, which a small model would copy.
-"""
+from app.batches.retries import asked_again
 
-from typing import Any
-
-from app.ledger.outcomes import dig
-from slackwater._shared.results.validity import MISMATCH, TRUNCATED, WHITESPACE
-
-_NOTE = "\n\nAn earlier answer to this was refused. {}\n"
-_ADVICE = {
-    TRUNCATED: "It was too long. Be brief.",
-    WHITESPACE: "It never ended. Write the JSON on one line, with no whitespace.",
-}
-# Two retries take greedy decoding to the model's own distribution. Beyond that lies nonsense.
-_WARMER_BY, _WARMEST = 0.5, 1.0
-_NARROWING = ("top_k", "top_p", "min_p", "use_beam_search")
-
-
-def asked_again(body: dict[str, Any], error: dict[str, str]) -> dict[str, Any]:
-    body = {name: value for name, value in body.items() if name not in _NARROWING}
-    temperature = body.get("temperature", _WARMEST)
-    if isinstance(temperature, int | float):
-        body["temperature"] = max(temperature, min(temperature + _WARMER_BY, _WARMEST))
-    if isinstance(seed := body.get("seed"), int) and seed >= 0:
-        body["seed"] = (seed + 1) % 2**31
-    fault = error["message"].removeprefix(MISMATCH)
-    note = _NOTE.format(_ADVICE.get(error["code"], f"The check said: {fault}"))
-    # A completion's prompt ends where the answer begins, so there is no place in it for a note.
-    field = "messages" if "messages" in body else "input"
-    if isinstance(turns := body.get(field), str):
-        body[field] = _noted(turns, note, field)
-    elif isinstance(turns, list) and turns and dig(turns[-1], "role") == "user":
-        content = _noted(turns[-1].get("content"), note, field)
-        body[field] = [*turns[:-1], turns[-1] | {"content": content}]
-    return body
-
-
-def _noted(content: Any, note: str, field: str) -> Any:
-    """A note that has not helped is taken out, since naming a fault can draw a small model to it.
-
-    Notes on other faults stay, so that mending one does not bring back another.
-    """
-    if isinstance(content, list):
-        part = {"type": "text" if field == "messages" else "input_text", "text": note}
-        return [kept for kept in content if kept != part] if part in content else [*content, part]
-    if not isinstance(content, str):
-        return content
-    return content.replace(note, "") if note in content else content + note
+__all__ = ["asked_again"]

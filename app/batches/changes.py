@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from sqlalchemy import select
 
@@ -16,8 +16,7 @@ from app.inputs.reading import canonical_endpoint
 from app.ledger.models import Batch
 
 
-@dataclass(frozen=True, slots=True)
-class Weights:
+class Weights(NamedTuple):
     """The ids of the weights behind each model's name, on the backends that may run a batch."""
 
     confirmed: Mapping[str, set[str]]

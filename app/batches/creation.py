@@ -4,32 +4,29 @@ import hashlib
 import json
 import threading
 from contextlib import closing
-from functools import partial
 from itertools import islice
-from typing import Any
 
 from pydantic import BaseModel
-from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from app.access.audit import record
 from app.access.caller import Caller
-from app.batches.admission import admit
-from app.batches.deadline import deadline_within
-from app.batches.quotas import unpacking_room
-from app.batches.repository import find_by_name, get_batch
+from app.batches.admission import admit, unpacking_room
+from app.batches.repository import find_by_name, get_batch, keywords
 from app.batches.schemas import CreateBatch, CreateOptions, RetryBatch
-from app.batches.search import keywords
+from app.batches.service import deadline_within
 from app.contract.document import Contract
 from app.contract.live import live_contract
-from app.files.repository import get_file
+from app.files.repository import find_repeat, get_file
 from app.http.durations import window_seconds
 from app.http.errors import Conflict, InvalidRequest
 from app.infra.broker import Task
 from app.infra.db import now
 from app.infra.ids import new_id
 from app.infra.services import Services
-from app.inputs.reading import ENDPOINTS, Request, canonical_endpoint, read_requests
+from app.inputs.reading import read_requests
+from app.inputs.reading.endpoints import ENDPOINTS, require_endpoint
+from app.inputs.reading.envelope import RequestLine
 from app.ledger.lifecycle import ACTIVE, ENDED, Status
 from app.ledger.models import BYTES_PER_TOKEN, Batch
 
@@ -43,28 +40,27 @@ def create(services: Services, caller: Caller, wanted: CreateBatch, key: str | N
     fingerprint = _fingerprint(wanted)
     with services.db.read() as session:
         # Before the file is looked for, which may have been deleted since the first time.
-        if earlier := _repeat_of(session, caller, key, fingerprint):
+        if earlier := find_repeat(session, Batch, caller.tenant, key, fingerprint=fingerprint):
             return earlier
         file = get_file(session, caller.tenant, wanted.input_file_id)
     if file.purpose != "batch":
         message = f"{file.id} has the purpose {file.purpose!r}. Upload it with purpose 'batch'."
         raise InvalidRequest(message, param="input_file_id")
-    endpoint = _checked(wanted.endpoint) if wanted.endpoint else _first_endpoint(services, file.key)
+    endpoint = require_endpoint(wanted.endpoint) or _first_endpoint(services, file.key)
     expiry, options = wanted.output_expires_after, wanted.slackwater or CreateOptions()
     contract = live_contract(services).current()
 
     with services.db.write() as session:
         get_file(session, caller.tenant, file.id, lock=True)
-        if earlier := _repeat_of(session, caller, key, fingerprint):
+        if earlier := find_repeat(session, Batch, caller.tenant, key, fingerprint=fingerprint):
             return earlier
-        if options.reuse_from:
-            _require_stopped(get_batch(session, caller.tenant, options.reuse_from))
+        source = options.reuse_from and get_batch(session, caller.tenant, options.reuse_from)
+        if source and source.status in ACTIVE:
+            # Or what it has yet to answer would run twice.
+            raise Conflict(f"{source.id} is {source.status}. Wait for it to end, or cancel it.")
         batch = Batch(
-            name=options.name,
+            **options.model_dump(exclude={"replaces"}),
             keywords=keywords(options.name, file.filename),
-            reuse_from=options.reuse_from,
-            group_prefixes=options.group_prefixes,
-            validate_answers=options.validate_answers,
             idempotency_key=key,
             fingerprint=fingerprint,
             endpoint=endpoint,
@@ -91,7 +87,7 @@ def retry(
     contract = live_contract(services).current()
     with services.db.write() as session:
         source = get_batch(session, caller.tenant, batch_id, lock=True)
-        if earlier := _repeat_of(session, caller, key, fingerprint):
+        if earlier := find_repeat(session, Batch, caller.tenant, key, fingerprint=fingerprint):
             return earlier
         if wanted.max_tokens and not source.endpoint.endswith(("/completions", "/responses")):
             raise InvalidRequest(f"{source.endpoint} generates no tokens.", param="max_tokens")
@@ -102,15 +98,15 @@ def retry(
             keywords=keywords(wanted.name, source.keywords),
             idempotency_key=key,
             fingerprint=fingerprint,
-            endpoint=source.endpoint,
-            input_file_id=source.input_file_id,
             estimated_tokens=source.estimated_tokens * count // source.total,
             completion_window=wanted.completion_window or source.completion_window,
-            user_metadata=source.user_metadata,
-            output_seconds=source.output_seconds,
             retry_of=source.id,
             retry_truncated=truncated,
             retry_max_tokens=wanted.max_tokens,
+            endpoint=source.endpoint,
+            input_file_id=source.input_file_id,
+            user_metadata=source.user_metadata,
+            output_seconds=source.output_seconds,
             group_prefixes=source.group_prefixes,
             validate_answers=source.validate_answers,
         )
@@ -120,12 +116,6 @@ def retry(
         record(session, caller, "batch.retry", batch.id)
     services.broker.wake(Task.INGEST, batch.id)
     return batch
-
-
-def _require_stopped(source: Batch) -> None:
-    """Or what it has yet to answer would run twice."""
-    if source.status in ACTIVE:
-        raise Conflict(f"{source.id} is {source.status}. Wait for it to end, or cancel it.")
 
 
 def _count_to_retry(source: Batch, truncated: bool) -> int:
@@ -152,13 +142,10 @@ def _add(
             raise Conflict(f"{namesake.id} already has the name {batch.name!r}.", code="name_taken")
         namesake.name = None
         session.flush()
-    asked_class = (batch.user_metadata or {}).get("queue_class")
-    admission = admit(session, contract, caller, asked_class, batch.estimated_tokens)
+    admit(session, contract, caller, batch)
     batch.id = new_id("batch_")
     batch.tenant = caller.tenant
     batch.allowed_models = None if caller.models is None else list(caller.models)
-    batch.queue_class, batch.backend = admission.queue_class, admission.backend
-    batch.admitted, batch.admission = admission.admitted, admission.notice
     batch.created_at = now(session)
     batch.expires_at = batch.created_at + window
     session.add(batch)
@@ -170,45 +157,22 @@ def _gives_up_its_name(batch: Batch, replaces: str | None) -> bool:
     return cancelled or (batch.status in ENDED and (batch.id == replaces or not batch.total))
 
 
-def _fingerprint(wanted: BaseModel, *context: Any) -> str:
-    return hashlib.sha256(
-        json.dumps([wanted.model_dump(), *context], sort_keys=True).encode()
-    ).hexdigest()
-
-
-def _repeat_of(session: Session, caller: Caller, key: str | None, fingerprint: str) -> Batch | None:
-    if key is None:
-        return None
-    earlier = session.scalar(
-        select(Batch).where(Batch.tenant == caller.tenant, Batch.idempotency_key == key)
-    )
-    if earlier and earlier.fingerprint != fingerprint:
-        message = f"This Idempotency-Key was used for {earlier.id}, which is different."
-        raise Conflict(message, code="idempotency_conflict")
-    return earlier
-
-
-def _checked(endpoint: str) -> str:
-    if canonical := canonical_endpoint(endpoint):
-        return canonical
-    message = f"A batch cannot run {endpoint!r}. The endpoints are {', '.join(ENDPOINTS)}."
-    raise InvalidRequest(message, param="endpoint")
+def _fingerprint(wanted: BaseModel, *context: str) -> str:
+    text = json.dumps([wanted.model_dump(), *context], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _first_endpoint(services: Services, key: str) -> str:
     """That of the first good request. If none comes soon any will do, since validation fails."""
-    settings = services.settings
+    settings, limits = services.settings, services.settings.limits
 
     def give_up(unpacked_bytes: int) -> None:
-        if unpacked_bytes > 2 * settings.max_line_bytes:
+        if unpacked_bytes > 2 * limits.max_line_bytes:
             message = "The file does not begin with a request. Name the batch's endpoint."
             raise InvalidRequest(message, param="endpoint")
 
-    read = partial(read_requests, limits=settings.limits, scratch=settings.data_dir)
-    with (
-        _peeks,
-        services.storage.open(key) as stream,
-        closing(read(stream, on_progress=give_up)) as items,
-    ):
-        requests = (item for item in islice(items, _FIRST_LINES) if isinstance(item, Request))
-        return next((request.endpoint for request in requests), ENDPOINTS[0])
+    with _peeks, services.storage.open(key) as stream:
+        items = read_requests(stream, limits=limits, scratch=settings.data_dir, on_progress=give_up)
+        with closing(items):
+            good = (item for item in islice(items, _FIRST_LINES) if isinstance(item, RequestLine))
+            return next((request.endpoint for request in good), ENDPOINTS[0])

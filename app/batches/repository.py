@@ -1,17 +1,17 @@
 """The queries that find batches."""
 
-from collections.abc import Collection
+import unicodedata
+from collections.abc import Collection, Iterator
 from typing import Literal
 
-from sqlalchemy import ColumnElement, Select, exists, false, or_, select, true
+from sqlalchemy import ColumnElement, Select, exists, or_, select, true
 from sqlalchemy.orm import Session
 
 from app.backends.models import Backend
-from app.batches.search import matches
 from app.http.errors import NotFound
 from app.infra.db import NOW
 from app.ledger.lifecycle import ACTIVE, CLOSING, ENDED, Status
-from app.ledger.models import IS_KEPT, Batch, Lane, Suspect
+from app.ledger.models import IS_KEPT, Batch, Lane
 
 Show = Literal["all", "open", "ended", "errors"]
 
@@ -21,10 +21,11 @@ _FILTERS: dict[str, ColumnElement[bool]] = {
     "ended": Batch.status.in_(ENDED),
     "errors": (Batch.status == Status.FAILED) | (Batch.failed > Batch.not_run),
 }
-_OVERDUE = select(Batch).where(Batch.status.in_(ACTIVE), Batch.expires_at <= NOW)
-_UNDER_WAY = select(
-    exists().where(Batch.status.in_((*ACTIVE, *CLOSING)))
-    | exists().where(Backend.lease_expires_at.is_not(None))
+# A retry keeps its source's keywords, and a chain of retries must not grow without end.
+_MAX_KEYWORD_CHARACTERS = 2000
+
+OVERDUE = (
+    select(Batch).where(Batch.status.in_(ACTIVE), Batch.expires_at <= NOW).order_by(Batch.number)
 )
 
 
@@ -39,6 +40,19 @@ def get_batch(session: Session, tenant: str | None, id: str, *, lock: bool = Fal
 def source_of(session: Session, id: str | None) -> Batch | None:
     """The batch that another is made from. It may have been deleted since."""
     return session.scalar(select(Batch).where(Batch.id == id))
+
+
+def lineage(session: Session, id: str | None) -> Iterator[Batch]:
+    """This batch, the one that it is a retry of, and so on, as far as their rows are left."""
+    while id and (batch := source_of(session, id)):
+        yield batch
+        id = batch.retry_of
+
+
+def keywords(*names: str | None) -> str:
+    """Without case and accents. SQLite would know the case of ASCII letters only."""
+    letters = unicodedata.normalize("NFKD", "\n".join(filter(None, names)).casefold())
+    return "".join(c for c in letters if not unicodedata.combining(c))[:_MAX_KEYWORD_CHARACTERS]
 
 
 def find_by_name(session: Session, tenant: str, name: str) -> Batch | None:
@@ -57,8 +71,9 @@ def list_batches(
     """Newest first."""
     query = _visible(tenant).where(_FILTERS[show])
     if search:
-        by_tenant = Batch.tenant.icontains(search, autoescape=True) if tenant is None else false()
-        query = query.where(matches(search) | by_tenant)
+        found = [c.contains(keywords(search), autoescape=True) for c in (Batch.keywords, Batch.id)]
+        found += [Batch.tenant.icontains(search, autoescape=True)] if tenant is None else []
+        query = query.where(or_(*found))
     if after:
         query = query.where(Batch.id < after)
     return list(session.scalars(query.order_by(Batch.id.desc()).limit(limit)))
@@ -78,42 +93,10 @@ def _visible(tenant: str | None) -> Select[Batch]:
 
 
 def anything_under_way(session: Session) -> bool:
-    return bool(session.scalar(_UNDER_WAY))
-
-
-def any_overdue(session: Session) -> bool:
-    return session.scalar(_OVERDUE.limit(1)) is not None
-
-
-def lock_overdue(session: Session) -> list[Batch]:
-    """Those that another transaction has locked are left for the next time."""
-    return list(session.scalars(_OVERDUE.order_by(Batch.number).with_for_update(skip_locked=True)))
-
-
-def any_unadmitted(session: Session) -> bool:
-    waiting = select(Batch.number).where(Batch.status.in_(ACTIVE), ~Batch.admitted)
-    return session.scalar(waiting.limit(1)) is not None
-
-
-def due_to_finalize(session: Session) -> list[str]:
-    unattended = or_(Batch.step_expires_at.is_(None), Batch.step_expires_at <= NOW)
-    return list(session.scalars(select(Batch.id).where(Batch.status.in_(CLOSING), unattended)))
+    leased = exists().where(Backend.lease_expires_at.is_not(None))
+    return bool(session.scalar(select(exists().where(_FILTERS["open"]) | leased)))
 
 
 def models_in_use(session: Session) -> set[str]:
     running = Batch.status == Status.IN_PROGRESS, ~Batch.paused, Lane.unfinished > 0
     return set(session.scalars(select(Lane.model).distinct().join(Batch).where(*running)))
-
-
-def with_suspects(session: Session) -> list[Batch]:
-    """Of every tenant, oldest first."""
-    query = select(Batch).where(Batch.number.in_(select(Suspect.batch_number)))
-    return list(session.scalars(query.order_by(Batch.number)))
-
-
-def backends_of_suspects(session: Session, batch: Batch) -> dict[int, str]:
-    """Their names, by their ids."""
-    owners = select(Suspect.backend_id).where(Suspect.batch_number == batch.number)
-    return dict(
-        session.execute(select(Backend.id, Backend.name).where(Backend.id.in_(owners))).all()
-    )

@@ -8,164 +8,136 @@ import json
 import sqlite3
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-from app.batches.repository import source_of
-from app.batches.steps import Step
-from app.contract.document import Limits, RequestRules
-from app.contract.guard import Refusal, guard_body, limit_output
+from app.batches.leases import BatchLease
+from app.batches.repository import lineage
+from app.contract.guard import guard_body, limit_output
 from app.contract.live import live_contract
-from app.infra.db import now
+from app.http.errors import InvalidRequest
 from app.infra.scratch import scratch_database
 from app.ledger import segments
-from app.ledger.exchanges import read_exchanges
 from app.ledger.models import Batch, State
 from app.ledger.outcomes import Answer, basis, is_truncated, token_counts
-from app.ledger.results import PAGE_BYTES, Input, Place, read_inputs, read_places, within
+from app.ledger.results import RequestRow, read_all
+from app.ledger.segments import NewResult
 from app.ledger.validity import fault_of
 from slackwater._shared.requests.fields import TOKEN_LIMITS, with_raised_limit
 from slackwater._shared.requests.identity import Digest, canonical
 
 _SCHEMA = """
-    CREATE TABLE answers (key, raised_key, batch, segment, start, length);
-    CREATE INDEX by_key ON answers (key);
-    CREATE INDEX by_raised_key ON answers (raised_key);
-    CREATE TABLE first_wordings (custom_id PRIMARY KEY, line);
+    CREATE TABLE wanted (key, position, lane, file_index, custom_id, basis);
+    CREATE INDEX by_key ON wanted (key);
+    CREATE INDEX by_position ON wanted (position);
+    CREATE TABLE first_wordings (custom_id PRIMARY KEY, body);
 """
+_EARLIEST = """
+    SELECT position, lane, file_index, custom_id, basis FROM wanted
+    WHERE key = ? ORDER BY rowid LIMIT 1
+"""
+_ANSWERED = State.SUCCEEDED, State.TRUNCATED
+# These notes of a result's line are about the request that it was first given to.
+_NOT_TAKEN_OVER = ("index", "backend", "defaults")
 
 
-class _Today(NamedTuple):
-    rules: RequestRules
-    limits: Limits
-    weights: Mapping[str, set[str]]
-
-
-class _Match(NamedTuple):
-    request: Input
-    custom_id: str
-    place: Place
-    basis: dict[str, Any]
-
-
-def reuse_answers(step: Step, draft: Batch, weights: Mapping[str, set[str]]) -> Counter[int]:
+def reuse_answers(lease: BatchLease, weights: Mapping[str, set[str]]) -> Counter[int]:
     """Finish the requests that have an answer, and return how many they are in each lane.
 
-    `draft` stands for the batch, which has its rows and has not started. It takes the totals.
+    The batch has its rows and has not started. The lease's copy of it takes the totals.
     """
+    services, draft = lease.services, lease.batch
     finished: Counter[int] = Counter()
-    contract = live_contract(step.services).current()
-    # What a URL leads to may have changed, so a request with one is never reused.
-    rules = contract.requests.model_copy(update={"media_hosts": []})
-    today = _Today(rules, contract.job_class(draft.queue_class).limits, weights)
-    with closing(scratch_database(_SCHEMA)) as answers:
-        _list_answers(step, answers)
-        for page in read_inputs(step.services, draft, [State.PENDING]):
-            matches = [match for request in page if (match := _take(answers, request, today))]
-            finished.update(match.request.lane for match in matches)
-            step.check()
-            while some := within(PAGE_BYTES, matches, (match.place.length for match in matches)):
-                _copy(step, draft, some)
-                matches = matches[len(some) :]
+    with services.db.read() as session:
+        # A retry holds only what its original lacked, so the original's answers count too.
+        sources, raised_limit = list(lineage(session, draft.reuse_from)), 0
+    with closing(scratch_database(_SCHEMA)) as scratch:
+        _list_wanted(lease, scratch, weights)
+        _list_first_wordings(lease, scratch, sources[1:])
+        for source in sources:
+            for page in read_all(services, source, _ANSWERED, results=True):
+                lease.check()
+                taken = (_take(scratch, draft, source, row, raised_limit) for row in page)
+                if results := [result for result in taken if result]:
+                    segments.store(services, draft.id, results)
+                    with lease.write() as (session, _):
+                        segments.record(session, draft, results)
+                    finished.update(result.lane for result in results)
+            raised_limit = max(raised_limit, source.retry_max_tokens or 0)
     return finished
 
 
-def _list_answers(step: Step, answers: sqlite3.Connection) -> None:
-    """A retry holds only what its original lacked, so the original's answers count too."""
-    chain, raised_limit = list(_lineage(step)), 0
-    # A retry rewords a request whose answer was invalid. Its new answer is for the first wording.
-    for batch in chain[1:]:
-        for page in read_inputs(step.services, batch, [State.FAILED] if batch.invalid else []):
-            step.check()
-            rows = [(json.loads(request.line)["custom_id"], request.line) for request in page]
-            answers.executemany("INSERT OR REPLACE INTO first_wordings VALUES (?, ?)", rows)
-    for batch in chain:
-        is_unchecked = step.batch.validate_answers and not batch.validate_answers
-        for exchanges in read_exchanges(step.services, batch, [State.SUCCEEDED, State.TRUNCATED]):
-            step.check()
-            for stored, line in exchanges:
-                request, result = json.loads(stored.line), json.loads(line)
-                if is_unchecked and fault_of(request["body"], result["response"]["body"]):
-                    continue
-                request = _as_first_worded(answers, request) if batch.retry_of else request
-                if (keys := _keys_of(request, result, raised_limit)) and stored.result:
-                    row = (*keys, *stored.result)
-                    answers.execute("INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?)", row)
-        raised_limit = max(raised_limit, batch.retry_max_tokens or 0)
+def _list_wanted(
+    lease: BatchLease, scratch: sqlite3.Connection, weights: Mapping[str, set[str]]
+) -> None:
+    """Each request of the new batch, under every key that its answer could have today."""
+    contract = live_contract(lease.services).current()
+    # What a URL leads to may have changed, so a request with one is never reused.
+    rules = contract.requests.model_copy(update={"media_hosts": []})
+    limits = contract.job_class(lease.batch.queue_class).limits
+    for page in read_all(lease.services, lease.batch, [State.PENDING]):
+        lease.check()
+        for row in page:
+            url, written = row.request["url"], row.request["body"]
+            place = row.position, row.lane, row.index, row.request["custom_id"]
+            with suppress(InvalidRequest):
+                guard_body(rules, "", written)
+                sent = limit_output(limits, url, written)
+                for id in weights.get(written["model"], ()):
+                    wanted = _key(url, sent, id), *place, json.dumps(basis(url, written, sent, id))
+                    scratch.execute("INSERT INTO wanted VALUES (?, ?, ?, ?, ?, ?)", wanted)
 
 
-def _lineage(step: Step) -> Iterator[Batch]:
-    batch_id = step.batch.reuse_from
-    while batch_id:
-        with step.services.db.read() as session:
-            batch = source_of(session, batch_id)
-        if batch:
-            yield batch
-        batch_id = batch.retry_of if batch else None
+def _list_first_wordings(
+    lease: BatchLease, scratch: sqlite3.Connection, retried: list[Batch]
+) -> None:
+    """A retry rewords a request whose answer was invalid. Its answer is for the first wording."""
+    for batch in retried:
+        for page in read_all(lease.services, batch, [State.FAILED]) if batch.invalid else ():
+            lease.check()
+            rows = [(row.request["custom_id"], json.dumps(row.request["body"])) for row in page]
+            scratch.executemany("INSERT OR REPLACE INTO first_wordings VALUES (?, ?)", rows)
 
 
-def _as_first_worded(answers: sqlite3.Connection, request: dict[str, Any]) -> dict[str, Any]:
-    """With the token limit that it was sent with, which a retry may have raised."""
-    query = "SELECT line FROM first_wordings WHERE custom_id = ?"
-    if not (found := answers.execute(query, [request["custom_id"]]).fetchone()):
-        return request
-    body = request["body"]
-    limits = {name: body[name] for name in TOKEN_LIMITS.get(request["url"], ()) if name in body}
-    return request | {"body": json.loads(found[0])["body"] | limits}
-
-
-def _keys_of(
-    request: dict[str, Any], result: dict[str, Any], raised_limit: int
-) -> tuple[str, str | None] | None:
-    """The answer's own key, and the one that it also has under a limit that a retry has raised."""
-    url, written, reply = request["url"], request["body"], result["response"]["body"]
-    if (weights := result["slackwater"].get("weights")) is None:
+def _take(
+    scratch: sqlite3.Connection, draft: Batch, source: Batch, row: RequestRow, raised_limit: int
+) -> NewResult | None:
+    """An answer goes to one request, so that requests repeated for sampling stay independent."""
+    url, written = row.request["url"], row.request["body"]
+    answer = Answer.from_line(json.loads(row.line))
+    if draft.validate_answers and not source.validate_answers and fault_of(written, answer.body):
         return None
-    sent = written | result["slackwater"].get("defaults", {})
-    key, tokens = _key(url, sent, weights), token_counts(reply)[1]
-    if is_truncated(reply):
-        # If it stopped short of its own limit, a setting of the server's cut it.
-        limits = [sent[name] for name in TOKEN_LIMITS.get(url, ()) if name in sent]
-        return (key, None) if any(isinstance(n, int) and n <= tokens for n in limits) else None
-    # It ended by itself, and would have under any limit that it fits. Beam search is different.
-    if tokens < raised_limit and not written.get("use_beam_search"):
-        return key, _key(url, with_raised_limit(url, written, raised_limit), weights)
-    return key, None
-
-
-def _take(answers: sqlite3.Connection, request: Input, today: _Today) -> _Match | None:
-    """Each answer is used once, so that requests repeated for sampling stay independent."""
-    line = json.loads(request.line)
-    url, written = line["url"], line["body"]
-    try:
-        guard_body(today.rules, "", written)
-        sent = limit_output(today.limits, url, written)
-    except Refusal:
-        return None
-    for weights in sorted(today.weights.get(written["model"], ())):
-        key = _key(url, sent, weights)
-        for column in ("key", "raised_key"):
-            query = f"SELECT rowid, batch, segment, start, length FROM answers WHERE {column} = ?"
-            if found := answers.execute(f"{query} ORDER BY rowid LIMIT 1", [key]).fetchone():
-                answers.execute("DELETE FROM answers WHERE rowid = ?", found[:1])
-                notes = basis(url, written, sent, weights)
-                return _Match(request, line["custom_id"], Place(*found[1:]), notes)
+    query = "SELECT body FROM first_wordings WHERE custom_id = ?"
+    if source.retry_of and (first := scratch.execute(query, [row.request["custom_id"]]).fetchone()):
+        # With the token limit that it was sent with, which a retry may have raised.
+        limits = {name: written[name] for name in TOKEN_LIMITS.get(url, ()) if name in written}
+        written = json.loads(first[0]) | limits
+    for key in _keys_of(url, written, answer, raised_limit):
+        if found := scratch.execute(_EARLIEST, [key]).fetchone():
+            position, lane, index, custom_id, new_basis = found
+            scratch.execute("DELETE FROM wanted WHERE position = ?", [position])
+            notes = {name: n for name, n in answer.notes.items() if name not in _NOT_TAKEN_OVER}
+            notes |= json.loads(new_basis) | {"reused_from": source.id}
+            return NewResult(position, lane, index, custom_id, replace(answer, notes=notes))
     return None
 
 
-def _copy(step: Step, draft: Batch, matches: list[_Match]) -> None:
-    storage, entries = step.services.storage, []
-    lines = read_places(storage, [match.place for match in matches])
-    for (request, custom_id, place, notes), line in zip(matches, lines, strict=True):
-        answer = Answer.reused(json.loads(line), place.batch_id)
-        answer = replace(answer, notes=answer.notes | notes)
-        entries.append(
-            segments.Entry(request.position, request.lane, custom_id, answer, request.index)
-        )
-    stored = segments.store(storage, draft.id, entries, backend=None)
-    with step.write() as (session, _):
-        segments.record(session, draft, stored, now(session))
+def _keys_of(url: str, written: dict[str, Any], answer: Answer, raised_limit: int) -> Iterator[str]:
+    """The answer's own key, and the one that it also has under a limit that a retry has raised."""
+    if (weights := answer.notes.get("weights")) is None:
+        return
+    sent, tokens = written | answer.notes.get("defaults", {}), token_counts(answer.body)[1]
+    if is_truncated(answer.body):
+        # If it stopped short of its own limit, a setting of the server's cut it.
+        limits = [sent[name] for name in TOKEN_LIMITS.get(url, ()) if name in sent]
+        if any(isinstance(limit, int) and limit <= tokens for limit in limits):
+            yield _key(url, sent, weights)
+        return
+    yield _key(url, sent, weights)
+    # It ended by itself, and would have under any limit that it fits. Beam search is different.
+    if tokens < raised_limit and not written.get("use_beam_search"):
+        yield _key(url, with_raised_limit(url, written, raised_limit), weights)
 
 
 def _key(url: str, body: dict[str, Any], weights: str) -> str:

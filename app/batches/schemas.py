@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
 
-from app.files.schemas import ExpiresAfter
+from app.files.schemas import ExpiresAfter, Timestamp
 from app.forecast.schemas import Forecast
 from app.http.shapes import Name
 from app.ledger.lifecycle import Status
+from slackwater._shared.results.validity import LONGEST_MESSAGE
 
 
 def _as_text(value: Any) -> str:
@@ -81,6 +82,15 @@ class RetryBatch(_Named):
     completion_window: _Window | None = None
 
 
+class Rejections(_Ours):
+    json_schema: dict[str, Any] | None = Field(
+        default=None, description="If given, it must be the schema of the batch's first request."
+    )
+    reasons: dict[
+        Annotated[int, Field(ge=0, lt=2**31)], Annotated[str, Field(max_length=LONGEST_MESSAGE)]
+    ] = Field(default={}, max_length=1000, description="By each result's `slackwater.index`.")
+
+
 class Waiting(BaseModel):
     code: str
     message: str
@@ -102,7 +112,9 @@ class Progress(BaseModel):
     paused_by: list[Literal["owner", "operator"]]
     models: list[str]
     requests_per_second: float | None = Field(description="Over about the last minute.")
-    deadline: int = Field(description="When the results are needed. By default, `expires_at`.")
+    deadline: Timestamp = Field(
+        description="When the results are needed. By default, `expires_at`."
+    )
     forecast: Forecast | None = Field(description="Null unless it runs and its pace can be told.")
     eta_seconds: float | None = Field(description="The time until `forecast.expected_at`.")
     waiting: Waiting | None = Field(description="Why it is not going faster.")
@@ -163,30 +175,40 @@ class Usage(BaseModel):
     output_tokens_details: OutputTokensDetails
 
 
-class BatchObject(BaseModel):
+class _BatchFigures(BaseModel):
     id: str
-    object: Literal["batch"] = "batch"
     endpoint: str
+    status: Status
+    created_at: Timestamp
+    expires_at: Timestamp
+    completed_at: Timestamp | None
+    failed_at: Timestamp | None
+    expired_at: Timestamp | None
+    cancelled_at: Timestamp | None
+    request_counts: RequestCounts
+    usage: Usage
+
+
+class BatchObject(_BatchFigures):
+    object: Literal["batch"] = "batch"
     model: str | None = Field(description="Null if it mixes models, or has not been read yet.")
     input_file_id: str
     completion_window: str
-    status: Status
     errors: BatchErrors | None
     output_file_id: str | None
     error_file_id: str | None
-    created_at: int
-    expires_at: int
-    in_progress_at: int | None
-    finalizing_at: int | None
-    completed_at: int | None
-    failed_at: int | None
-    expired_at: int | None
-    cancelling_at: int | None
-    cancelled_at: int | None
-    request_counts: RequestCounts
-    usage: Usage
+    in_progress_at: Timestamp | None
+    finalizing_at: Timestamp | None
+    cancelling_at: Timestamp | None
     metadata: dict[str, str] | None
     slackwater: Additions
+
+
+class TenantBatch(_BatchFigures):
+    """What an operator sees of any tenant's batch."""
+
+    tenant: str
+    slackwater: Progress
 
 
 class Changes(BaseModel):
@@ -200,24 +222,6 @@ class BatchDeleted(BaseModel):
     deleted: Literal[True] = True
 
 
-class TenantBatch(BaseModel):
-    """What an operator sees of any tenant's batch."""
-
-    id: str
-    tenant: str
-    endpoint: str
-    status: Status
-    created_at: int
-    expires_at: int
-    completed_at: int | None
-    failed_at: int | None
-    expired_at: int | None
-    cancelled_at: int | None
-    request_counts: RequestCounts
-    usage: Usage
-    slackwater: Progress
-
-
 class ResultPage(BaseModel):
     object: Literal["list"] = "list"
     data: list[dict[str, Any]] = Field(description="Lines as in the output and error files.")
@@ -226,3 +230,24 @@ class ResultPage(BaseModel):
     has_more: bool = Field(description="More is ready now.")
     done: bool = Field(description="The batch has ended, and there is nothing after this page.")
     status: Status
+
+
+class AccusedRequest(BaseModel):
+    index: int = Field(description="Its place among the batch's requests, from 0.")
+    custom_id: str
+    backend: str | None = Field(description="Null if it has been removed.")
+    crashes: int
+
+
+class BatchSuspects(BaseModel):
+    batch_id: str
+    tenant: str
+    held: bool
+    suspects: int = Field(description="Unfinished requests that were open at a crash or a hang.")
+    backends: list[str] = Field(description="Where they are retried.")
+    accused: list[AccusedRequest] = Field(description="Those open at the crash that held it.")
+
+
+class SuspectList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[BatchSuspects]

@@ -1,4 +1,4 @@
-"""Finding a batch, and changing its course. Each change may be repeated without harm."""
+"""Changing a batch's course. Each change may be repeated without harm."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,12 +9,12 @@ from sqlalchemy.orm import Session
 from app.access.audit import record
 from app.access.caller import Caller
 from app.batches.admission import move_to_class
-from app.batches.deadline import deadline_within
 from app.batches.repository import get_batch
 from app.batches.schemas import ChangeBatch
 from app.contract.live import live_contract, take_turn
 from app.http.durations import window_seconds
 from app.http.errors import Conflict, InvalidRequest
+from app.http.moments import parse_future, rfc3339
 from app.infra.db import now
 from app.infra.services import Services
 from app.ledger import suspects
@@ -24,14 +24,17 @@ from app.webhooks.outbox import announce
 
 Actor = Literal["owner", "operator"]
 
+# A client that asks for the very end of the window may have a clock that is a little ahead.
+_CLOCK_SKEW_SECONDS = 60
+
 
 @contextmanager
 def changing(
-    services: Services, caller: Caller, tenant: str | None, batch_id: str, action: str
+    services: Services, caller: Caller, batch_id: str, action: str, by: Actor = "owner"
 ) -> Iterator[tuple[Session, Batch]]:
-    """An audited transaction with the batch locked. Without a tenant, it may be anyone's."""
+    """An audited transaction with the batch locked. For an operator, it may be anyone's."""
     with services.db.write() as session:
-        batch = get_batch(session, tenant, batch_id, lock=True)
+        batch = get_batch(session, None if by == "operator" else caller.tenant, batch_id, lock=True)
         yield session, batch
         record(session, caller, action, batch_id, tenant=batch.tenant)
 
@@ -49,7 +52,7 @@ def set_paused(batch: Batch, paused: bool, by: Actor = "owner") -> None:
         _require_active(batch, "paused")
     elif by == "owner" and "operator" in batch.paused_by:
         raise Conflict("An operator has paused this batch, and only an operator can resume it.")
-    batch.paused_by = [one for one in batch.paused_by if one != by] + [by] * paused
+    batch.paused_by = [actor for actor in batch.paused_by if actor != by] + [by] * paused
     batch.paused = bool(batch.paused_by)
 
 
@@ -62,6 +65,18 @@ def extend(batch: Batch, window: str) -> None:
     _require_active(batch, "extended")
     batch.completion_window = window
     batch.expires_at = batch.created_at + seconds
+
+
+def deadline_within(batch: Batch, text: str, now: float, *, param: str) -> float:
+    deadline = parse_future(text, now, param=param)
+    if deadline > batch.expires_at + _CLOCK_SKEW_SECONDS:
+        raise InvalidRequest(
+            f"The deadline is after {rfc3339(batch.expires_at)}, when the window of "
+            f"{batch.completion_window} ends and the batch expires. "
+            "Give a longer completion_window too, of up to 30 days.",
+            param=param,
+        )
+    return min(deadline, batch.expires_at)
 
 
 def change(services: Services, caller: Caller, batch_id: str, wanted: ChangeBatch) -> Batch:
@@ -99,7 +114,7 @@ def end(session: Session, batch: Batch, status: Status) -> None:
     """The one way into a final status, so that no ending goes without its webhook."""
     batch.move(status, now(session))
     # Removing a file marks the batches that exist by then, which a retry need not be among.
-    batch.untidy = batch.untidy or not batch.total or batch.retry_of is not None
+    batch.needs_pruning |= not batch.total or batch.retry_of is not None
     if batch.suspects:
         suspects.clear(session, batch)
     announce(session, tenant=batch.tenant, batch_id=batch.id, status=status)

@@ -28,12 +28,8 @@ def download(
     }
     if span:
         headers["Content-Range"] = f"bytes {start}-{end - 1}/{file.bytes}"
-    return StreamingResponse(
-        storage.stream(file.key, start, end),
-        206 if span else 200,
-        headers,
-        "application/octet-stream",
-    )
+    content = storage.stream(file.key, start, end)
+    return StreamingResponse(content, 206 if span else 200, headers, "application/octet-stream")
 
 
 def _span(header: str, size: int) -> tuple[int, int] | None:

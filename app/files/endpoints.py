@@ -1,4 +1,4 @@
-"""OpenAI's `/v1/files`."""
+"""OpenAI's `/v1/files` and `/v1/uploads`."""
 
 import logging
 import sqlite3
@@ -14,13 +14,13 @@ from starlette.concurrency import run_in_threadpool
 from app.access.audit import record
 from app.access.auth import Authenticated
 from app.access.caller import Caller
-from app.files import removal, repository, service
+from app.files import repository, schemas, service, uploads
 from app.files.downloads import download
 from app.files.models import File
-from app.files.quotas import check_storage, does_not_fit, storage_room
-from app.files.schemas import FileDeleted, FileForm, FileObject, Purpose
+from app.files.quotas import check_storage, does_not_fit
+from app.files.schemas import FileObject, UploadObject
 from app.http.dependencies import ServicesDep
-from app.http.errors import ApiError, Conflict
+from app.http.errors import ApiError
 from app.http.multipart import Form, received_form
 from app.http.shapes import Cursor, IdempotencyKey, Name, Page
 from app.infra.broker import Task
@@ -28,30 +28,26 @@ from app.infra.db import now
 from app.infra.services import Services
 
 log = logging.getLogger(__name__)
-router = APIRouter(prefix="/v1/files", tags=["Files"])
+router = APIRouter(prefix="/v1")
 
 _MAX_FILENAME = 255
-_FORM_SCHEMA = {
-    "type": "object",
-    "required": ["file", "purpose"],
-    "properties": {
-        "file": {"type": "string", "format": "binary"},
-        "purpose": {"type": "string", "enum": list(get_args(Purpose))},
-        "expires_after[anchor]": {"type": "string", "enum": ["created_at"]},
-        "expires_after[seconds]": {"type": "integer", "minimum": 3600, "maximum": 2_592_000},
-    },
+_FILE_FIELDS = {
+    "purpose": {"type": "string", "enum": list(get_args(schemas.Purpose))},
+    "expires_after[anchor]": {"type": "string", "enum": ["created_at"]},
+    "expires_after[seconds]": {"type": "integer", "minimum": 3600, "maximum": 2_592_000},
 }
 
 
-@router.post(
-    "",
-    openapi_extra={
-        "requestBody": {
-            "required": True,
-            "content": {"multipart/form-data": {"schema": _FORM_SCHEMA}},
-        }
-    },
-)
+def _form(content: str, *required: str, **fields: object) -> dict[str, object]:
+    """For the OpenAPI document, which knows nothing of a form that FastAPI does not read."""
+    properties = {content: {"type": "string", "format": "binary"}} | fields
+    schema = {"type": "object", "required": [content, *required], "properties": properties}
+    return {
+        "requestBody": {"required": True, "content": {"multipart/form-data": {"schema": schema}}}
+    }
+
+
+@router.post("/files", tags=["Files"], openapi_extra=_form("file", "purpose", **_FILE_FIELDS))
 async def upload_file(
     request: Request,
     services: ServicesDep,
@@ -73,30 +69,27 @@ async def upload_file(
     return FileObject.of(file)
 
 
-def _size_limit(services: Services, caller: Caller, idempotency_key: str | None) -> int:
+def _size_limit(services: Services, caller: Caller, key: str | None) -> int:
     limit = services.settings.max_file_bytes
     with services.db.read() as session:
         # A repeat takes no more room, though the first may have filled the quota.
-        repeat = idempotency_key and repository.find_by_key(session, caller.tenant, idempotency_key)
-        room = None if repeat else storage_room(session, caller)
-    return limit if room is None else min(limit, room)
+        if repository.find_repeat(session, File, caller.tenant, key):
+            return limit
+        return min(limit, check_storage(session, caller, 0) or limit)
 
 
 def _publish(
     services: Services, caller: Caller, draft: service.Draft, form: Form, key: str | None
 ) -> File:
-    fields = _parse(form)
+    fields = _parse(form.fields)
     draft.finish()
     with services.db.write() as session:
-        earlier = repository.find_by_key(session, caller.tenant, key) if key else None
-        if earlier and earlier.expires_at > now(session):
-            if (earlier.sha256, earlier.purpose) != (draft.sha256, fields.purpose):
-                message = f"This Idempotency-Key was used for {earlier.id}, which is different."
-                raise Conflict(message, code="idempotency_conflict")
+        earlier = repository.find_repeat(session, File, caller.tenant, key)
+        if earlier and earlier.expires_at <= now(session):
+            service.hide(earlier)
+        same = {"sha256": draft.sha256.hexdigest(), "purpose": fields.purpose}
+        if earlier := repository.find_repeat(session, File, caller.tenant, key, **same):
             return earlier
-        if earlier:
-            removal.hide(earlier)
-            session.flush()
         check_storage(session, caller, draft.size)
         keep_for = fields.expires_after.seconds if fields.expires_after else None
         file = draft.publish(session, form.filename[:_MAX_FILENAME], fields.purpose, keep_for)
@@ -105,20 +98,17 @@ def _publish(
         return file
 
 
-def _parse(form: Form) -> FileForm:
-    expiry = {
-        part: form.fields[f"expires_after[{part}]"]
-        for part in ("anchor", "seconds")
-        if f"expires_after[{part}]" in form.fields
-    }
+def _parse(fields: dict[str, str]) -> schemas.FileForm:
+    names = {f"expires_after[{name}]": name for name in schemas.ExpiresAfter.model_fields}
+    expiry = {names[field]: value for field, value in fields.items() if field in names}
     try:
-        return FileForm.model_validate({**form.fields, "expires_after": expiry or None})
+        return schemas.FileForm.model_validate({**fields, "expires_after": expiry or None})
     except ValidationError as error:
         faults = [{**fault, "loc": ("body", *fault["loc"])} for fault in error.errors()]
         raise RequestValidationError(faults) from error
 
 
-@router.get("")
+@router.get("/files", tags=["Files"])
 def list_files(
     services: ServicesDep,
     caller: Authenticated,
@@ -129,18 +119,23 @@ def list_files(
 ) -> Page[FileObject]:
     with services.db.read() as session:
         files = repository.list_files(
-            session, caller.tenant, after=after, limit=limit + 1, order=order, purpose=purpose
+            session,
+            caller.tenant,
+            after=after,
+            limit=limit + 1,
+            ascending=order == "asc",
+            purpose=purpose,
         )
     return Page[FileObject].of([FileObject.of(file) for file in files], limit)
 
 
-@router.get("/{file_id}")
+@router.get("/files/{file_id}", tags=["Files"])
 def retrieve_file(file_id: Name, services: ServicesDep, caller: Authenticated) -> FileObject:
     with services.db.read() as session:
         return FileObject.of(repository.get_file(session, caller.tenant, file_id))
 
 
-@router.get("/{file_id}/content", response_class=StreamingResponse)
+@router.get("/files/{file_id}/content", tags=["Files"], response_class=StreamingResponse)
 def download_file(
     file_id: Name,
     services: ServicesDep,
@@ -159,13 +154,13 @@ def download_file(
     return download(services.storage, file, range, if_range)
 
 
-@router.delete("/{file_id}")
-def delete_file(file_id: Name, services: ServicesDep, caller: Authenticated) -> FileDeleted:
+@router.delete("/files/{file_id}", tags=["Files"])
+def delete_file(file_id: Name, services: ServicesDep, caller: Authenticated) -> schemas.FileDeleted:
     """A batch that uses the file runs on, and its copy is deleted when it ends."""
 
     def hide() -> None:
         with services.db.write() as session:
-            removal.hide(repository.get_file(session, caller.tenant, file_id, lock=True))
+            service.hide(repository.get_file(session, caller.tenant, file_id, lock=True))
             record(session, caller, "file.delete", file_id)
 
     try:
@@ -173,8 +168,47 @@ def delete_file(file_id: Name, services: ServicesDep, caller: Authenticated) -> 
     except OperationalError as error:
         if getattr(error.orig, "sqlite_errorcode", None) != sqlite3.SQLITE_FULL:
             raise
-        removal.make_room(services, caller.tenant, file_id)
+        service.make_room(services, caller.tenant, file_id)
         hide()
-    removal.remove(services, file_id)
+    service.remove(services, file_id)
     services.broker.wake(Task.CLEAN_UP)
-    return FileDeleted(id=file_id)
+    return schemas.FileDeleted(id=file_id)
+
+
+@router.post("/uploads", tags=["Uploads"])
+def create_upload(
+    form: schemas.UploadCreate,
+    caller: Authenticated,
+    services: ServicesDep,
+    key: IdempotencyKey = None,
+) -> UploadObject:
+    """Announce a file that will come in parts. It expires after an hour without one."""
+    return UploadObject.of(uploads.create(services, caller, form, key))
+
+
+@router.post("/uploads/{upload_id}/parts", tags=["Uploads"], openapi_extra=_form("data"))
+async def add_upload_part(
+    upload_id: Name, request: Request, caller: Authenticated, services: ServicesDep
+) -> schemas.PartObject:
+    """Up to 64 MiB. Parts may be sent in any order, and at the same time."""
+    incoming = await run_in_threadpool(uploads.IncomingPart, services, caller.tenant, upload_id)
+    try:
+        write, limit = incoming.writer.write, uploads.MAX_PART_BYTES
+        async with received_form(request, caller.tenant, "data", write, limit):
+            return schemas.PartObject.of(await run_in_threadpool(incoming.keep))
+    finally:
+        await run_in_threadpool(incoming.close)
+
+
+@router.post("/uploads/{upload_id}/complete", tags=["Uploads"])
+def complete_upload(
+    upload_id: Name, form: schemas.UploadCompletion, caller: Authenticated, services: ServicesDep
+) -> UploadObject:
+    """Join the parts into a file. Repeating the call returns the same file."""
+    upload, file = uploads.complete(services, caller, upload_id, form)
+    return UploadObject.of(upload).model_copy(update={"file": FileObject.of(file)})
+
+
+@router.post("/uploads/{upload_id}/cancel", tags=["Uploads"])
+def cancel_upload(upload_id: Name, caller: Authenticated, services: ServicesDep) -> UploadObject:
+    return UploadObject.of(uploads.cancel(services, caller.tenant, upload_id))

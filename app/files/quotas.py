@@ -5,32 +5,23 @@ from sqlalchemy.orm import Session
 
 from app.access.caller import Caller
 from app.files.models import File
+from app.files.repository import visible_files
 from app.http.errors import QuotaExceeded
-from app.infra.db import NOW
 from app.ledger.models import Batch
 
 
-def storage_room(session: Session, caller: Caller) -> int | None:
-    """The bytes that the caller may still upload, or None for any number. Raises at none."""
+def check_storage(session: Session, caller: Caller, size: int) -> int | None:
+    """Call it before the new file is marked ready. Returns the room, or None if it has no limit."""
     if caller.quotas.stored_bytes is None:
         return None
     room = caller.quotas.stored_bytes - stored_bytes(session, caller.tenant)
-    if room <= 0:
+    if room < max(size, 1):
         raise QuotaExceeded(does_not_fit(caller))
     return room
 
 
-def check_storage(session: Session, caller: Caller, size: int) -> None:
-    """Call it before the new file is marked ready."""
-    room = storage_room(session, caller)
-    if room is not None and size > room:
-        raise QuotaExceeded(does_not_fit(caller))
-
-
 def stored_bytes(session: Session, tenant: str) -> int:
-    files = select(func.sum(File.bytes)).where(
-        File.tenant == tenant, File.ready, File.expires_at > NOW
-    )
+    files = visible_files(tenant).with_only_columns(func.sum(File.bytes))
     unpacked = select(func.sum(Batch.extra_bytes)).where(
         Batch.tenant == tenant, Batch.input_key.is_not(None)
     )

@@ -1,9 +1,13 @@
-from typing import Literal, Self
+from math import floor
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
-from app.files.models import File
+from app.files.models import UploadStatus
+from app.http.shapes import Name
 
+Timestamp = Annotated[int, BeforeValidator(floor)]
+"""Rows hold fractions of a second, and OpenAI's objects do not."""
 Purpose = Literal["batch", "assistants", "fine-tune", "vision", "user_data", "evals"]
 
 
@@ -19,29 +23,56 @@ class FileForm(BaseModel):
     expires_after: ExpiresAfter | None = None
 
 
-class FileObject(BaseModel):
+class _FromRow(BaseModel, from_attributes=True):
+    @classmethod
+    def of(cls, row: object) -> Self:
+        return cls.model_validate(row)
+
+
+class FileObject(_FromRow):
     id: str
     object: Literal["file"] = "file"
     bytes: int
-    created_at: int
-    expires_at: int
+    created_at: Timestamp
+    expires_at: Timestamp
     filename: str
     purpose: str
     status: Literal["processed"] = "processed"
-
-    @classmethod
-    def of(cls, file: File) -> Self:
-        return cls(
-            id=file.id,
-            bytes=file.bytes,
-            created_at=int(file.created_at),
-            expires_at=int(file.expires_at),
-            filename=file.filename,
-            purpose=file.purpose,
-        )
 
 
 class FileDeleted(BaseModel):
     id: str
     object: Literal["file"] = "file"
     deleted: Literal[True] = True
+
+
+class UploadCreate(BaseModel):
+    bytes: int = Field(ge=0, description="The size of the whole file.")
+    filename: Name
+    purpose: Purpose
+    mime_type: str | None = Field(None, description="Ignored: the content shows what a file is.")
+    expires_after: ExpiresAfter | None = None
+
+
+class UploadCompletion(BaseModel):
+    part_ids: list[Name] = Field(description="In file order. Parts left out are discarded.")
+    md5: Annotated[str, Field(max_length=32, description="In hex or base64.")] | None = None
+
+
+class UploadObject(_FromRow):
+    id: str
+    object: Literal["upload"] = "upload"
+    bytes: int
+    filename: str
+    purpose: str
+    status: UploadStatus
+    created_at: Timestamp
+    expires_at: Timestamp
+    file: FileObject | None = None
+
+
+class PartObject(_FromRow):
+    id: str
+    object: Literal["upload.part"] = "upload.part"
+    upload_id: str
+    created_at: Timestamp

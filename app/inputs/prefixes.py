@@ -7,6 +7,7 @@ from typing import Any
 import orjson
 
 from app.infra.scratch import scratch_database
+from app.ledger.requests import NewRequest
 
 # About 64 tokens. Less than this in common saves too little to change the order for.
 _BLOCK_BYTES = 256
@@ -17,19 +18,18 @@ _PROMPT_FIELDS = ("model", "cache_salt", "tools", "instructions", "messages", "p
 class PrefixOrder:
     def __init__(self) -> None:
         self._db = scratch_database(
-            "CREATE TABLE lines (key, number, lane, start, length, PRIMARY KEY (key, number)) "
-            "WITHOUT ROWID"
+            "CREATE TABLE lines (key, batch, number, lane, start, length, "
+            "PRIMARY KEY (key, number)) WITHOUT ROWID"
         )
 
-    def add(self, body: dict[str, Any], index: int, lane: int, offset: int, length: int) -> None:
-        row = _key(body), index, lane, offset, length
-        self._db.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?)", row)
+    def add(self, body: dict[str, Any], row: NewRequest) -> None:
+        self._db.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?)", (_key(body), *row[:5]))
 
-    def __iter__(self) -> Iterator[tuple[int, int, int, int]]:
-        """What `add` was given, but for the bodies."""
-        return self._db.execute(
-            "SELECT number, lane, start, length FROM lines ORDER BY key, number"
-        )
+    def __iter__(self) -> Iterator[NewRequest]:
+        """Each with its new position. The one that it came with is its index in the file."""
+        rows = self._db.execute("SELECT * FROM lines ORDER BY key, number")
+        for position, (_, batch, index, *place) in enumerate(rows):
+            yield NewRequest._make((batch, position, *place, index))
 
     def close(self) -> None:
         self._db.close()

@@ -14,26 +14,22 @@ _UNFINISHED_PART = case(
 )
 
 
-def queued_tokens(session: Session, *conditions: ColumnElement[bool]) -> int:
-    query = select(func.sum(Batch.estimated_tokens * _UNFINISHED_PART)).where(
-        IS_ACTIVE, *conditions
-    )
-    return round(session.scalar(query) or 0)
-
-
 def queued_tokens_by(
     session: Session, group: InstrumentedAttribute[str], *conditions: ColumnElement[bool]
 ) -> dict[str, int]:
     query = select(group, func.sum(Batch.estimated_tokens * _UNFINISHED_PART)).group_by(group)
-    rows = session.connection().execute(query.where(IS_ACTIVE, *conditions))
+    rows = session.execute(query.where(IS_ACTIVE, *conditions))
     return {name: round(tokens) for name, tokens in rows}
 
 
+def queued_tokens(session: Session, *conditions: ColumnElement[bool]) -> int:
+    return sum(queued_tokens_by(session, Batch.queue_class, *conditions).values())
+
+
+def batches_by_class(session: Session, *conditions: ColumnElement[bool]) -> dict[str, int]:
+    query = select(Batch.queue_class, func.count()).where(IS_ACTIVE, *conditions)
+    return dict(session.execute(query.group_by(Batch.queue_class)).all())
+
+
 def count_batches(session: Session, *conditions: ColumnElement[bool]) -> int:
-    query = select(func.count()).select_from(Batch).where(IS_ACTIVE, *conditions)
-    return session.execute(query).scalar_one()
-
-
-def batches_by_class(session: Session) -> dict[str, int]:
-    query = select(Batch.queue_class, func.count()).where(IS_ACTIVE).group_by(Batch.queue_class)
-    return dict(session.execute(query).all())
+    return sum(batches_by_class(session, *conditions).values())

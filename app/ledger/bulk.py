@@ -8,18 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import orjson
-from sqlalchemy import (
-    BigInteger,
-    ColumnElement,
-    Select,
-    Subquery,
-    Text,
-    bindparam,
-    cast,
-    func,
-    literal_column,
-    select,
-)
+from sqlalchemy import BigInteger, Select, Subquery, Text, cast, func, literal, select, text
 from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.orm import Session
 
@@ -44,13 +33,15 @@ def table(session: Session, names: Sequence[str], rows: Sequence[Sequence[int | 
     Join on a whole primary key. PostgreSQL takes a batch that is newer than its statistics for a
     single row, and given its number as a constant might walk all of its requests.
     """
-    packed = bindparam(None, orjson.dumps(rows).decode(), Text)
-    values: list[ColumnElement[Any]]
+    packed = literal(orjson.dumps(rows).decode(), Text)
+    values: list[Any]
     if on_postgresql(session):
         row = func.jsonb_array_elements(cast(packed, JSONB)).table_valued("value").c.value
-        values = [row.op("->>")(literal_column(str(n))) for n in range(len(names))]
+        values = [row.op("->>")(text(str(n))) for n in range(len(names))]
     else:
         row = func.json_each(packed).table_valued("value").c.value
-        values = [func.json_extract(row, literal_column(f"'$[{n}]'")) for n in range(len(names))]
-    labelled = (cast(one, BigInteger).label(name) for one, name in zip(values, names, strict=True))
+        values = [func.json_extract(row, text(f"'$[{n}]'")) for n in range(len(names))]
+    labelled = (
+        cast(value, BigInteger).label(name) for value, name in zip(values, names, strict=True)
+    )
     return select(*labelled).subquery()

@@ -4,11 +4,12 @@ A dispatcher names its token in every write. Ending a lease raises the token and
 backend's claims in one transaction, so one that was frozen and wakes up can change nothing.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sqlalchemy import delete, select, update
+from sqlalchemy import ColumnElement, Select, delete, select, update
 from sqlalchemy.orm import Session
 
 from app.backends.models import LEASE_SECONDS, Backend, Worker
@@ -55,7 +56,7 @@ def renew(
         backend.lease_expires_at = now(session) + seconds
         if models is not None:
             backend.models = models
-        _save(session, backend, status, learned)
+        _save(backend, status, learned)
 
 
 def release(
@@ -68,20 +69,24 @@ def release(
     """End the lease and return its claims. Commit results first."""
     with db.write() as session:
         backend = hold(session, lease)
-        _save(session, backend, status, learned)
+        _save(backend, status, learned)
         revoke(session, backend)
 
 
 def revoke_expired(db: Database) -> None:
     """Give the claims of dead dispatchers to whoever can run them."""
-    expired = select(Backend).where(Backend.lease_expires_at <= NOW)
+    sweep(db, select(Backend).where(Backend.lease_expires_at <= NOW).order_by(Backend.id), revoke)
+
+
+def sweep(db: Database, due: Select[Any], change: Callable[[Session, Any], None]) -> None:
+    """Change each row that is due. One that is locked is left for the next time."""
+    # Looking first keeps an idle service from the writers' lock.
     with db.read() as session:
-        if session.scalar(expired) is None:
+        if session.scalar(due.limit(1)) is None:
             return
     with db.write() as session:
-        unlocked = expired.order_by(Backend.id).with_for_update(skip_locked=True)
-        for backend in session.scalars(unlocked).all():
-            revoke(session, backend)
+        for row in session.scalars(due.with_for_update(skip_locked=True)).all():
+            change(session, row)
 
 
 def end(db: Database, seen: Backend) -> None:
@@ -115,21 +120,16 @@ def hold(session: Session, lease: Lease) -> Backend:
 def revoke(session: Session, backend: Backend) -> None:
     backend.lease_token += 1
     backend.lease_expires_at = None
-    session.connection().execute(
-        update(Request)
-        .where(IS_CLAIMED, Request.claimed_by == backend.id)
-        .values(state=State.PENDING, claimed_by=None)
-    )
+    return_claims(session, backend)
 
 
-def _save(
-    session: Session,
-    backend: Backend,
-    status: BackendStatus | None,
-    learned: dict[str, Any] | None,
-) -> None:
+def return_claims(session: Session, backend: Backend, *where: ColumnElement[bool]) -> None:
+    claims = update(Request).where(IS_CLAIMED, Request.claimed_by == backend.id, *where)
+    session.connection().execute(claims.values(state=State.PENDING, claimed_by=None))
+
+
+def _save(backend: Backend, status: BackendStatus | None, learned: dict[str, Any] | None) -> None:
     if status is not None:
-        backend.status = asdict(status)
-        backend.status_at = now(session)
+        backend.status, backend.status_at = asdict(status), NOW
     if learned is not None:
         backend.learned = learned

@@ -6,28 +6,25 @@ Rows are locked in one order, so that nothing can deadlock: the backend, batches
 then their requests. Dispatchers claim side by side, and take turns only to commit to one batch.
 """
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 from sqlalchemy import (
-    Subquery,
+    ColumnElement,
     Text,
     bindparam,
     case,
     cast,
     exists,
     func,
-    null,
-    or_,
     select,
     text,
     update,
 )
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, load_only
 
 from app.backends.addresses import names_of
 from app.backends.labels import label
@@ -38,14 +35,11 @@ from app.infra.db import NOW, Database, now
 from app.infra.services import Services
 from app.ledger import bulk, segments, suspects
 from app.ledger.intake import claimable, may_work, ramp_limit
-from app.ledger.late_writes import discard_late_writes
-from app.ledger.leases import Lease, LeaseLost, hold
+from app.ledger.leases import Lease, LeaseLost, hold, return_claims
 from app.ledger.lifecycle import CLOSING, ENDED, Status
 from app.ledger.models import (
     DEADLINE,
     DUE_AT,
-    FILE_INDEX,
-    IS_CLAIMED,
     IS_PENDING,
     Batch,
     BatchForecast,
@@ -55,11 +49,9 @@ from app.ledger.models import (
     Suspect,
 )
 from app.ledger.outcomes import Outcome
-from app.ledger.results import within
+from app.ledger.results import ROWS, RequestRow, first_page, load_requests
 from slackwater._shared.tables.fingerprint import METADATA_KEY
 
-# A claim stops growing at this size, so that a file of images fits in memory like one of text.
-_CLAIM_BYTES = 8 * 1024**2
 # A dispatcher walks its batches at every step, so it is shown only so many of a long queue.
 _MOST_OPEN_LANES = 256
 
@@ -75,11 +67,7 @@ _RUNNABLE = (
 )
 # It is searched as text, since PostgreSQL cannot look into JSON that holds a NUL.
 _IS_TABLE = cast(Batch.user_metadata, Text).contains(f'"{METADATA_KEY}":', autoescape=True)
-_IS_DUE = or_(Request.not_before.is_(None), Request.not_before <= NOW)
-_CLAIM_COLUMNS = (
-    *(Request.position, Request.lane, Request.attempts),
-    *(Request.input_offset, Request.input_length, FILE_INDEX),
-)
+_IS_DUE = Request.not_before.is_(None) | (Request.not_before <= NOW)
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,22 +134,6 @@ class Returned:
     """What befell the backend while it was open, which makes it a suspect."""
 
 
-class _Row(NamedTuple):
-    position: int
-    lane: int
-    attempts: int
-    offset: int
-    length: int
-    file_index: int
-    crashes: int | None
-
-
-@dataclass(slots=True)
-class _Changes:
-    finished: list[Finished] = field(default_factory=list)
-    returned: list[Returned] = field(default_factory=list)
-
-
 def open_batches(
     db: Database,
     backend: str,
@@ -179,7 +151,7 @@ def open_batches(
     """
     runnable = (
         *_RUNNABLE,
-        or_(Batch.backend.is_(None), Batch.backend.in_(names_of(backend))),
+        Batch.backend.is_(None) | Batch.backend.in_(names_of(backend)),
         Lane.unfinished > 0,
         Lane.model.in_(list(models)),
     )
@@ -210,34 +182,22 @@ def open_batches(
     query = (
         select(Batch.id, Batch.number, Batch.tenant, Batch.queue_class, Batch.endpoint)
         .add_columns(Lane.number.label("lane"), Lane.model, unfinished.label("unfinished"))
-        .add_columns((DUE_AT - NOW).label("seconds_left"), BatchForecast.urgent)
+        .add_columns((DUE_AT - NOW).label("seconds_left"), is_urgent.label("urgent"))
         .add_columns((DEADLINE - NOW).label("seconds_to_deadline"))
-        .add_columns(_IS_TABLE.label("is_table"))
+        .add_columns(_IS_TABLE.is_(True).label("is_table"))
         .join(Lane)
         .outerjoin(BatchForecast)
         .where(Batch.number.in_(chosen), *runnable, unfinished > 0, may_work(backend))
         .order_by(Batch.number)
     )
     with db.read() as session:
-        rows: Sequence[Any] = session.execute(query).all()
+        rows = [dict(row) for row in session.execute(query).mappings()]
     batches = []
-    for _, group in groupby(rows, key=lambda row: row.number):
+    for _, group in groupby(rows, key=lambda row: row["number"]):
         lanes = list(group)
-        batches.append(
-            OpenBatch(
-                id=lanes[0].id,
-                number=lanes[0].number,
-                tenant=lanes[0].tenant,
-                queue_class=lanes[0].queue_class,
-                endpoint=lanes[0].endpoint,
-                lanes={row.lane: row.model for row in lanes},
-                unfinished=sum(row.unfinished for row in lanes),
-                seconds_left=lanes[0].seconds_left,
-                seconds_to_deadline=lanes[0].seconds_to_deadline,
-                urgent=bool(lanes[0].urgent),
-                is_table=bool(lanes[0].is_table),
-            )
-        )
+        served = {lane.pop("lane"): lane.pop("model") for lane in lanes}
+        total = sum(lane.pop("unfinished") for lane in lanes)
+        batches.append(OpenBatch(**lanes[0], lanes=served, unfinished=total))
     return batches
 
 
@@ -252,67 +212,60 @@ def claim(
     with services.db.write() as session:
         limit = claimable(session, hold(session, lease), limit)
         # The weakest lock: it keeps a cancel waiting, and neither other claims nor commits.
-        runnable = select(Batch.input_key, Batch.suspects).where(Batch.number == batch.number)
-        found = session.execute(
-            runnable.where(*_RUNNABLE).with_for_update(read=True, key_share=True)
-        ).first()
+        runnable = select(Batch).where(Batch.number == batch.number, *_RUNNABLE)
+        runnable = runnable.options(load_only(Batch.input_key, Batch.suspects))
+        found = session.scalar(runnable.with_for_update(read=True, key_share=True))
         if found is None or found.input_key is None or not limit:
             return []
         rows = _own_suspects(session, lease, batch, suspect_places) if found.suspects else []
-        rows = sorted(rows + _earliest(session, batch, limit))[:limit]
-        rows = within(_CLAIM_BYTES, rows, (row.length for row in rows))
-        if not rows:
+        rows = sorted(rows + _earliest(session, batch, limit), key=lambda row: row.position)
+        if not (rows := first_page(rows[:limit], requests=True, results=False)):
             return []
-        keys = _keys(session, batch.number, [row.position for row in rows])
-        session.connection().execute(
-            update(Request)
-            .where(segments.listed_in(keys))
-            .values(state=State.CLAIMED, claimed_by=lease.backend.id)
-        )
+        taken = update(Request).where(_among(session, batch.number, [r.position for r in rows]))
+        session.connection().execute(taken.values(state=State.CLAIMED, claimed_by=lease.backend.id))
     # Outside the transaction, so that a slow store holds no lock.
-    lines = services.storage.read_spans(found.input_key, [(row.offset, row.length) for row in rows])
+    load_requests(services, found, rows)
     return [
         Claim(
             batch_id=batch.id,
             position=row.position,
             lane=row.lane,
-            custom_id=line["custom_id"],
-            url=line["url"],
-            body=line["body"],
-            size=row.length,
+            custom_id=row.request["custom_id"],
+            url=row.request["url"],
+            body=row.request["body"],
+            size=row.input_length,
             attempts=row.attempts,
             crashes=row.crashes,
-            index=row.file_index,
+            index=row.index,
         )
-        for row, line in zip(rows, map(json.loads, lines), strict=True)
+        for row in rows
     ]
 
 
-def _earliest(session: Session, batch: OpenBatch, limit: int) -> list[_Row]:
-    if bulk.on_postgresql(session):
+def _earliest(session: Session, batch: OpenBatch, limit: int) -> list[RequestRow]:
+    if on_postgresql := bulk.on_postgresql(session):
         # With this, and the lane as a range, only the index of pending requests will do. Going by
         # its statistics, the planner might sort them all, or walk past all that have finished.
         session.execute(text("SET LOCAL enable_sort = off"))
     rows = []
     for lane in batch.lanes:
-        in_lane = Request.lane == lane
-        if bulk.on_postgresql(session):
-            in_lane = Request.lane.between(lane, lane)
+        in_lane = Request.lane.between(lane, lane) if on_postgresql else Request.lane == lane
         query = (
-            select(*_CLAIM_COLUMNS, null().label("crashes"))
-            .where(IS_PENDING, Request.batch_number == batch.number, in_lane, _IS_DUE)
+            ROWS.where(IS_PENDING, Request.batch_number == batch.number, in_lane, _IS_DUE)
             .where(~exists().where(suspects.ITS_REQUEST))
             .order_by(Request.lane, Request.position)
             .limit(limit)
             .with_for_update(skip_locked=True, key_share=True)
         )
         rows += bulk.fetch(session, query)
-    return [_Row(*row) for row in rows]
+    return [RequestRow(*row) for row in rows]
 
 
-def _own_suspects(session: Session, lease: Lease, batch: OpenBatch, places: int) -> list[_Row]:
+def _own_suspects(
+    session: Session, lease: Lease, batch: OpenBatch, places: int
+) -> list[RequestRow]:
     query = (
-        select(*_CLAIM_COLUMNS, Suspect.crashes)
+        ROWS.add_columns(Suspect.crashes)
         .join(Suspect, suspects.ITS_REQUEST)
         .where(Suspect.batch_number == batch.number, Suspect.lane.in_(batch.lanes))
         # Not `IS_PENDING`, whose index would have the planner walk the whole batch.
@@ -322,11 +275,10 @@ def _own_suspects(session: Session, lease: Lease, batch: OpenBatch, places: int)
         .with_for_update(skip_locked=True, key_share=True, of=Request)
     )
     rows = []
-    for row in bulk.fetch(session, query):
-        places -= suspects.places(row[-1])
-        if places < 0:
-            break
-        rows.append(_Row(*row))
+    for row in session.execute(query):
+        places -= suspects.places(row.crashes)
+        if places >= 0:
+            rows.append(RequestRow(*row))
     return rows
 
 
@@ -334,16 +286,10 @@ def return_orphaned_claims(
     db: Database, lease: Lease, batch: OpenBatch, held: Collection[int]
 ) -> None:
     """Give back the lease's claims on the batch, except for those at the positions `held`."""
-    ours = (IS_CLAIMED, Request.claimed_by == lease.backend.id)
     with db.write() as session:
-        hold(session, lease)
-        claimed = select(Request.position).where(*ours, Request.batch_number == batch.number)
-        orphans = set(session.scalars(claimed)).difference(held)
-        session.connection().execute(
-            update(Request)
-            .where(segments.listed_in(_keys(session, batch.number, orphans)))
-            .values(state=State.PENDING, claimed_by=None)
-        )
+        kept = select(bulk.table(session, ["position"], [[position] for position in held]))
+        orphans = Request.batch_number == batch.number, Request.position.not_in(kept)
+        return_claims(session, hold(session, lease), *orphans)
 
 
 def wanted_elsewhere(db: Database, lease: Lease) -> set[tuple[str, str]]:
@@ -373,83 +319,69 @@ def commit(
 
     A request that the lease no longer claims is left alone, so a commit may be repeated.
     """
-    changes: dict[str, _Changes] = defaultdict(_Changes)
+    results: defaultdict[str, list[segments.NewResult]] = defaultdict(list)
     for done in finished:
-        changes[done.claim.batch_id].finished.append(done)
+        of = done.claim
+        result = segments.NewResult(of.position, of.lane, of.index, of.custom_id, done.outcome)
+        results[of.batch_id].append(result)
+    returns: defaultdict[str, list[Returned]] = defaultdict(list)
     for back in returned:
-        changes[back.claim.batch_id].returned.append(back)
-    stored = {}
-    for batch_id, change in changes.items():
-        entries = [
-            segments.Entry(claim.position, claim.lane, claim.custom_id, outcome, claim.index)
-            for claim, outcome in ((one.claim, one.outcome) for one in change.finished)
-        ]
-        stored[batch_id] = segments.store(services.storage, batch_id, entries, label(lease.backend))
+        returns[back.claim.batch_id].append(back)
+    for batch_id, group in results.items():
+        segments.store(services, batch_id, group, label(lease.backend))
 
+    batch_ids = {*results, *returns}
+    changed = select(Batch).where(Batch.id.in_(batch_ids)).order_by(Batch.number)
+    served: defaultdict[tuple[usage.Account, str | None], Counter[str]] = defaultdict(Counter)
     try:
         with services.db.write() as session:
             hold(session, lease)
-            moment = now(session)
-            changed = select(Batch).where(Batch.id.in_(changes)).order_by(Batch.number)
             batches = session.scalars(changed.with_for_update(key_share=True)).all()
-            before = _totals(batches)
             for batch in batches:
-                _apply(session, lease, batch, changes[batch.id], stored[batch.id], moment)
-            backend, after = lease.backend.name, _totals(batches)
-            usage.add(session, {(key, backend): after[key] - before[key] for key in after})
+                added = _apply(session, lease, batch, results[batch.id], returns[batch.id])
+                account = usage.Account(batch.tenant, batch.queue_class, flex=False)
+                served[account, lease.backend.name].update(
+                    answers=added["completed"],
+                    failed=added["failed"],
+                    input_tokens=added["input_tokens"],
+                    output_tokens=added["output_tokens"],
+                )
+            usage.add(session, served)
     except LeaseLost:
-        for batch_id in changes:
-            discard_late_writes(services, batch_id)
+        for batch_id in batch_ids:
+            segments.discard_late_writes(services, batch_id)
         raise
     for batch in batches:
         if batch.status in CLOSING:
             services.broker.wake(Task.FINALIZE, batch.id)
         elif batch.status in ENDED:
-            discard_late_writes(services, batch.id)
-
-
-def _totals(batches: Sequence[Batch]) -> dict[usage.Account, Counter[str]]:
-    totals: dict[usage.Account, Counter[str]] = defaultdict(Counter)
-    for batch in batches:
-        totals[usage.Account(batch.tenant, batch.queue_class, flex=False)].update(
-            answers=batch.completed,
-            failed=batch.failed,
-            input_tokens=batch.input_tokens,
-            output_tokens=batch.output_tokens,
-        )
-    return totals
+            segments.discard_late_writes(services, batch.id)
 
 
 def _apply(
     session: Session,
     lease: Lease,
     batch: Batch,
-    changes: _Changes,
-    stored: list[segments.Stored],
-    moment: float,
-) -> None:
-    positions = [one.entry.position for one in stored]
-    positions += [back.claim.position for back in changes.returned]
-    keys = _keys(session, batch.number, positions)
-    holders = select(Request.position, Request.claimed_by).join(keys, segments.listed_in(keys))
+    results: list[segments.NewResult],
+    returned: list[Returned],
+) -> Counter[str]:
+    positions = [result.position for result in results] + [back.claim.position for back in returned]
+    holders = select(Request.position, Request.claimed_by)
+    holders = holders.where(_among(session, batch.number, positions))
     ours = {at for at, holder in bulk.fetch(session, holders) if holder == lease.backend.id}
 
-    results = {one.entry.position: one for one in stored if one.entry.position in ours}
-    segments.record(session, batch, list(results.values()), moment)
-    cleared = [one.claim.position for one in changes.finished if one.claim.crashes is not None]
-    if cleared := [position for position in cleared if position in results]:
-        suspects.clear(session, batch, cleared)
-
-    ours -= results.keys()
-    if returned := [back for back in changes.returned if back.claim.position in ours]:
-        _return(session, lease, batch, returned, moment)
-    if batch.status == Status.IN_PROGRESS and not batch.unfinished:
-        batch.move(Status.FINALIZING, moment)
+    ending = {result.position: result for result in results if result.position in ours}
+    added = segments.record(session, batch, list(ending.values()))
+    if batch.suspects and ending:
+        suspects.clear(session, batch, ending.keys() & suspects.of_batch(session, batch).keys())
+    ours -= ending.keys()
+    if returned := [back for back in returned if back.claim.position in ours]:
+        _return(session, lease, batch, returned)
+    return added
 
 
-def _return(
-    session: Session, lease: Lease, batch: Batch, returned: list[Returned], moment: float
-) -> None:
+def _return(session: Session, lease: Lease, batch: Batch, returned: list[Returned]) -> None:
+    moment = now(session)
     session.connection().execute(
         update(Request)
         .where(Request.batch_number == batch.number, Request.position == bindparam("at"))
@@ -465,9 +397,10 @@ def _return(
     )
     incidents = {(b.claim.position, b.claim.lane): b.incident for b in returned if b.incident}
     if incidents:
-        suspects.note(session, batch, lease.backend, incidents, moment)
+        suspects.note(session, batch, lease.backend, incidents)
 
 
-def _keys(session: Session, batch_number: int, positions: Collection[int]) -> Subquery:
+def _among(session: Session, batch_number: int, positions: Collection[int]) -> ColumnElement[bool]:
     rows = [(batch_number, position) for position in positions]
-    return bulk.table(session, ("batch_number", "position"), rows)
+    keys = bulk.table(session, ("batch_number", "position"), rows)
+    return (Request.batch_number == keys.c.batch_number) & (Request.position == keys.c.position)

@@ -29,8 +29,3 @@ ENDED = tuple(status for status in Status if status not in MOVES)
 
 class IllegalMove(Exception):
     pass
-
-
-def check_move(current: Status, target: Status) -> None:
-    if target not in MOVES.get(current, ()):
-        raise IllegalMove(f"a batch cannot go from {current} to {target}")

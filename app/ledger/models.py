@@ -1,5 +1,7 @@
 """A batch carries its own totals, so that nothing but a worker ever walks its requests."""
 
+import math
+from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any
 
@@ -9,6 +11,7 @@ from sqlalchemy import (
     Index,
     Integer,
     SmallInteger,
+    TextClause,
     UniqueConstraint,
     case,
     false,
@@ -18,10 +21,13 @@ from sqlalchemy import (
 from sqlalchemy.orm import Mapped, mapped_column
 
 from app.infra.db import NOW, Base, Serial
-from app.ledger.lifecycle import Status, check_move
+from app.ledger.lifecycle import MOVES, IllegalMove, Status
 
 BYTES_PER_TOKEN = 4
 """Good enough for quotas, where no tokenizer is at hand."""
+
+# A rate's memory is long enough to ride out a burst of chat, and short enough to follow the day.
+_RATE_SECONDS = 60.0
 
 
 class Batch(Base):
@@ -38,7 +44,7 @@ class Batch(Base):
     tenant: Mapped[str]
     name: Mapped[str | None]
     keywords: Mapped[str] = mapped_column(default="", server_default="")
-    """The names by which a search finds it: see `app.batches.search`."""
+    """The names by which a search finds it: see `app.batches.repository`."""
     idempotency_key: Mapped[str | None]
     fingerprint: Mapped[str | None]
     """Of the request that made it, to tell a repeat from a mistake."""
@@ -115,7 +121,7 @@ class Batch(Base):
     results_deleted: Mapped[bool] = mapped_column(default=False)
     deleted_at: Mapped[float | None]
     """Nobody sees it from then on: see `app.batches.deletion`."""
-    untidy: Mapped[bool] = mapped_column(default=False, index=True)
+    needs_pruning: Mapped[bool] = mapped_column("untidy", default=False, index=True)
     """It may hold content or rows that nothing needs any more."""
 
     total: Mapped[int] = mapped_column(default=0)
@@ -135,7 +141,7 @@ class Batch(Base):
     reasoning_tokens: Mapped[int] = mapped_column(default=0)
     error_groups: Mapped[list[Any]] = mapped_column(default=list)
     recent_results: Mapped[float] = mapped_column(default=0.0)
-    """A count that fades with time: see `app.ledger.pace`."""
+    """A count that fades with time, from which its rate follows."""
     recent_results_at: Mapped[float | None]
 
     @property
@@ -146,8 +152,27 @@ class Batch(Base):
     def deadline(self) -> float:
         return self.deadline_at or self.expires_at
 
+    def add_to_totals(self, counts: Mapping[str, int]) -> None:
+        for column, count in counts.items():
+            setattr(self, column, getattr(self, column) + count)
+
+    def count_recent(self, results: int, now: float) -> None:
+        self.recent_results, self.recent_results_at = self._faded_results(now) + results, now
+
+    def rate(self, now: float) -> float | None:
+        """Results a second. A young batch is judged by the time that it has had."""
+        if not (self.in_progress_at and self.recent_results_at):
+            return None
+        age = max(now - self.in_progress_at, 0.001)
+        return self._faded_results(now) / (_RATE_SECONDS * -math.expm1(-age / _RATE_SECONDS))
+
+    def _faded_results(self, now: float) -> float:
+        idle_seconds = max(0.0, now - (self.recent_results_at or now))
+        return self.recent_results * math.exp(-idle_seconds / _RATE_SECONDS)
+
     def move(self, target: Status, now: float) -> None:
-        check_move(Status(self.status), target)
+        if target not in MOVES.get(Status(self.status), ()):
+            raise IllegalMove(f"a batch cannot go from {self.status} to {target}")
         self.status = target
         setattr(self, f"{target}_at", now)
         self.paused = self.paused and target == Status.IN_PROGRESS
@@ -201,8 +226,10 @@ class State(IntEnum):
 # Spelled out, since a planner uses a partial index only if it sees the very same condition.
 IS_PENDING = text(f"state = {State.PENDING}")
 IS_CLAIMED = text(f"state = {State.CLAIMED}")
-_HAS_RESULT = text("result_number IS NOT NULL")
-_IS_GROUPED = text("file_index IS NOT NULL")
+
+
+def _partial_index(name: str, where: TextClause, *columns: str) -> Index:
+    return Index(f"ix_requests_{name}", *columns, sqlite_where=where, postgresql_where=where)
 
 
 class Request(Base):
@@ -210,30 +237,12 @@ class Request(Base):
 
     __tablename__ = "requests"
     __table_args__ = (
-        Index(
-            "ix_requests_pending",
-            *("batch_number", "lane", "position"),
-            sqlite_where=IS_PENDING,
-            postgresql_where=IS_PENDING,
+        _partial_index("pending", IS_PENDING, "batch_number", "lane", "position"),
+        _partial_index("claimed", IS_CLAIMED, "claimed_by", "batch_number"),
+        _partial_index(
+            "results", text("result_number IS NOT NULL"), "batch_number", "result_number"
         ),
-        Index(
-            "ix_requests_claimed",
-            *("claimed_by", "batch_number"),
-            sqlite_where=IS_CLAIMED,
-            postgresql_where=IS_CLAIMED,
-        ),
-        Index(
-            "ix_requests_results",
-            *("batch_number", "result_number"),
-            sqlite_where=_HAS_RESULT,
-            postgresql_where=_HAS_RESULT,
-        ),
-        Index(
-            "ix_requests_file_order",
-            *("batch_number", "file_index"),
-            sqlite_where=_IS_GROUPED,
-            postgresql_where=_IS_GROUPED,
-        ),
+        _partial_index("file_order", text("file_index IS NOT NULL"), "batch_number", "file_index"),
     )
 
     batch_number: Mapped[int] = mapped_column(primary_key=True)
@@ -277,7 +286,6 @@ class Suspect(Base):
 DEADLINE = func.coalesce(Batch.deadline_at, Batch.expires_at)
 DUE_AT = case((Batch.deadline_at > NOW, Batch.deadline_at), else_=Batch.expires_at)
 IS_KEPT = Batch.deleted_at.is_(None)
-FILE_INDEX = func.coalesce(Request.file_index, Request.position).label("file_order")
 
 
 def input_folder(batch_id: str) -> str:

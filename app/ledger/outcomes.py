@@ -7,6 +7,7 @@ from app.infra.jsonlines import dump_line
 from slackwater._shared.requests.fields import TOKEN_LIMITS
 
 _PACKING: tuple[str, ...] = ("embed_dtype", "endianness")
+_TOKEN_COLUMNS = ("input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens")
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,17 +21,13 @@ class Answer:
     """About how many bytes the body came in."""
     notes: dict[str, Any] = field(default_factory=dict)
     """For its line: what a reader of the reply has to know, and the reply does not say."""
-    reused_from: str | None = None
     fault: "Unanswered | None" = None
     """Why it counts as failed all the same: see `app.ledger.validity`."""
 
     @classmethod
-    def reused(cls, line: dict[str, Any], batch_id: str) -> "Answer":
-        """From a line that `result_line` made for that batch."""
-        reply, ours = line["response"], line["slackwater"]
-        notes = {name: ours[name] for name in (*_PACKING, "lacks") if name in ours}
-        outcome = reply["status_code"], reply["body"], reply["request_id"]
-        return cls(*outcome, notes=notes, reused_from=batch_id)
+    def from_line(cls, line: dict[str, Any]) -> "Answer":
+        """From what `result_line` made. Its notes include its index and its backend."""
+        return cls(**line["response"], notes=line["slackwater"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,13 +48,7 @@ def result_line(
     response = error = None
     if isinstance(outcome, Answer):
         ours |= outcome.notes
-        if outcome.reused_from:
-            ours["reused_from"] = outcome.reused_from
-        response = {
-            "status_code": outcome.status_code,
-            "request_id": outcome.request_id,
-            "body": outcome.body,
-        }
+        response = {name: getattr(outcome, name) for name in ("status_code", "request_id", "body")}
     if fault := outcome.fault if isinstance(outcome, Answer) else outcome:
         error = {"code": fault.code, "message": fault.message}
     return dump_line(
@@ -90,6 +81,17 @@ def reply_notes(request: dict[str, Any], reply: dict[str, Any]) -> dict[str, Any
     return notes
 
 
+def tally(outcome: Outcome) -> dict[str, int]:
+    """What it adds to its batch's totals, by their columns."""
+    if not isinstance(outcome, Answer) or outcome.status_code >= 300:
+        return {"failed": 1}
+    counts = dict(zip(_TOKEN_COLUMNS, token_counts(outcome.body), strict=True))
+    if outcome.fault:
+        return counts | {"failed": 1, "invalid": 1}
+    counts |= {"truncated": is_truncated(outcome.body), "empty": _is_empty(outcome.body)}
+    return counts | {"completed": 1, "reused": "reused_from" in outcome.notes}
+
+
 def is_truncated(body: dict[str, Any]) -> bool:
     choices = body.get("choices")
     if isinstance(choices, list):
@@ -97,7 +99,7 @@ def is_truncated(body: dict[str, Any]) -> bool:
     return bool(dig(body, "incomplete_details", "reason") == "max_output_tokens")
 
 
-def is_empty(body: dict[str, Any]) -> bool:
+def _is_empty(body: dict[str, Any]) -> bool:
     """It was to generate, and has neither text nor a tool call. Reasoning alone is no answer."""
     if isinstance(choices := body.get("choices"), list):
         return not any(map(_says_anything, choices))
@@ -106,8 +108,8 @@ def is_empty(body: dict[str, Any]) -> bool:
 
 
 def _says_anything(choice: Any) -> bool:
-    parts = ("content", "tool_calls", "function_call", "refusal", "audio")
-    return bool(dig(choice, "text")) or any(dig(choice, "message", part) for part in parts)
+    fields = ("content", "tool_calls", "function_call", "refusal", "audio")
+    return bool(dig(choice, "text")) or any(dig(choice, "message", name) for name in fields)
 
 
 def token_counts(body: dict[str, Any]) -> tuple[int, int, int, int]:

@@ -1,14 +1,15 @@
-"""The rows of a batch's requests, as its first and last steps need them."""
+"""The rows of a batch's requests, as ingest, finalize and deletion need them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sqlalchemy import exists, func, insert, select
+from sqlalchemy import delete, exists, func, insert, select
 from sqlalchemy.orm import Session
 
 from app.backends.models import Backend
 from app.ledger import bulk
-from app.ledger.models import IS_CLAIMED, Request
+from app.ledger.models import IS_CLAIMED, Lane, Request
+from app.ledger.results import PAGE_ROWS
 
 
 class NewRequest(NamedTuple):
@@ -35,3 +36,15 @@ def any_claimed(session: Session, batch_number: int) -> bool:
 def result_bytes(session: Session, batch_number: int) -> int:
     total = select(func.sum(Request.result_length)).where(Request.batch_number == batch_number)
     return int(session.scalar(total) or 0)
+
+
+def delete_some(session: Session, number: int) -> bool:
+    """One transaction's worth, so that other writers get their turn. False when none is left."""
+    of_batch = Request.batch_number == number
+    first = session.scalar(select(func.min(Request.position)).where(of_batch))
+    if first is None:
+        session.execute(delete(Lane).where(Lane.batch_number == number))
+        return False
+    page = delete(Request).where(of_batch, Request.position < first + PAGE_ROWS)
+    session.connection().execute(page)
+    return True

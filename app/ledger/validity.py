@@ -9,15 +9,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from sqlalchemy import bindparam, select, update
+from sqlalchemy import select
 
 from app.infra.services import Services
-from app.ledger import bulk, segments
-from app.ledger.late_writes import discard_late_writes
+from app.ledger import segments
 from app.ledger.ledger import Finished
-from app.ledger.models import FILE_INDEX, Batch, Request, State
-from app.ledger.outcomes import Answer, Unanswered, is_empty
-from app.ledger.results import PAGE_BYTES, Place, read_places, within
+from app.ledger.models import Batch, Request, State
+from app.ledger.outcomes import Answer, Unanswered, tally
+from app.ledger.results import file_order, find_rows, load_pages
 from slackwater._shared.results.result import parse_reply
 from slackwater._shared.results.validity import INVALID, bounded_check, schema_in
 
@@ -28,10 +27,9 @@ def validate_all(services: Services, finished: Sequence[Finished]) -> list[Finis
     """With the faults of the answers whose batches validate."""
     ids = {done.claim.batch_id for done in finished if schema_in(done.claim.body) is not None}
     if ids:
+        validating = select(Batch.id).where(Batch.id.in_(ids), Batch.validate_answers)
         with services.db.read() as session:
-            ids = set(
-                session.scalars(select(Batch.id).where(Batch.id.in_(ids), Batch.validate_answers))
-            )
+            ids = set(session.scalars(validating))
     return [_validated(done) if done.claim.batch_id in ids else done for done in finished]
 
 
@@ -53,58 +51,26 @@ def fault_of(request: Mapping[str, Any], reply: dict[str, Any]) -> Unanswered | 
     return Unanswered(problem.code, problem.message) if problem else None
 
 
-def reject(services: Services, batch: Batch, faults: Mapping[int, Unanswered]) -> None:
+def reject(services: Services, batch: Batch, reasons: Mapping[int, str]) -> None:
     """Fail the answers at these places in the file. One that has failed already is left alone."""
-    index = Request.file_index if batch.group_prefixes else Request.position
-    query = select(
-        *(Request.position, Request.lane, FILE_INDEX),
-        *(Request.segment, Request.result_offset, Request.result_length),
-    ).where(Request.batch_number == batch.number, index.in_(faults), _ANSWERED)
-    with services.db.read() as session:
-        left = bulk.fetch(session, query)
-    while rows := within(PAGE_BYTES, left, (row[-1] for row in left)):
-        lines = read_places(services.storage, [Place(batch.id, *row[3:]) for row in rows])
-        entries = []
-        for (position, lane, place, *_), line in zip(rows, map(json.loads, lines), strict=True):
-            # These notes include the backend's name.
-            reply, notes = line["response"], line["slackwater"]
-            answer = Answer(200, reply["body"], reply["request_id"], 0, notes, fault=faults[place])
-            entries.append(segments.Entry(position, lane, line["custom_id"], answer, place))
-        stored = segments.store(services.storage, batch.id, entries, backend=None)
-        _record(services, batch.number, {result.entry.position: result for result in stored})
-        discard_late_writes(services, batch.id)
-        left = left[len(rows) :]
-
-
-def _record(services: Services, number: int, stored: Mapping[int, segments.Stored]) -> None:
-    of_batch = Request.batch_number == number
-    with services.db.write() as session:
-        batch = session.get_one(Batch, number, with_for_update=True)
+    rows = find_rows(services, batch, file_order(batch).in_(reasons), _ANSWERED)
+    for page in load_pages(services, batch, rows, requests=True, results=True):
+        answers = {row.position: Answer.from_line(json.loads(row.line)) for row in page}
+        results = {}
+        for row in page:
+            refused = replace(answers[row.position], fault=Unanswered(INVALID, reasons[row.index]))
+            results[row.result_number] = segments.NewResult.of(row, refused)
+        segments.store(services, batch.id, list(results.values()))
         # Another client may have reported the same answers meanwhile.
-        query = select(Request.position, Request.state).where(of_batch, _ANSWERED)
-        states = dict(session.execute(query.where(Request.position.in_(stored))).tuples().all())
-        if not (results := [stored[position] for position in states]) or batch.results_deleted:
-            return
-        session.connection().execute(
-            update(Request)
-            .where(of_batch, Request.position == bindparam("at"))
-            .values(state=State.FAILED),
-            [
-                {
-                    "at": result.entry.position,
-                    "segment": result.segment,
-                    "result_offset": result.offset,
-                    "result_length": result.length,
-                }
-                for result in results
-            ],
-        )
-        entries = [result.entry for result in results]
-        answers = [entry.outcome for entry in entries if isinstance(entry.outcome, Answer)]
-        batch.completed -= len(results)
-        batch.failed += len(results)
-        batch.invalid += len(results)
-        batch.truncated -= sum(state == State.TRUNCATED for state in states.values())
-        batch.reused -= sum("reused_from" in answer.notes for answer in answers)
-        batch.empty = max(0, batch.empty - sum(is_empty(answer.body) for answer in answers))
-        batch.error_groups = segments.grouped(batch.error_groups, entries)
+        standing = select(Request.position).where(Request.batch_number == batch.number, _ANSWERED)
+        with services.db.write() as session:
+            locked = session.get_one(Batch, batch.number, with_for_update=True)
+            if not locked.results_deleted:
+                left = set(session.scalars(standing.where(Request.position.in_(answers))))
+                for position in left:
+                    locked.add_to_totals({name: -n for name, n in tally(answers[position]).items()})
+                # An empty answer that was reused had not been counted.
+                locked.empty = max(0, locked.empty)
+                results = {n: result for n, result in results.items() if result.position in left}
+                segments.write_rows(session, locked, results)
+        segments.discard_late_writes(services, batch.id)

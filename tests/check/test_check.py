@@ -9,7 +9,7 @@ from sqlalchemy import update
 from app.backends.models import Backend
 from app.contract.document import Contract
 from app.fleet.registry import register
-from app.inputs.check.counting import Budget, TokenCounter
+from app.inputs.check.counting import TokenCounter, TokenizerTime
 from app.inputs.check.offline import check_file, survey
 from app.inputs.check.prompts import Prompt, prompts_of
 from app.inputs.check.sizing import Sizing
@@ -118,14 +118,14 @@ def test_without_a_tokenizer_the_figures_are_marked_as_estimates(services, check
 
 def test_when_time_is_spent_only_long_prompts_are_still_counted(engine):
     backend = Backend(url=engine.url, models={"test-model": {"max_model_len": CONTEXT}})
-    sizing = Sizing({"test-model": backend}, Contract().requests, "default", Budget(for_any=0))
+    sizing = Sizing({"test-model": backend}, Contract().requests, "default", TokenizerTime(15))
     report = survey(read_requests(io.BytesIO(jsonl(row("a"), row("b", LONG)))), sizing.examine)
     assert "about" not in report.warnings[0].message
     assert not sizing.totals().exact
 
 
 def test_estimates_from_short_prompts_hold_for_a_long_one(engine):
-    counter = TokenCounter(Backend(url=engine.url), "test-model", Budget())
+    counter = TokenCounter(Backend(url=engine.url), "test-model", TokenizerTime())
     short, longer, long = (
         Prompt({"messages": row("a", "wave " * words)["body"]["messages"]})
         for words in (1, 99, 9000)

@@ -13,7 +13,8 @@ import atheris
 with atheris.instrument_imports(
     include=["app", "slackwater._shared.reading", "zipfile", "tarfile"]
 ):
-    from app.inputs.reading import Limits, repeats
+    from app.inputs.reading import repeats
+    from slackwater._shared.reading import Limits
     from tests.reading.test_forms import ENCODINGS, LAYOUTS, PACKINGS
     from tests.support.batch_files import jsonl, read, row, tarred
 

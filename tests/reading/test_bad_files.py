@@ -12,7 +12,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.inputs.reading import Limits, Problem, ProblemList, read_requests
+from app.inputs.reading import read_requests
+from slackwater._shared.reading import Limits
+from slackwater._shared.reading.problems import Problem, ProblemList
 from slackwater._shared.reading.unpacking import zstd
 from tests.support.batch_files import jsonl, read, row, tarred, zipped
 

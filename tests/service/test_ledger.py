@@ -14,6 +14,7 @@ from app.ledger.models import Batch, Request, State
 from app.ledger.outcomes import Answer, token_counts
 from app.ledger.results import read_results
 from tests.support.ledger import seed_batch
+from tests.support.policy import remove_backend
 from workers.tasks.reconcile import Reconciler
 
 pytestmark = [pytest.mark.both_stacks, pytest.mark.usefixtures("lost_wake_ups")]
@@ -58,7 +59,7 @@ def test_a_dispatcher_whose_lease_has_ended_can_change_nothing(services, how):
     {
         "taken over": lambda: leases.acquire(services.db, "a"),
         "revoked": lambda: leases.revoke_expired(services.db),
-        "removed": lambda: registry.remove(services.db, "a"),
+        "removed": lambda: remove_backend(services.db, "a"),
         "moved": lambda: registry.register(services.db, "a=http://elsewhere.invalid"),
     }[how]()
 

@@ -9,7 +9,7 @@ from sqlalchemy import func, select, update
 from app.batches import indexing
 from app.infra.broker import SHORT_QUEUE, Broker, Task, create_celery
 from app.infra.storage import Storage, Writer
-from app.ledger import leases, results
+from app.ledger import leases, requests, results
 from app.ledger.models import Batch, Request
 from app.settings import Settings
 from tests.support.stack import chat_lines
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.both_stacks
 
 @pytest.fixture(autouse=True)
 def small_pages(monkeypatch):
-    for module in (results, indexing, finalize):
+    for module in (results, requests, indexing):
         monkeypatch.setattr(module, "PAGE_ROWS", 3)
 
 

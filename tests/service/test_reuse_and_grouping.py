@@ -143,9 +143,9 @@ def test_an_ingest_that_dies_after_reusing_shows_nothing_and_starts_afresh(rig, 
     echo(rig, rig.claim())
     seen = []
 
-    def dying_once(step, draft, weights, reuse=indexing.reuse_answers):
-        finished = reuse(step, draft, weights)
-        seen.append(rig.results(draft.id).json()["data"])
+    def dying_once(lease, weights, reuse=indexing.reuse_answers):
+        finished = reuse(lease, weights)
+        seen.append(rig.results(lease.batch.id).json()["data"])
         if len(seen) == 1:
             raise indexing.LeaseLost
         return finished

@@ -9,7 +9,7 @@ from sqlalchemy import update
 
 from app.backends.repository import save_idle, served_models
 from app.backends.status import BackendStatus
-from app.batches import steps
+from app.batches import leases
 from app.contract.live import live_contract
 from app.fleet import registry
 from app.infra.broker import Task
@@ -87,7 +87,7 @@ def test_a_file_of_many_unknown_models_does_not_flood_the_backends(rig, services
 @pytest.mark.both_stacks
 def test_one_tenants_files_cannot_fill_every_slot(rig, services):
     def begin(batch_id):
-        return steps.begin(services, batch_id, [Status.VALIDATING], lambda: False)
+        return leases.acquire(services, batch_id, [Status.VALIDATING], lambda: False)
 
     def due():
         return [one[1] for one in Reconciler(services).reconcile() if one[0] is Task.INGEST]
@@ -99,7 +99,7 @@ def test_one_tenants_files_cannot_fill_every_slot(rig, services):
     assert due() == [*many[:3], other]
 
     with ThreadPoolExecutor(len(many)) as threads:
-        begun = [step.batch.id for step in threads.map(begin, many) if step]
+        begun = [lease.batch.id for lease in threads.map(begin, many) if lease]
     assert len(begun) == 3 < _SHORT_SLOTS
     assert due() == [other]
     assert begin(other)
@@ -168,20 +168,19 @@ def test_validation_can_be_stopped_where_the_file_holds_no_value(rig, services):
     assert rig.batch(batch_id)["status"] == "validating"
 
 
-def test_a_step_learns_of_a_cancel_without_waiting_to_renew_its_lease(rig, services, monkeypatch):
-    monkeypatch.setattr(steps, "_LOOKS_PER_RENEWAL", 10_000)
+def test_a_task_that_writes_nothing_learns_of_a_cancel(rig, services):
     batch_id, stopped = rig.create(chat_lines(1)), []
 
-    def has_stopped(step):
+    def has_stopped(lease):
         try:
-            step.check()
+            lease.check()
         except LeaseLost:
             stopped.append(True)
         return stopped
 
-    def work(step):
+    def work(lease):
         rig.act(batch_id, "cancel")
-        wait_until(lambda: has_stopped(step))
+        wait_until(lambda: has_stopped(lease))
 
-    steps.begin(services, batch_id, [Status.VALIDATING], lambda: False).run(work)
+    leases.acquire(services, batch_id, [Status.VALIDATING], lambda: False).run(work)
     assert stopped

@@ -5,7 +5,9 @@ import json
 import tarfile
 import zipfile
 
-from app.inputs.reading import Problem, Request, read_requests
+from app.inputs.reading import read_requests
+from app.inputs.reading.envelope import RequestLine
+from slackwater._shared.reading.problems import Problem
 
 CHAT = "/v1/chat/completions"
 
@@ -54,5 +56,5 @@ def read(content, step=1 << 30, **options):
     """The requests and the problems of a file."""
     items = list(read_requests(Trickle(content, step), **{"endpoint": CHAT} | options))
     problems = [item for item in items if isinstance(item, Problem)]
-    requests = [item for item in items if isinstance(item, Request)]
+    requests = [item for item in items if isinstance(item, RequestLine)]
     return requests, sorted(problems, key=lambda problem: problem.line or 0)

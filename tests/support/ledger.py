@@ -15,7 +15,8 @@ def seed_batch(services, bodies, *, endpoint="/v1/chat/completions", window=8640
         for position, body in enumerate(bodies)
     ]
     key = f"{input_folder(batch_id)}/0"
-    size = services.storage.put_stream(key, lines)
+    services.storage.put(key, b"".join(lines))
+    size = services.storage.size(key)
     wanted = [body["model"] for body in bodies]
     models = list(dict.fromkeys(wanted))
     with services.db.write() as session:

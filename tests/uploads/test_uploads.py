@@ -6,10 +6,8 @@ import openai
 import pytest
 from sqlalchemy import select, update
 
-from app.files.models import File
-from app.files.uploads import completion, service
-from app.files.uploads.models import Upload
-from app.files.uploads.service import IncomingPart, expire_uploads
+from app.files import uploads
+from app.files.models import File, Upload
 from app.http.errors import Conflict
 from tests.support.rig import stored_objects
 
@@ -97,17 +95,17 @@ def test_a_repeated_completion_gives_the_same_file(client):
 def test_two_completions_at_once_make_one_file(client, services, monkeypatch, overtaken):
     upload_id = start(client)
     parts = send(client, upload_id, CONTENT)
-    join, rival = completion._join, []
+    join, rival = uploads._join, []
 
     def overtake(*arguments):
-        monkeypatch.setattr(completion, "_join", join)
+        monkeypatch.setattr(uploads, "_join", join)
         if overtaken == "after joining":
             join(*arguments)
         rival.append(client.uploads.complete(upload_id, part_ids=parts))
         if overtaken == "before joining":
             join(*arguments)
 
-    monkeypatch.setattr(completion, "_join", overtake)
+    monkeypatch.setattr(uploads, "_join", overtake)
     assert [client.uploads.complete(upload_id, part_ids=parts)] == rival
     with services.db.read() as session:
         assert session.scalars(select(File.id)).all() == [rival[0].file.id]
@@ -118,8 +116,8 @@ def test_two_completions_at_once_make_one_file(client, services, monkeypatch, ov
 def test_cancel_removes_the_parts_and_one_on_its_way(client, services, size):
     upload_id = start(client)
     send(client, upload_id, b"first ")
-    late = IncomingPart(services, "default", upload_id)
-    late.write(bytes(size))
+    late = uploads.IncomingPart(services, "default", upload_id)
+    late.writer.write(bytes(size))
     for _ in range(2):
         assert client.uploads.cancel(upload_id).status == "cancelled"
     with pytest.raises(Conflict, match="already cancelled"):
@@ -132,21 +130,21 @@ def test_an_upload_lives_an_hour_from_its_last_part(client, services):
     upload_id = start(client)
     for _ in range(2):
         let_time_pass(services, 3000)
-        expire_uploads(services)
+        uploads.expire(services)
         parts = send(client, upload_id, CONTENT)
     let_time_pass(services, 3700)
     with pytest.raises(openai.ConflictError, match="expired"):
         client.uploads.complete(upload_id, part_ids=parts)
-    expire_uploads(services)
+    uploads.expire(services)
     assert stored(services, "uploads") == []
     let_time_pass(services, 86400)
-    expire_uploads(services)
+    uploads.expire(services)
     with pytest.raises(openai.NotFoundError):
         client.uploads.cancel(upload_id)
 
 
 def test_limits(client, services, monkeypatch):
-    monkeypatch.setattr(service, "MAX_PART_BYTES", 10)
+    monkeypatch.setattr(uploads, "MAX_PART_BYTES", 10)
     upload_id = start(client, size=4)
     send(client, upload_id, bytes(10))
     for call, cause in (

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from app.access import audit
-from app.batches import deletion, pruning
+from app.batches import deletion
 from app.experiment import store as experiment
-from app.files import removal
-from app.files.uploads.service import expire_uploads
+from app.files import service as files
+from app.files import uploads
 from app.flex import queues
 from app.history import store as history
 from app.http.durations import DAY
@@ -17,7 +17,7 @@ _AT_ONCE = 200
 
 
 def clean_up(services: Services, stopping: Callable[[], bool]) -> None:
-    expire_uploads(services)
+    uploads.expire(services)
     history.thin(services.db)
     experiment.delete_old(services.db)
     with services.db.write() as session:
@@ -28,12 +28,12 @@ def clean_up(services: Services, stopping: Callable[[], bool]) -> None:
             deletion.delete_old(session, days * DAY, _AT_ONCE)
             audit.delete_old(session, days * DAY)
     with services.db.read() as session:
-        files = removal.removable(session, _AT_ONCE)
-    for file_id in files:
-        removal.remove(services, file_id)
+        file_ids = session.scalars(files.TO_REMOVE.limit(_AT_ONCE)).all()
+    for file_id in file_ids:
+        files.remove(services, file_id)
     with services.db.read() as session:
-        batches = pruning.to_prune(session, _AT_ONCE)
-    for number in batches:
+        numbers = session.scalars(deletion.TO_PRUNE.limit(_AT_ONCE)).all()
+    for number in numbers:
         if not stopping():
-            pruning.prune(services, number)
+            deletion.prune(services, number)
     services.db.empty_log()

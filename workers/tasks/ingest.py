@@ -1,107 +1,100 @@
-"""The first step: validate a whole file, and give its batch a normalised copy and an index."""
+"""A batch's first task: validate its whole file, and give it a normalised copy and an index."""
 
-import io
 import logging
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from contextlib import closing, nullcontext
 
-from app.batches import steps
 from app.batches.indexing import Index
+from app.batches.leases import BatchLease, acquire, to_ingest
 from app.batches.repository import source_of
-from app.batches.retry_input import RetryInput
+from app.batches.retries import RetryInput
 from app.batches.service import end
 from app.contract.live import live_contract
 from app.files.models import File
 from app.infra.broker import Task
 from app.infra.services import Services
-from app.inputs import reading
-from app.inputs.reading import Problem, ProblemList
+from app.inputs.reading import read_requests
 from app.ledger.lifecycle import Status
 from app.ledger.models import Batch
-from slackwater._shared.reading.problems import Refusal
+from slackwater._shared.reading import Readable
+from slackwater._shared.reading.problems import Problem, ProblemList, Refusal
 from workers.tasks.catalogue import Catalogue
-from workers.tasks.reconcile import wake_dispatchers, wake_validations
+from workers.tasks.reconcile import due_dispatchers
 
 log = logging.getLogger(__name__)
 
 
 def ingest(services: Services, batch_id: str, stopping: Callable[[], bool]) -> None:
-    if step := steps.begin(services, batch_id, [Status.VALIDATING], stopping):
-        step.run(_validate)
-        # Those that were turned away for want of room need not wait for the reconciler.
-        wake_validations(services, step.batch.tenant)
+    if lease := acquire(services, batch_id, [Status.VALIDATING], stopping):
+        lease.run(_ingest)
+        # One that was turned away for want of room need not wait for the reconciler.
+        with services.db.read() as session:
+            waiting = next(to_ingest(session, lease.batch.tenant), None)
+        if waiting:
+            services.broker.wake(Task.INGEST, waiting)
 
 
-def _validate(step: steps.Step) -> None:
-    catalogue = Catalogue(step.services, step.batch)
-    with closing(Index(step)) if catalogue.models.names else nullcontext() as index:
-        _read(step, catalogue, index)
-
-
-def _read(step: steps.Step, catalogue: Catalogue, index: Index | None) -> None:
-    problems, source = ProblemList(), _Source(step)
+def _ingest(lease: BatchLease) -> None:
+    services, catalogue = lease.services, Catalogue(lease.services, lease.batch)
     # Even with no model known, a bad line is worth reporting at once.
-    with closing(source.read(catalogue if index else None)) as items:
-        for item in items:
-            step.check()
-            if isinstance(item, Problem):
-                problems.add(item)
-            elif index and not problems:
-                index.add(item)
-
-    if problems:
-        with step.write() as (session, batch):
-            batch.problems, batch.problem_count = problems.as_errors(), problems.total
-            end(session, batch, Status.FAILED)
-        log.info("%s failed validation, with %d problems", batch.id, problems.total)
-    elif index:
-        if index.start(source.extra_bytes).unfinished:
-            wake_dispatchers(step.services)
+    with closing(Index(lease)) if catalogue.names else nullcontext() as index:
+        problems, extra_bytes = _read(lease, catalogue, index)
+        if problems:
+            with lease.write() as (session, batch):
+                batch.problems, batch.problem_count = problems.as_errors(), problems.total
+                end(session, batch, Status.FAILED)
+            log.info("%s failed validation, with %d problems", batch.id, problems.total)
+        elif index is None:
+            with lease.write() as (_, batch):
+                batch.awaits_models = True
+        elif index.start(extra_bytes).unfinished:
+            for wake_up in due_dispatchers(services):
+                services.broker.wake(*wake_up)
         else:
-            step.services.broker.wake(Task.FINALIZE, step.batch.id)
-    else:
-        with step.write() as (_, batch):
-            batch.awaits_models = True
+            services.broker.wake(Task.FINALIZE, lease.batch.id)
 
 
-class _Source:
-    """A batch's requests, read for as long as the step lasts and its key's quotas allow."""
+def _read(lease: BatchLease, catalogue: Catalogue, index: Index | None) -> tuple[ProblemList, int]:
+    """The file's problems, and by how much it grew when it was unpacked."""
+    services, room = lease.services, lease.batch.max_unpacked_bytes
+    problems, unpacked_bytes = ProblemList(), 0
 
-    def __init__(self, step: steps.Step) -> None:
-        self._step = step
-        self._unpacked_bytes = 0
-        self.extra_bytes = 0
-        """By how much the file grew when it was unpacked, once it has been read."""
-
-    def read(self, models: Catalogue | None) -> Generator[reading.Request | Problem, None, None]:
-        services, batch = self._step.services, self._step.batch
-        with closing(_open_input(services, batch)) as stream:
-            yield from reading.read_requests(
-                stream,
-                endpoint=batch.endpoint,
-                models=models,
-                extra_fields=live_contract(services).current().requests.extra_fields,
-                limits=services.settings.limits,
-                scratch=services.settings.data_dir,
-                on_progress=self._check,
-            )
-            if not isinstance(stream, RetryInput):
-                self.extra_bytes = max(0, self._unpacked_bytes - stream.seek(0, io.SEEK_END))
-
-    def _check(self, unpacked_bytes: int) -> None:
-        self._step.check()
-        self._unpacked_bytes, room = unpacked_bytes, self._step.batch.max_unpacked_bytes
-        if room is not None and unpacked_bytes > room:
+    def on_progress(size: int) -> None:
+        nonlocal unpacked_bytes
+        lease.check()
+        unpacked_bytes = size
+        if room is not None and size > room:
             message = (
                 f"Unpacked, the file is larger than the {room:,} bytes left in the key's quota."
             )
             raise Refusal("quota_exceeded", message)
 
+    stream, stored_bytes = _open_input(services, lease.batch)
+    items = read_requests(
+        stream,
+        endpoint=lease.batch.endpoint,
+        models=catalogue if index else None,
+        extra_fields=live_contract(services).current().requests.extra_fields,
+        limits=services.settings.limits,
+        scratch=services.settings.data_dir,
+        on_progress=on_progress,
+    )
+    with closing(items):
+        for item in items:
+            lease.check()
+            if isinstance(item, Problem):
+                problems.add(item)
+            elif index and not problems:
+                index.add(item)
+    return problems, 0 if stored_bytes is None else max(0, unpacked_bytes - stored_bytes)
 
-def _open_input(services: Services, batch: Batch) -> io.BufferedReader | RetryInput:
+
+def _open_input(services: Services, batch: Batch) -> tuple[Readable, int | None]:
+    """With its size, if it is a stored file. Neither kind holds anything that must be closed."""
     with services.db.read() as session:
         if batch.retry_of is None:
-            return services.storage.open(session.get_one(File, batch.input_file_id).key)
+            file = session.get_one(File, batch.input_file_id)
+            return services.storage.open(file.key), file.bytes
         source = source_of(session, batch.retry_of)
     assert source, "a deleted batch keeps its requests until its retry has read them"
-    return RetryInput(services, source, batch)
+    return RetryInput(services, source, batch), None

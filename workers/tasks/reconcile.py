@@ -7,17 +7,17 @@ import logging
 import time
 from collections.abc import Callable
 
-from sqlalchemy.orm import Session
-
 from app.backends.models import Backend
 from app.backends.repository import find_backend, list_backends
 from app.backends.slots import live_slots
-from app.batches import pruning, repository, validations
-from app.batches.admission import admit_waiting
+from app.batches import repository
+from app.batches.admission import UNADMITTED, admit_waiting
+from app.batches.deletion import TO_PRUNE
+from app.batches.leases import TO_FINALIZE, to_ingest
 from app.batches.service import expire
 from app.contract.live import live_contract
 from app.experiment.store import proof_on, running_proofs
-from app.files import removal
+from app.files.service import TO_REMOVE
 from app.fleet.timetable import follow_timetable
 from app.flex import queues
 from app.infra.broker import Task
@@ -69,37 +69,38 @@ class Reconciler:
         with services.db.read() as session:
             busy = repository.anything_under_way(session) or queues.any_queue(session)
             busy = busy or bool(running_proofs(session))
-            due = _due_chores(session)
+            due: list[WakeUp] = [(Task.NOTIFY,)] if outbox.any_due(session) else []
+            if session.scalar(TO_REMOVE.limit(1)) or session.scalar(TO_PRUNE.limit(1)):
+                due.append((Task.CLEAN_UP,))
         self._resting = not busy and not due
         if busy:
-            leases.revoke_expired(services.db)
-            suspects.review(services.db, services.settings.suspect_wait_seconds)
-            _expire_batches(services)
-            _admit_batches(services)
-            due += [*_due_dispatchers(services), *_due_steps(services)]
+            due += _advance_batches(services)
 
         moment = self._clock()
         if moment >= self._next_clean_up:
             self._next_clean_up = moment + _CLEAN_UP_SECONDS
             due += [(Task.CLEAN_UP,), (Task.FIND_MODELS,)] if busy else [(Task.CLEAN_UP,)]
-        self._woken = {one: self._woken.get(one, (moment, 0.0)) for one in due}
-        wake_ups = [one for one, (repeat_at, _) in self._woken.items() if repeat_at <= moment]
-        for one in wake_ups:
-            wait = min(max(2 * self._woken[one][1], _FIRST_REPEAT_SECONDS), _LAST_REPEAT_SECONDS)
-            self._woken[one] = moment + wait, wait
+        self._woken = {wake_up: self._woken.get(wake_up, (moment, 0.0)) for wake_up in due}
+        wake_ups = [task for task, (repeat_at, _) in self._woken.items() if repeat_at <= moment]
+        for task in wake_ups:
+            wait = min(max(2 * self._woken[task][1], _FIRST_REPEAT_SECONDS), _LAST_REPEAT_SECONDS)
+            self._woken[task] = moment + wait, wait
         return wake_ups
 
 
-def wake_dispatchers(services: Services) -> None:
-    for wake_up in _due_dispatchers(services):
-        services.broker.wake(*wake_up)
-
-
-def wake_validations(services: Services, tenant: str) -> None:
+def _advance_batches(services: Services) -> list[WakeUp]:
+    leases.revoke_expired(services.db)
+    suspects.review(services.db, services.settings.suspect_wait_seconds)
+    leases.sweep(services.db, repository.OVERDUE, expire)
     with services.db.read() as session:
-        due = validations.due(session, tenant)
-    for batch_id in due[:1]:
-        services.broker.wake(Task.INGEST, batch_id)
+        due: list[WakeUp] = [(Task.FINALIZE, id) for id in session.scalars(TO_FINALIZE)]
+        due += [(Task.INGEST, id) for id in to_ingest(session)]
+        any_unadmitted = session.scalar(UNADMITTED.limit(1))
+    if any_unadmitted:
+        contract = live_contract(services).current()
+        with services.db.write() as session:
+            admit_waiting(session, contract)
+    return due_dispatchers(services) + due
 
 
 def needs_dispatcher(services: Services, name: str) -> bool:
@@ -117,7 +118,7 @@ def _is_due(services: Services, backend: Backend) -> bool:
         return bool(queues.owners(session, backend.models or ()) or proof_on(session, backend.name))
 
 
-def _due_dispatchers(services: Services) -> list[WakeUp]:
+def due_dispatchers(services: Services) -> list[WakeUp]:
     with services.db.read() as session:
         backends, slots = list_backends(session), live_slots(session)
     due = [backend for backend in backends if _is_due(services, backend)]
@@ -125,42 +126,8 @@ def _due_dispatchers(services: Services) -> list[WakeUp]:
     if due and 0 < slots < len(running) + len(due):
         # Waiting for a backend that is down must not take a slot from one that is up.
         due = [backend for backend in due if not backend.known_down]
-        for backend in [one for one in running if one.known_down][: len(due)]:
+        for backend in [leased for leased in running if leased.known_down][: len(due)]:
             leases.end(services.db, backend)
         # Or wake-ups would pile up in the broker for as long as the shortage lasts.
         due = due if len(running) < slots else []
     return [(Task.DISPATCH, backend.name) for backend in due]
-
-
-def _due_steps(services: Services) -> list[WakeUp]:
-    with services.db.read() as session:
-        closing = repository.due_to_finalize(session)
-        due: list[WakeUp] = [(Task.FINALIZE, batch_id) for batch_id in closing]
-        return due + [(Task.INGEST, batch_id) for batch_id in validations.due(session)]
-
-
-def _due_chores(session: Session) -> list[WakeUp]:
-    due: list[WakeUp] = []
-    if outbox.any_due(session):
-        due.append((Task.NOTIFY,))
-    if removal.removable(session, 1) or pruning.to_prune(session, 1):
-        due.append((Task.CLEAN_UP,))
-    return due
-
-
-def _expire_batches(services: Services) -> None:
-    with services.db.read() as session:
-        if not repository.any_overdue(session):
-            return
-    with services.db.write() as session:
-        for batch in repository.lock_overdue(session):
-            expire(session, batch)
-
-
-def _admit_batches(services: Services) -> None:
-    with services.db.read() as session:
-        if not repository.any_unadmitted(session):
-            return
-    contract = live_contract(services).current()
-    with services.db.write() as session:
-        admit_waiting(session, contract)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import aiohttp
 
@@ -17,19 +18,16 @@ _TIMEOUT_SECONDS = 10
 _TEMPLATE_TOKENS = 128
 # A prompt with this many bytes for each token of context is not worth the engine's time.
 _HOPELESS_BYTES_PER_TOKEN = 32
+# One check waits for tokenizers this long, and then up to the second for prompts that may not fit.
+_SECONDS_FOR_ANY, _SECONDS_FOR_LONG = 15.0, 60.0
 
 
 @dataclass(slots=True)
-class Budget:
-    """The seconds that one check may spend waiting for tokenizers."""
-
-    for_any: float = 15.0
-    for_long: float = 45.0
-    """Kept for prompts that might not fit."""
+class TokenizerTime:
+    spent_seconds: float = 0.0
 
 
-@dataclass(frozen=True, slots=True)
-class Count:
+class TokenCount(NamedTuple):
     tokens: int
     is_counted: bool
 
@@ -61,7 +59,7 @@ class _Fit:
 class TokenCounter:
     """For one model. It asks for one prompt at a time."""
 
-    def __init__(self, backend: Backend, model: str, budget: Budget) -> None:
+    def __init__(self, backend: Backend, model: str, waited: TokenizerTime) -> None:
         entry = (backend.models or {}).get(model) or {}
         context = entry.get("max_model_len")
         self.context: int | None = context if isinstance(context, int) else None
@@ -69,31 +67,25 @@ class TokenCounter:
         self._url = f"{backend.url}/tokenize"
         self._key = api_key(backend)
         self._model = model
-        self._budget = budget
+        self._waited = waited
         self._fit = _Fit()
         self._tls = tls_context(backend)
 
-    def count(self, prompt: Prompt) -> Count:
+    def count(self, prompt: Prompt) -> TokenCount:
         size = len(json.dumps(prompt.fields, ensure_ascii=False).encode())
-        tokens = self._within_budget(prompt, size) if self.is_available else None
-        if tokens is None:
-            return Count(self._fit.estimate(size), is_counted=False)
-        self._fit.add(size, tokens)
-        return Count(tokens, is_counted=True)
+        if self.is_available and self._is_worth_asking(size):
+            started, tokens = time.monotonic(), asyncio.run(self._ask(prompt))
+            self._waited.spent_seconds += time.monotonic() - started
+            if tokens is not None:
+                self._fit.add(size, tokens)
+                return TokenCount(tokens, is_counted=True)
+        return TokenCount(self._fit.estimate(size), is_counted=False)
 
-    def _within_budget(self, prompt: Prompt, size: int) -> int | None:
+    def _is_worth_asking(self, size: int) -> bool:
         if self.context and size > self.context * _HOPELESS_BYTES_PER_TOKEN:
-            return None
+            return False
         is_long = self.context is not None and size + _TEMPLATE_TOKENS > self.context
-        if self._budget.for_any <= 0 and not (is_long and self._budget.for_long > 0):
-            return None
-        started = time.monotonic()
-        tokens = asyncio.run(self._ask(prompt))
-        if self._budget.for_any > 0:
-            self._budget.for_any -= time.monotonic() - started
-        else:
-            self._budget.for_long -= time.monotonic() - started
-        return tokens
+        return self._waited.spent_seconds < (_SECONDS_FOR_LONG if is_long else _SECONDS_FOR_ANY)
 
     async def _ask(self, prompt: Prompt) -> int | None:
         body = prompt.fields | {"model": self._model}

@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 
 from app.forecast.capacity import work_of
 from app.forecast.schemas import Cause, Ends
-from app.forecast.shares import Account, Job, work_spread
+from app.forecast.shares import Account, QueuedJob, work_spread
 from app.forecast.sites import Site, combined
 from app.http.durations import DAY
 from app.http.moments import rfc3339
-from app.inputs.check.sizing import Load
+from app.inputs.check.sizing import ModelLoad
 
 _STOPS = {
     Cause.HELD: "Ask an operator to release the backends that serve its model.",
     Cause.NO_BACKEND: "Ask an operator to start a backend that serves its model.",
     Cause.TIMETABLE: "Ask an operator to shorten the holds in the contract's timetable.",
 }
-_PARTS = (0.75, 0.5, 0.25, 0.1)
+_SHARES = (0.75, 0.5, 0.25, 0.1)
 _LATER_DEADLINES = 3
 _LAST_NUMBER = 2**62
 
@@ -27,32 +27,28 @@ class Trial:
     """A batch that is forecast behind the real queue, and never made."""
 
     sites: Mapping[str, Site]
-    loads: Mapping[str, Load]
+    loads: Mapping[str, ModelLoad]
     account: Account
     deadline: float
     now: float
-    part: float = 1.0
+    share: float = 1.0
+    """Of its requests."""
 
     def ends(self) -> Ends | None:
         """None if the pace of some model is not known."""
-        parts = []
+        found = []
         for real in {self.sites[model] for model in self.loads}:
             site = replace(real, jobs=dict(real.jobs), stopped=dict(real.stopped))
             for model, load in self.loads.items():
                 if self.sites[model] is real:
                     work = work_of(load.input_tokens, load.expected_output(site.answer_tokens))
-                    size = max(work * self.part, 1.0)
-                    job = Job(
-                        _LAST_NUMBER,
-                        self.account,
-                        size,
-                        self.deadline,
-                        self.deadline,
-                        work_spread(0),
+                    size, due_at = max(work * self.share, 1.0), self.deadline
+                    job = QueuedJob(
+                        _LAST_NUMBER, self.account, size, due_at, due_at, work_spread(0)
                     )
                     site.add(job, model, None)
-            parts += [p.ends for job, p in site.prospects().items() if job.number == _LAST_NUMBER]
-        return combined(parts) if len(parts) == len(self.loads) else None
+            found += [p.ends for job, p in site.prospects().items() if job.number == _LAST_NUMBER]
+        return combined(found) if len(found) == len(self.loads) else None
 
     def is_on_time(self) -> bool:
         ends = self.ends()
@@ -71,9 +67,10 @@ def remedies(trial: Trial, ends: Ends, classes: Sequence[str]) -> Iterator[str]:
                 yield f"Use the class {name}."
                 break
         requests = sum(load.requests for load in trial.loads.values())
-        parts = (part for part in _PARTS if requests * part >= 1)
-        if part := next((part for part in parts if replace(trial, part=part).is_on_time()), None):
-            yield f"Send only {int(requests * part):,} of its {requests:,} requests."
+        for share in _SHARES:
+            if requests * share >= 1 and replace(trial, share=share).is_on_time():
+                yield f"Send only {int(requests * share):,} of its {requests:,} requests."
+                break
     yield _STOPS.get(ends.cause, "Ask an operator for more replicas of its model.")
 
 

@@ -3,24 +3,19 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from app.inputs.check.report import LISTED, Report
-from app.inputs.reading import Problem, ProblemList, Readable, Request, read_requests
+from app.inputs.check.report import LISTED, CheckReport
+from app.inputs.reading import read_requests
+from app.inputs.reading.endpoints import PROMPT_FIELDS
+from app.inputs.reading.envelope import RequestLine
+from slackwater._shared.reading import Readable
+from slackwater._shared.reading.problems import Problem, ProblemList
 from slackwater._shared.requests.fields import SKIP_FIELD
 
 # Without a server any name passes, and a file could have another on each line.
 _MODELS_COUNTED = 100
-_NEEDS_ONE_OF = {
-    "/v1/chat/completions": ("messages",),
-    "/v1/completions": ("prompt", "prompt_embeds"),
-    "/v1/embeddings": ("input", "messages"),
-    "/v1/responses": ("input",),
-    "/v1/score": ("text_1", "data_1", "queries", "query"),
-    "/v1/rerank": ("query",),
-    "/v1/classify": ("input", "messages"),
-}
 
 
-def check_file(stream: Readable, endpoint: str | None = None) -> Report:
+def check_file(stream: Readable, endpoint: str | None = None) -> CheckReport:
     """`endpoint` is one of ENDPOINTS, or None to take it from the file."""
     report = survey(read_requests(stream, endpoint=endpoint))
     report.notes.append("Models and prompt lengths are checked only with a server.")
@@ -28,9 +23,9 @@ def check_file(stream: Readable, endpoint: str | None = None) -> Report:
 
 
 def survey(
-    items: Iterable[Request | Problem],
-    examine: Callable[[Request], Problem | None] = lambda _: None,
-) -> Report:
+    items: Iterable[RequestLine | Problem],
+    examine: Callable[[RequestLine], Problem | None] = lambda _: None,
+) -> CheckReport:
     """`examine` may find a further reason why a request would fail."""
     problems, warnings = ProblemList(LISTED), ProblemList(LISTED)
     models: Counter[str] = Counter()
@@ -45,7 +40,7 @@ def survey(
             models[item.model] += 1
         if warning := _lacks_prompt(item) or examine(item):
             warnings.add(warning)
-    return Report(
+    return CheckReport(
         ok=not problems,
         endpoint=endpoint,
         requests=requests,
@@ -57,8 +52,8 @@ def survey(
     )
 
 
-def _lacks_prompt(request: Request) -> Problem | None:
-    fields = _NEEDS_ONE_OF[request.endpoint]
+def _lacks_prompt(request: RequestLine) -> Problem | None:
+    fields = PROMPT_FIELDS[request.endpoint]
     if SKIP_FIELD in request.body or any(request.body.get(field) for field in fields):
         return None
     message = f'The body\'s "{fields[0]}" is missing or empty, and {request.endpoint} needs it.'

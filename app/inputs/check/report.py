@@ -4,7 +4,7 @@ from pydantic import BaseModel, Field
 
 from app.forecast.schemas import Forecast
 from app.http.shapes import Name
-from app.inputs.reading import Problem
+from slackwater._shared.reading.problems import Problem
 
 LISTED = 10_000
 
@@ -23,7 +23,7 @@ class Tokens(BaseModel):
     exact: bool = Field(description="Whether a backend counted every prompt.")
 
 
-class Report(BaseModel):
+class CheckReport(BaseModel):
     object: Literal["check"] = "check"
     ok: bool = Field(description="Whether a batch of this file would pass validation.")
     endpoint: str | None

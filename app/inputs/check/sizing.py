@@ -5,29 +5,27 @@ from dataclasses import dataclass, field
 
 from app.backends.models import Backend
 from app.contract.document import RequestRules
-from app.contract.guard import Refusal, guard_body
-from app.inputs.check.counting import Budget, Count, TokenCounter
+from app.contract.guard import guard_body
+from app.http.errors import InvalidRequest
+from app.inputs.check.counting import TokenCount, TokenCounter, TokenizerTime
 from app.inputs.check.prompts import max_output_of, prompts_of
 from app.inputs.check.report import Tokens
-from app.inputs.reading import Problem, Request
+from app.inputs.reading.envelope import RequestLine
+from slackwater._shared.reading.problems import Problem
 
 
 @dataclass(slots=True)
-class Load:
+class ModelLoad:
     """What the requests for one model that can run add up to."""
 
     input_tokens: int = 0
     max_output_tokens: int = 0
-    limited_requests: int = 0
+    requests: int = 0
     unlimited_requests: int = 0
 
-    @property
-    def requests(self) -> int:
-        return self.limited_requests + self.unlimited_requests
-
     def expected_output(self, usual_answer: float) -> float:
-        limited = min(self.max_output_tokens, usual_answer * self.limited_requests)
-        return limited + usual_answer * self.unlimited_requests
+        limited = usual_answer * (self.requests - self.unlimited_requests)
+        return min(self.max_output_tokens, limited) + usual_answer * self.unlimited_requests
 
 
 @dataclass(slots=True)
@@ -36,19 +34,18 @@ class Sizing:
     """One for each model that has any."""
     rules: RequestRules
     tenant: str
-    budget: Budget = field(default_factory=Budget)
-    loads: dict[str, Load] = field(default_factory=dict)
+    waited: TokenizerTime = field(default_factory=TokenizerTime)
+    loads: dict[str, ModelLoad] = field(default_factory=dict)
     is_exact: bool = True
     _counters: dict[str, TokenCounter] = field(default_factory=dict)
 
-    def examine(self, request: Request) -> Problem | None:
+    def examine(self, request: RequestLine) -> Problem | None:
         try:
             guard_body(self.rules, self.tenant, request.body)
-        except Refusal as refusal:
-            return Problem(refusal.code, refusal.message, request.line, refusal.param)
-        if request.model is None or request.model not in self.backends:
-            return None
-        return self._measure(request, request.model)
+        except InvalidRequest as refusal:
+            return Problem(refusal.code or "", refusal.message, request.line, refusal.param)
+        model = request.model or ""
+        return self._measure(request, model) if model in self.backends else None
 
     def totals(self) -> Tokens:
         loads = self.loads.values()
@@ -59,16 +56,16 @@ class Sizing:
             exact=self.is_exact,
         )
 
-    def _measure(self, request: Request, model: str) -> Problem | None:
+    def _measure(self, request: RequestLine, model: str) -> Problem | None:
         if model not in self._counters:
-            self._counters[model] = TokenCounter(self.backends[model], model, self.budget)
+            self._counters[model] = TokenCounter(self.backends[model], model, self.waited)
         counter = self._counters[model]
         max_output = max_output_of(request.endpoint, request.body)
         # Generating needs room for one token at least.
         room = counter.context and counter.context - (max_output != 0)
         tokens, sequences, is_exact = 0, 0, True
         for prompt in prompts_of(request.endpoint, request.body):
-            count = Count(prompt, True) if isinstance(prompt, int) else counter.count(prompt)
+            count = TokenCount(prompt, True) if isinstance(prompt, int) else counter.count(prompt)
             is_whole = isinstance(prompt, int) or prompt.is_whole
             if room and count.tokens > room and not _is_truncated(request):
                 about = "" if count.is_counted and is_whole else "about "
@@ -80,15 +77,13 @@ class Sizing:
             sequences += 1
             is_exact &= count.is_counted and is_whole and not _is_truncated(request)
         self.is_exact &= is_exact
-        load = self.loads.setdefault(model, Load())
+        load = self.loads.setdefault(model, ModelLoad())
         load.input_tokens += tokens
-        if max_output is None:
-            load.unlimited_requests += 1
-        else:
-            load.limited_requests += 1
-            load.max_output_tokens += max_output * sequences
+        load.max_output_tokens += (max_output or 0) * sequences
+        load.requests += 1
+        load.unlimited_requests += max_output is None
         return None
 
 
-def _is_truncated(request: Request) -> bool:
+def _is_truncated(request: RequestLine) -> bool:
     return "truncate_prompt_tokens" in request.body or request.body.get("truncation") == "auto"

@@ -4,15 +4,27 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-ENDPOINTS = (
-    "/v1/chat/completions",
-    "/v1/completions",
-    "/v1/embeddings",
-    "/v1/responses",
-    "/v1/score",
-    "/v1/rerank",
-    "/v1/classify",
-)
+from app.http.errors import InvalidRequest
+
+PROMPT_FIELDS = {
+    "/v1/chat/completions": ("messages",),
+    "/v1/completions": ("prompt", "prompt_embeds"),
+    "/v1/embeddings": ("input", "messages"),
+    "/v1/responses": ("input", "previous_input_messages"),
+    "/v1/score": ("text_1", "queries", "data_1", "query"),
+    "/v1/rerank": ("query",),
+    "/v1/classify": ("input", "messages"),
+}
+"""A body needs one of its route's fields."""
+ENDPOINTS = tuple(PROMPT_FIELDS)
+# `input` alone fits three routes, so it implies none.
+IMPLIED_BY = {
+    "messages": "/v1/chat/completions",
+    "prompt": "/v1/completions",
+    "query": "/v1/rerank",
+    "text_1": "/v1/score",
+    "queries": "/v1/score",
+}
 
 # The host is never contacted, so a full URL says no more than its path. Another version than v1
 # is another vendor's API, whose bodies may mean something else; only rerank has a v2 in vLLM.
@@ -33,18 +45,12 @@ def canonical_endpoint(url: str) -> str | None:
     return None
 
 
-def endpoint_implied_by(body: Mapping[str, Any]) -> str | None:
-    """The route that a body is evidently for. `input` alone fits three, so it implies none."""
-    for field, endpoint in (
-        ("messages", "/v1/chat/completions"),
-        ("prompt", "/v1/completions"),
-        ("query", "/v1/rerank"),
-        ("text_1", "/v1/score"),
-        ("queries", "/v1/score"),
-    ):
-        if field in body:
-            return endpoint
-    return None
+def require_endpoint(url: str | None) -> str | None:
+    """For the `endpoint` of a call, which may be left out."""
+    if url and not canonical_endpoint(url):
+        message = f"A batch cannot run {url!r}. The endpoints are {', '.join(ENDPOINTS)}."
+        raise InvalidRequest(message, param="endpoint")
+    return url and canonical_endpoint(url)
 
 
 def engine_path(endpoint: str, body: Mapping[str, Any]) -> str:

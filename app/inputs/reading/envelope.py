@@ -3,12 +3,12 @@
 import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import orjson
 
 from app.inputs.reading.bodies import normalised
-from app.inputs.reading.endpoints import ENDPOINTS, canonical_endpoint, endpoint_implied_by
+from app.inputs.reading.endpoints import ENDPOINTS, IMPLIED_BY, PROMPT_FIELDS, canonical_endpoint
 from slackwater._shared.reading.problems import Problem, Refusal, quoted
 from slackwater._shared.reading.values import kind_of, parse
 from slackwater._shared.requests.fields import SKIP_FIELD
@@ -18,17 +18,12 @@ _MODELS_LISTED = 20
 _LONGEST_MODEL_NAME = 1024
 _LONGEST_CUSTOM_ID = 65_536
 _LARGEST_EXACT_FLOAT = 2**53
-# A body needs one of its route's fields. The routes that are left out have too many spellings.
-_NEEDED = {
-    "/v1/chat/completions": ("messages",),
-    "/v1/completions": ("prompt", "prompt_embeds"),
-    "/v1/embeddings": ("input", "messages"),
-    "/v1/responses": ("input", "previous_input_messages"),
-}
+# These spell their prompts in too many ways for a whole file to be refused over it.
+_LENIENT_ROUTES = ("/v1/score", "/v1/rerank", "/v1/classify")
 
 
 @dataclass(slots=True)
-class Request:
+class RequestLine:
     line: int
     custom_id: str
     endpoint: str
@@ -42,12 +37,7 @@ class Request:
     """As the line wrote it, if it did."""
 
 
-class Models(Protocol):
-    def resolve(self, name: str | None) -> str:
-        """The name that a backend knows it by. Raises a `Refusal` if there is none."""
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass
 class ServedModels:
     names: Collection[str]
     aliases: Mapping[str, str] = field(default_factory=dict)
@@ -60,9 +50,10 @@ class ServedModels:
     """For each backend whose models are unknown, a sentence that says why."""
 
     def resolve(self, name: str | None) -> str:
+        """The name that a backend knows it by. Raises a `Refusal` if there is none."""
         if name is None:
             usable = self._usable()
-            if len({self.roots.get(one, one) for one in usable}) == 1:
+            if len({self.roots.get(served, served) for served in usable}) == 1:
                 return usable[0]
             message = f"The request names no model, and there is no single one. {self._listing()}"
             raise Refusal("invalid_request", message, "body.model")
@@ -85,23 +76,23 @@ class ServedModels:
         return f"Served: {', '.join(names[:_MODELS_LISTED]) or 'none'}{more}."
 
 
+@dataclass
 class Envelopes:
     """Opens the rows of one file. Without an endpoint, the first row that shows one sets it."""
 
-    def __init__(self, endpoint: str | None, models: Models | None, max_depth: int) -> None:
-        self._endpoint = endpoint
-        self._models = models
-        self._max_depth = max_depth
+    endpoint: str | None
+    models: ServedModels | None
+    max_depth: int
 
-    def open(self, line: int, custom_id: str, row: dict[str, Any]) -> Request:
+    def open(self, line: int, custom_id: str, row: dict[str, Any]) -> RequestLine:
         body = self._body_of(row)
         method = row.get("method")
         if method not in ("POST", None, "") and str(method).strip().upper() != "POST":
             message = f"The method must be POST, not {quoted(str(method))}."
             raise Refusal("invalid_request", message, "method")
         endpoint = self._endpoint_of(row.get("url"), body)
-        needed = _NEEDED.get(endpoint, ())
-        if needed and body.keys().isdisjoint((*needed, SKIP_FIELD)):
+        needed = PROMPT_FIELDS[endpoint]
+        if endpoint not in _LENIENT_ROUTES and body.keys().isdisjoint((*needed, SKIP_FIELD)):
             found = f" It has {', '.join(map(quoted, list(body)[:8]))}." if body else ""
             message = f'The body has no "{needed[0]}", which {endpoint} needs.{found}'
             raise Refusal("invalid_request", message, f"body.{needed[0]}")
@@ -113,17 +104,17 @@ class Envelopes:
             message = f"{quoted(model)} is not the name of a model."
             raise Refusal("model_not_found", message, "body.model")
         asked = model or ""
-        model = self._models.resolve(model or None) if self._models else model or None
+        model = self.models.resolve(model or None) if self.models else model or None
         if model is not None:
             body["model"] = model
-        return Request(line, custom_id, endpoint, model, body, _encoded(body), asked)
+        return RequestLine(line, custom_id, endpoint, model, body, _encoded(body), asked)
 
     def _body_of(self, row: dict[str, Any]) -> dict[str, Any]:
         body = row.get("body")
         if body is None:
             raise _missing("body", row)
         if isinstance(body, str):  # a table's export holds nested JSON as text
-            inner = parse(body.strip().encode(errors="surrogatepass"), 1, self._max_depth - 1)
+            inner = parse(body.strip().encode(errors="surrogatepass"), 1, self.max_depth - 1)
             body = body if isinstance(inner, Problem) else inner
         if not isinstance(body, dict):
             message = f"The body must be a JSON object, not {kind_of(body)}."
@@ -132,15 +123,16 @@ class Envelopes:
 
     def _endpoint_of(self, url: Any, body: dict[str, Any]) -> str:
         if url is None or url == "":
-            endpoint = self._endpoint or endpoint_implied_by(body)
+            implied = (route for name, route in IMPLIED_BY.items() if name in body)
+            endpoint = self.endpoint or next(implied, None)
             if endpoint is None:
                 message = "The request has no url, and its body does not show which is meant."
                 raise Refusal("invalid_request", message, "url")
         else:
             endpoint = canonical_endpoint(url) if isinstance(url, str) else None
-        self._endpoint = self._endpoint or endpoint
-        if endpoint is None or endpoint != self._endpoint:
-            expected = self._endpoint or f"one of {', '.join(ENDPOINTS)}"
+        self.endpoint = self.endpoint or endpoint
+        if endpoint is None or endpoint != self.endpoint:
+            expected = self.endpoint or f"one of {', '.join(ENDPOINTS)}"
             message = f"The url is {quoted(str(url))}, but the batch's endpoint is {expected}."
             raise Refusal("url_mismatch", message, "url")
         return endpoint
