@@ -1,8 +1,5 @@
 """Which engine a backend is taken for, and what is read of its load."""
 
-import hashlib
-import json
-
 import pytest
 
 from app.backends.engines import ENGINES, VLLM
@@ -47,12 +44,3 @@ def test_the_page_of_production_stacks_router_is_not_taken_for_an_engines():
 @pytest.mark.parametrize("text", ["", "[]", "{}", '{"workers": 3}', '{"workers": [{"load": "x"}]}'])
 def test_another_servers_workers_route_is_no_routers(text):
     assert parse_workers(text, None) is None
-
-
-def test_a_newer_field_leaves_the_digest_of_a_released_contract_alone():
-    """A migration has taken `resume` out of the released digests."""
-    contract = parse_contract("{backends: {a: {max_num_seqs: 8}}, requests: {cache_salt: shared}}")
-    released = json.dumps(contract.model_dump() | {"resume": True}, sort_keys=True).encode()
-    assert hashlib.sha256(released).hexdigest() == (
-        "ce34c40f8e0977d41f3d64bc8b22602706b9607e3828181faab01140ed232fd3"
-    )

@@ -2,7 +2,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from statistics import mean
 
-from app.backends.pacing import Status
+from app.backends.pacing import PacingStatus
 from bench.engine import H100
 from bench.virtual import Governed
 
@@ -14,7 +14,7 @@ Limited = partial(Governed, control_windows=False)
 @dataclass
 class Moment:
     at: float
-    status: Status
+    status: PacingStatus
     running: int
     waiting: int
     kv_usage: float

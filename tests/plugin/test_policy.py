@@ -113,16 +113,16 @@ def test_what_it_takes_for_chat_alone_is_close_to_the_truth():
     world, _ = flooded(CPU, chats, 400, SMALL_BATCH)
     alone = simulate(CPU, chats, NoBatch(), 400)
     for name in ("ttft", "tpot"):
-        samples = getattr(world.engine.pacer._bound, name).samples
+        samples = getattr(world.engine.pacer._bound, name)
         estimate = percentile([sample.seconds_alone for sample in samples], 50)
         assert estimate == pytest.approx(alone.latency(name, 50), rel=0.04)
 
 
 def test_the_allowance_scales_what_a_step_may_be_stretched_by():
     def stretch(permille):
-        bound = Bound(Settings(allowance_permille=permille))
-        bound.tpot.samples.append(Sample(0.012, 0.01))
-        bound.refresh()
+        bound = Bound(settings := Settings(allowance_permille=permille))
+        bound.tpot.append(Sample(0.012, 0.01))
+        bound.refresh(settings)
         return bound.stretch
 
     assert [stretch(500), stretch(1000), stretch(2000)] == pytest.approx([0.12, 0.24, 0.48])

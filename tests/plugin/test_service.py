@@ -9,8 +9,9 @@ import pytest
 
 from app.backends.pacing import Reason
 from app.contract.document import RequestRules
-from app.contract.guard import Refusal, guard_body
+from app.contract.guard import guard_body
 from app.contract.policy import Policy
+from app.http.errors import InvalidRequest
 from bench.engine import H100, INSTANT, Engine, PluginEngine
 from bench.throughput.router import vllm_router
 from slackwater_vllm.report import Mode
@@ -139,7 +140,7 @@ def test_a_cancel_frees_the_engine(services):
 
 
 def test_users_cannot_send_settings():
-    with pytest.raises(Refusal, match="reserved"):
+    with pytest.raises(InvalidRequest, match="reserved"):
         guard_body(RequestRules(), "tenant", {"cache_salt": Settings(slowdown=9).to_salt("key", 0)})
 
 

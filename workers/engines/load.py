@@ -6,8 +6,7 @@ import time
 from dataclasses import replace
 from typing import NamedTuple
 
-from app.backends.engines import Engine
-from app.backends.engines.engine import Gauges
+from app.backends.engines import Engine, Gauges
 from workers.engines.vllm.client import Client
 from workers.engines.vllm.metrics import WHOLE_PAGE, Scraper, parse_metrics
 from workers.engines.vllm.page import find_series

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from math import log, sqrt
 
 from app.experiment.blocks import Block, Timed
-from app.experiment.slowdown import Comparison, Ratio, Slowdown, measure
+from app.experiment.slowdown import BlockComparison, Ratio, Slowdown, measure
 
 KEPT_BLOCKS = 100
 # At the least, work all but stops near chat. At the most, it gets twice what is predicted.
@@ -58,7 +58,7 @@ class Allowance:
         self._blocks.append(block)
         blocks, was_urgent = list(self._blocks), self._urgent
         self._urgent, has_enough = max(0, self._urgent - 1), len(blocks) >= _ENOUGH_BLOCKS
-        whole = Comparison(blocks)
+        whole = BlockComparison(blocks)
         self.slowdown, likely = whole.measure(), whole.measure(_LIKELY)
         if was_urgent:
             lately = measure(blocks[was_urgent - _URGENT_BLOCKS - 1 :], _LIKELY)
@@ -107,11 +107,9 @@ class Allowance:
             figures = found.bounded() if is_clear and self.value < _MOST else []
             return min(_room(figures, 1.0), _STEEPEST_RISE)
         # Below it, a figure that is only noise is no reason to stay, or noise would walk it down.
-        costly = {name for name, one in found.figures().items() if one.low > 1}
-        figures = [
-            one for name, one in likely.figures().items() if name in costly or _is_narrow(one)
-        ]
-        if any(one.high > one.most for one in figures):
+        costly = {name for name, f in found.figures().items() if f.low > 1}
+        figures = [f for name, f in likely.figures().items() if name in costly or _is_narrow(f)]
+        if any(f.high > f.most for f in figures):
             return 1.0
         return min(_room(figures, _STEEPEST_RISE), _STEEPEST_RETURN)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import inf
 from typing import Any
 
-from app.backends.pacing import Reason, Sight, Status
+from app.backends.pacing import PacingStatus, Reason, Sight
 from app.contract.policy import Policy
 from app.experiment.blocks import Block, Clock, Timed, window_for
 from app.gateway.signals import ChatAnswered, ChatArrived, ChatEvent
@@ -77,7 +77,7 @@ class Switchback(Pacing):
         others = {"allowance_under": self._measured_under, "earlier_allowances": self._earlier}
         return super().learned() | allowance | others
 
-    def status(self) -> Status:
+    def status(self) -> PacingStatus:
         status = replace(super().status(), allowance=self.policy.allowance)
         if status.sight is Sight.METRICS and self._clock(self._now) is Clock.GATEWAY:
             status = replace(status, sight=Sight.GATEWAY)
@@ -223,8 +223,8 @@ class Switchback(Pacing):
         self._blocks = [b for b in self._blocks if b.windows == 2 or b.end < moment]
 
     def _clock(self, now: float) -> Clock | None:
-        running = (one for one in Clock if now - self._heard_at.get(one, -inf) < _SILENCE_S)
-        others = (one for one in running if one is not Clock.CLIENT)
+        running = (clock for clock in Clock if now - self._heard_at.get(clock, -inf) < _SILENCE_S)
+        others = (clock for clock in running if clock is not Clock.CLIENT)
         return Clock.CLIENT if self.has_own_chats else next(others, None)
 
     @property

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from math import ceil, floor, inf
 from typing import NamedTuple
 
-from app.backends.pacing import Reason, Status
+from app.backends.pacing import PacingStatus, Reason
 from workers.governor.backoff import Backoff
 from workers.governor.limiter import Limiter
 from workers.governor.observer import Observer
@@ -97,10 +97,12 @@ class Governor:
     def claim_size(self) -> int:
         return 16 + self._passed + ceil(min(self.limiter.limit, self._window) / 2)
 
-    def status(self) -> Status:
+    def status(self) -> PacingStatus:
         limit = min(self._limit, self._window, self._backoff.limit)
         sight, chats = self.observer.sight(self._now), self.observer.presence.chats
-        return Status(self._reason, sight, self._sequences, ceil(limit), chats, self._closings)
+        return PacingStatus(
+            self._reason, sight, self._sequences, ceil(limit), chats, self._closings
+        )
 
     @property
     def _limit(self) -> float:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import inf
 from typing import Any
 
-from app.backends.pacing import Status
+from app.backends.pacing import PacingStatus
 from app.contract.policy import Policy
 from app.gateway.signals import ChatEvent
 from slackwater_vllm.settings import KEY_VARIABLE, Settings
@@ -181,7 +181,7 @@ class Pacing:
         inside = {"quiet_s": 0.0, "step_costs": self._inside.plugin.costs}
         return learned | (inside if self.by_plugin else {})
 
-    def status(self) -> Status:
+    def status(self) -> PacingStatus:
         outside = self._outside.status()
         if not self.by_plugin:
             return outside

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 from itertools import takewhile
 
-from app.backends.pacing import Reason, Sight, Status
+from app.backends.pacing import PacingStatus, Reason, Sight
 from app.contract.policy import Policy
 from slackwater_vllm.report import Mode
 from workers.governor.backoff import Backoff
@@ -104,7 +104,7 @@ class PluginGovernor:
         """The open requests that the last step left out, as far as its count can tell."""
         others = max(0, self.plugin.batch_requests - self._sequences.total())
         room, held = self.replicas * self.plugin.batch_running - others, []
-        for work in sorted(self._open, key=lambda one: one.priority):
+        for work in sorted(self._open, key=lambda work: work.priority):
             if room <= 0:
                 held.append(work)
             room -= work.sequences
@@ -123,8 +123,8 @@ class PluginGovernor:
     def claim_size(self) -> int:
         return max(2 * _LEAST_QUEUE, self._limit // 2)
 
-    def status(self) -> Status:
-        return Status(
+    def status(self) -> PacingStatus:
+        return PacingStatus(
             reason=self._reason,
             sight=Sight.PLUGIN,
             open_sequences=self._sequences.total(),
@@ -142,7 +142,7 @@ class PluginGovernor:
         if plugin.mode is Mode.CHAT_OVER_BOUND and self._open:
             # One request stays, so that the engine keeps stepping and says when that is over.
             return Reason.CHAT_OVER_BOUND
-        if not work.keeps_priority and not all(one.keeps_priority for one in self._open):
+        if not work.keeps_priority and not all(w.keeps_priority for w in self._open):
             return Reason.PRIORITY_DROPPED
         if not self.chat_gone and sent >= _MOST_AT_ONCE_NEAR_CHAT:
             return _REASONS[plugin.mode]

@@ -3,8 +3,7 @@
 The stock scheduler then makes no step that it could not have made by itself.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
@@ -22,9 +21,7 @@ class AdmissionSelector(Selector):
             self._remember_running()
         super().end(output)
 
-    def _choose(
-        self, chat: Load, arriving: list[Any], guarded: Callable[..., Any], undo: ExitStack
-    ) -> list[Any]:
+    def _choose(self, chat: Load, arriving: list[Any]) -> list[Any]:
         tracker, batch, now = self.tracker, self._batch, self.tracker.clock()
         self._pieces = {}
         if tracker.held.paused:

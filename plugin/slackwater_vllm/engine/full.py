@@ -5,8 +5,7 @@ The other batch requests sit the step out, and keep their KV and their slot.
 
 import heapq
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator
 from itertools import filterfalse, islice
 from math import ceil
 from operator import attrgetter
@@ -50,9 +49,7 @@ class FullSelector(Selector):
         elif self._pieces:
             self._stalls += 1
 
-    def _choose(
-        self, chat: Load, arriving: list[Any], guarded: Callable[..., Any], undo: ExitStack
-    ) -> list[Any]:
+    def _choose(self, chat: Load, arriving: list[Any]) -> list[Any]:
         scheduler, tracker = self.scheduler, self.tracker
         if chat.prefill_tokens and any(map(_reads_media, [*self._chats, *arriving])):
             self._free_encoder_cache(spared=None)
@@ -84,20 +81,20 @@ class FullSelector(Selector):
             for request in set(filter(drafts_of, self._batch)).difference(self._shown):
                 request.spec_token_ids = []
         if self._pieces:
-            self._set_pieces(guarded, undo)
+            self._set_pieces()
         return self._shown
 
-    def _set_pieces(self, guarded: Callable[..., Any], undo: ExitStack) -> None:
+    def _set_pieces(self) -> None:
         pieces, cutter, self._was_asked = self._pieces, self._cutter, False
 
         def cut(request: Any, tokens: int, *hits: int) -> int:
             if request not in pieces:
                 return cutter.stock(request, tokens, *hits)
             self._was_asked = True
-            return guarded(cutter.cut, request, pieces[request], tokens, *hits) or 0
+            return self._guarded(cutter.cut, request, pieces[request], tokens, *hits) or 0
 
-        patch(self.scheduler, CUT_FLAG, True, undo)
-        patch(self.scheduler, CUT_METHOD, cut, undo)
+        patch(self.scheduler, CUT_FLAG, True, self._undo)
+        patch(self.scheduler, CUT_METHOD, cut, self._undo)
 
     def _candidates(self, now: float) -> Iterator[Candidate]:
         """By priority. Within one, decodes come before prompts."""

@@ -14,12 +14,7 @@ from vllm.v1.request import RequestStatus
 class HeldQueue:
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
-        self._queues = [
-            queue for queue in vars(scheduler).values() if isinstance(queue, RequestQueue)
-        ]
-        self._enqueue = getattr(
-            scheduler, "_enqueue_waiting_request", scheduler.waiting.add_request
-        )
+        self._queues, self._enqueue = _queues_of(scheduler), _enqueue_of(scheduler)
         self.requests: list[Any] = []
         """The most urgent first."""
         self.released: dict[Any, None] = {}
@@ -61,16 +56,18 @@ class HeldQueue:
 
 def restore_queues(scheduler: Any) -> None:
     """Put each request where the stock scheduler would have it. It trusts no record of ours."""
-    queued = {
-        request
-        for queue in vars(scheduler).values()
-        if isinstance(queue, RequestQueue)
-        for request in queue
-    }
-    enqueue = getattr(scheduler, "_enqueue_waiting_request", scheduler.waiting.add_request)
+    queued = {request for queue in _queues_of(scheduler) for request in queue}
     scheduler.running = []
     for request in scheduler.requests.values():
         if request.status == RequestStatus.RUNNING:
             scheduler.running.append(request)
         elif not request.is_finished() and request not in queued:
-            enqueue(request)
+            _enqueue_of(scheduler)(request)
+
+
+def _queues_of(scheduler: Any) -> list[Any]:
+    return [queue for queue in vars(scheduler).values() if isinstance(queue, RequestQueue)]
+
+
+def _enqueue_of(scheduler: Any) -> Any:
+    return getattr(scheduler, "_enqueue_waiting_request", scheduler.waiting.add_request)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from inspect import isfunction
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from slackwater_vllm.engine import features, needs
 from slackwater_vllm.engine.admission_only import AdmissionSelector
@@ -25,11 +25,8 @@ log = logging.getLogger("vllm.slackwater")
 
 T = TypeVar("T")
 _REPORT_SECONDS = 0.25
-
-if TYPE_CHECKING:
-    Stock = Any
-else:
-    Stock = object
+# The class that `super()` reaches is known only when vLLM runs.
+Stock: Any = object
 
 
 def start_pacing(scheduler: Any, config: Any) -> None:
@@ -164,8 +161,10 @@ class Pacing(Stock):  # type: ignore[misc]
 
     def _report(self, outputs: dict[int, Any]) -> None:
         if self._is_report_due() and _has_stats(outputs):
-            report = self.selector.tracker.report()
+            tracker = self.selector.tracker
+            report = tracker.pacer.report(tracker.clock(), len(tracker.batch), tracker.schedules)
             report.reason, gauges = self.reason, report.gauges
+            gauges["batch_queued_tokens"] = tracker.batch_queued_tokens
             gauges["admission_only"] = int(isinstance(self.selector, AdmissionSelector))
             gauges["max_queued_requests"], gauges["max_queued_tokens"] = self.queue_limits
             self._attach(report, outputs)

@@ -8,6 +8,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
 from itertools import filterfalse
 from math import inf
 from operator import attrgetter
@@ -55,6 +56,7 @@ class Selector(ABC):
     def begin(self, guarded: Callable[..., Any], undo: ExitStack) -> None:
         """Prepare the scheduler for a step. What is patched for it is taken back by `undo`."""
         scheduler, held = self.scheduler, self.tracker.held
+        self._guarded, self._undo = guarded, undo
         self._sort_running()
         if len(held.released) > len(self._batch):
             held.hold_returned()
@@ -64,28 +66,26 @@ class Selector(ABC):
         prefill = sum([r.num_tokens - r.num_computed_tokens for r in prompts])
         prefill += sum([request.num_tokens for request in arriving])
         chat = Load(decodes.decode_tokens, prefill, decodes.context_tokens)
-        batch = self._choose(chat, arriving, guarded, undo)
+        batch = self._choose(chat, arriving)
         # Tokens are handed out from the start of this list, and victims are taken from its end.
         scheduler.running = self._chats + batch
         most_blocks = len(scheduler.running) * self._kv.blocks_for_decode
         if chat.prefill_tokens or self._pieces or self._kv.free < most_blocks:
-            self._watch_allocations(guarded, undo)
+            self._watch_allocations()
 
     def end(self, output: Any) -> None:
         if self._pieces or output.preempted_req_ids:
             self.tracker.held.hold_returned()
 
     @abstractmethod
-    def _choose(
-        self, chat: Load, arriving: list[Any], guarded: Callable[..., Any], undo: ExitStack
-    ) -> list[Any]:
+    def _choose(self, chat: Load, arriving: list[Any]) -> list[Any]:
         """Offer waiting batch requests to vLLM, and return the running ones that it is to see."""
 
     @abstractmethod
     def _free_blocks_for(self, request: Any) -> bool:
         """The KV cache is too full for this request. Returns whether to try again at once."""
 
-    def _watch_allocations(self, guarded: Callable[..., Any], undo: ExitStack) -> None:
+    def _watch_allocations(self) -> None:
         allocate = self.scheduler.kv_cache_manager.allocate_slots
 
         def allocate_slots(request: Any, *args: Any, **kwargs: Any) -> Any:
@@ -93,11 +93,11 @@ class Selector(ABC):
                 # A fault may have left it in the queue, and it cannot resume in the same step.
                 return None
             while (blocks := allocate(request, *args, **kwargs)) is None:
-                if not guarded(self._free_blocks_for, request):
+                if not self._guarded(self._free_blocks_for, request):
                     break
             return blocks
 
-        patch(self.scheduler.kv_cache_manager, "allocate_slots", allocate_slots, undo)
+        patch(self.scheduler.kv_cache_manager, "allocate_slots", allocate_slots, self._undo)
 
     def _sort_running(self) -> None:
         running, batch = self.scheduler.running, self.tracker.batch
@@ -197,51 +197,46 @@ class Selector(ABC):
         self._closed_until = self.tracker.schedules + _RETRY_STEPS
 
 
+@dataclass(slots=True)
 class Admission:
     """The room that one step has for batch requests to start in."""
 
-    def __init__(
-        self,
-        kv: KvCache,
-        *,
-        slots: float,
-        blocks: float,
-        is_alone: bool,
-        adapters: set[int],
-        most_adapters: int,
-        preempted: set[str],
-    ) -> None:
-        self._kv, self._slots, self._blocks, self._is_alone = kv, slots, blocks, is_alone
-        self._adapters, self._most_adapters, self._preempted = adapters, most_adapters, preempted
-        self._skipped = 0
+    kv: KvCache
+    slots: float
+    blocks: float
+    is_alone: bool
+    adapters: set[int]
+    most_adapters: int
+    preempted: set[str]
+    skipped: int = 0
 
     def ready(self, waiting: Iterable[Any]) -> Iterator[Any]:
         """Those that vLLM could start, for as long as there is room."""
         for request in waiting:
-            if self._slots < 1 or self._skipped >= _MOST_SKIPPED:
+            if self.slots < 1 or self.skipped >= _MOST_SKIPPED:
                 return
             structure = request.structured_output_request
             if (
                 (structure and structure.grammar is None)
-                or request.request_id in self._preempted
+                or request.request_id in self.preempted
                 or getattr(request, "num_stale_output_tokens", 0)
             ):
-                self._skipped += 1
+                self.skipped += 1
             else:
                 yield request
 
     def admit(self, request: Any) -> int | None:
         """Returns its cached tokens, or None if it has to wait."""
-        adapters = self._adapters | _adapters([request])
-        if self._slots < 1 or len(adapters) > max(self._most_adapters, len(self._adapters)):
-            self._skipped += 1
+        adapters = self.adapters | _adapters([request])
+        if self.slots < 1 or len(adapters) > max(self.most_adapters, len(self.adapters)):
+            self.skipped += 1
             return None
-        cached = self._kv.cached_tokens(request)
-        self._blocks -= self._kv.blocks(request.num_tokens - cached)
-        if self._blocks < 0 and not self._is_alone:
-            self._slots = 0
+        cached = self.kv.cached_tokens(request)
+        self.blocks -= self.kv.blocks(request.num_tokens - cached)
+        if self.blocks < 0 and not self.is_alone:
+            self.slots = 0
             return None
-        self._slots, self._is_alone, self._adapters = self._slots - 1, False, adapters
+        self.slots, self.is_alone, self.adapters = self.slots - 1, False, adapters
         return cached
 
 

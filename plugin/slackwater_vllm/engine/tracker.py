@@ -12,7 +12,6 @@ from typing import Any
 from slackwater_vllm.engine.held import HeldQueue
 from slackwater_vllm.engine.kv_cache import BatchFirstEviction
 from slackwater_vllm.policy import NOTHING, Load, Pacer
-from slackwater_vllm.report import Report
 from slackwater_vllm.settings import Settings, SettingsVerifier, operator_key
 
 log = logging.getLogger("vllm.slackwater")
@@ -74,10 +73,8 @@ class Tracker:
         prefills = {new.req_id: new.num_computed_tokens for new in output.scheduled_new_reqs}
         for request_id in filter(self.chats.__contains__, prefills):
             self.pacer.chat_admitted(prefills[request_id])
-        total_tokens, longest = (
-            output.total_num_scheduled_tokens,
-            1 + self._scheduler.num_spec_tokens,
-        )
+        total_tokens = output.total_num_scheduled_tokens
+        longest = 1 + self._scheduler.num_spec_tokens
         single = total_tokens == len(tokens)
         if not all(cached.num_output_tokens) or (not single and max(tokens.values()) > longest):
             context = context.copy()
@@ -126,11 +123,6 @@ class Tracker:
             and self.clock() - self._in_flight[-1][1] < _LOST_STEP_SECONDS
         )
 
-    def report(self) -> Report:
-        report = self.pacer.report(self.clock(), len(self.batch), self.schedules)
-        report.gauges["batch_queued_tokens"] = self.batch_queued_tokens
-        return report
-
     def _is_batch(self, request: Any) -> bool:
         return bool(request.priority >= self.pacer.settings.batch_priority)
 
@@ -163,10 +155,8 @@ class Tracker:
 
     def _configure(self, settings: Settings) -> None:
         # Each control window is a change too, and is not worth a line.
-        if (
-            len({replace(s, hold_from=0, hold_seconds=0) for s in (settings, self.pacer.settings)})
-            > 1
-        ):
+        window = {"hold_from": settings.hold_from, "hold_seconds": settings.hold_seconds}
+        if replace(self.pacer.settings, **window) != settings:
             log.info("Slackwater's plugin now goes by %s", settings)
         self.pacer.configure(settings, self._verifier.signed_at - self.clock())
         for request in [*self.chats.values(), *self.batch.values()]:

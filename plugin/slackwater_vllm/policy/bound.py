@@ -6,8 +6,8 @@ it, which sets TTFT. Each limit is predicted from recent chats, and scaled by th
 """
 
 from collections import deque
-from dataclasses import dataclass
 from math import ceil, inf
+from typing import NamedTuple
 
 from slackwater_vllm.policy.timing import Sample
 from slackwater_vllm.settings import Settings
@@ -25,45 +25,12 @@ _OVERLAP_MARGIN = 0.4
 _LONG_STEP_SHARE = 0.5
 
 
-@dataclass(slots=True)
-class _Limit:
-    """So large a share of chats has to stay within a ratio to chat alone, or within a time."""
+class _Limit(NamedTuple):
+    """So large a share of chats stays within this time alone, and may take so much longer."""
 
     share: float
-    ratio: float = inf
-    most_seconds: float = inf
-    seconds_alone: float = inf
-    allowance: float = 1.0
-
-    @property
-    def seconds(self) -> float:
-        return min(self.seconds_alone * self.ratio, self.most_seconds)
-
-    @property
-    def slack_seconds(self) -> float:
-        return (self.seconds - self.seconds_alone) * self.allowance
-
-
-class _Latency:
-    """TTFT or TPOT."""
-
-    def __init__(self) -> None:
-        self.samples: deque[Sample] = deque(maxlen=_RECENT_CHATS)
-        self.limits: list[_Limit] = []
-
-    def bound(self, slowdown: float | None, most_seconds: float | None, allowance: float) -> None:
-        self.limits = [_Limit(s, slowdown, allowance=allowance) for s in _PERCENTILES if slowdown]
-        if most_seconds:
-            self.limits.append(_Limit(_ABSOLUTE_PERCENTILE, inf, most_seconds, allowance=allowance))
-
-    def refreshed(self) -> list[_Limit]:
-        """The limits by the recent chats. There are none before the first."""
-        alone = sorted(sample.seconds_alone for sample in self.samples)
-        if not alone:
-            return []
-        for limit in self.limits:
-            limit.seconds_alone = max(alone[ceil(limit.share * len(alone)) - 1], 1e-6)
-        return self.limits
+    seconds_alone: float
+    slack_seconds: float
 
 
 class Bound:
@@ -75,27 +42,23 @@ class Bound:
     """The longest steps that may follow each other while the engine has no chat."""
 
     def __init__(self, settings: Settings) -> None:
-        self.ttft, self.tpot = _Latency(), _Latency()
-        self.change(settings)
+        self.ttft: deque[Sample] = deque(maxlen=_RECENT_CHATS)
+        self.tpot: deque[Sample] = deque(maxlen=_RECENT_CHATS)
+        self.refresh(settings)
 
-    def change(self, settings: Settings) -> None:
-        self._slowdown, allowance = settings.slowdown, settings.allowance_permille / 1000
-        self.ttft.bound(settings.slowdown, settings.ttft_seconds, allowance)
-        self.tpot.bound(settings.slowdown, settings.tpot_seconds, allowance)
-        self.refresh()
-
-    def refresh(self) -> None:
+    def refresh(self, settings: Settings) -> None:
         """Work the limits out anew. This is too dear to do at every step."""
-        ttft, tpot, arrivals = self.ttft.refreshed(), self.tpot.refreshed(), self.ttft.samples
+        ttft = _limits(self.ttft, settings, settings.ttft_seconds)
+        tpot = _limits(self.tpot, settings, settings.tpot_seconds)
         self.broken = any(limit.slack_seconds < 0 for limit in (*ttft, *tpot))
 
         # Until a chat has ended there is no telling how far an absolute bound is.
-        untimed = (self._slowdown or 1.0) - 1 if self.tpot.limits else inf
-        stretch = min((one.slack_seconds / one.seconds_alone for one in tpot), default=untimed)
-        firsts = sum([sample.first for sample in arrivals]) / max(1, len(arrivals))
+        untimed = (settings.slowdown or (1.0 if settings.tpot_seconds else inf)) - 1
+        stretch = min((most.slack_seconds / most.seconds_alone for most in tpot), default=untimed)
+        firsts = sum([sample.first for sample in self.ttft]) / max(1, len(self.ttft))
         self.stretch = max(0.0, stretch) * (_TPOT_MARGIN - _OVERLAP_MARGIN * firsts)
 
-        self._tails = [_Tail(arrivals, limit) for limit in ttft]
+        self._tails = [_Tail(self.ttft, limit) for limit in ttft]
         self.idle_step_seconds = inf
         for tail in self._tails:
             self.idle_step_seconds = tail.longest_step(self.idle_step_seconds)
@@ -109,6 +72,19 @@ class Bound:
         return min((tail.rarity(step_seconds) for tail in self._tails), default=1.0)
 
 
+def _limits(samples: deque[Sample], settings: Settings, most_seconds: float | None) -> list[_Limit]:
+    """Those on TTFT or TPOT, by the recent chats. There are none before the first."""
+    alone = sorted(sample.seconds_alone for sample in samples)
+    bounds = [(share, settings.slowdown, inf) for share in _PERCENTILES if settings.slowdown]
+    bounds += [(_ABSOLUTE_PERCENTILE, inf, most_seconds)] if most_seconds else []
+    limits = []
+    for share, ratio, most in bounds if alone else ():
+        seconds = max(alone[ceil(share * len(alone)) - 1], 1e-6)
+        slack = (min(seconds * ratio, most) - seconds) * (settings.allowance_permille / 1000)
+        limits.append(_Limit(share, seconds, slack))
+    return limits
+
+
 class _Tail:
     """The recent chats that a longer wait would push beyond one limit on TTFT."""
 
@@ -117,7 +93,7 @@ class _Tail:
         most = limit.seconds_alone + self._slack
         within = [sample for sample in samples if sample.seconds_alone <= most]
         self._all_rooms = [most - sample.seconds_alone for sample in within]
-        self._rooms = [most - one.seconds_alone for one in within if one.first]
+        self._rooms = [most - sample.seconds_alone for sample in within if sample.first]
         # A chat that came beside another is as late as it was, but never by more than a step.
         self._late = [most - s.seconds_alone for s in within if not s.first and s.seconds > most]
         self._spare = max(0.0, len(within) - limit.share * len(samples))

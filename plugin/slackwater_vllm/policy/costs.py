@@ -88,18 +88,18 @@ class Costs:
         predicted = sum(map(mul, terms, features))
         drift = [_SPEED_DRIFT * term for term in terms]
         leverage = [
-            sum(map(mul, row, features)) + one * predicted
-            for row, one in zip(covariance, drift, strict=True)
+            sum(map(mul, row, features)) + shift * predicted
+            for row, shift in zip(covariance, drift, strict=True)
         ]
         variance = sum(map(mul, leverage, features)) + (_NOISE * predicted) ** 2
         error = seconds - predicted
         variance *= max(1.0, abs(error) / (_OUTLIER * variance**0.5))
         self._covariance = [
             [
-                cell + one * term - gain * lever
+                cell + shift * term - gain * lever
                 for cell, term, lever in zip(row, terms, leverage, strict=True)
             ]
-            for row, one, gain in zip(
+            for row, shift, gain in zip(
                 covariance, drift, [lever / variance for lever in leverage], strict=True
             )
         ]

@@ -84,14 +84,12 @@ class Pacer:
         self._has_conversations = False
         self._refresh_at = inf
         self._served: deque[tuple[float, int]] = deque()
-        self._unreported: dict[str, deque[Sample]] = {
-            name: deque(maxlen=1000) for name in ("ttft", "tpot")
-        }
+        self._unreported = {name: deque[float](maxlen=1000) for name in ("ttft", "tpot")}
 
     def configure(self, settings: Settings, unix_offset: float = 0.0) -> None:
         """`unix_offset` turns our time into that of the settings."""
         self.settings, self._hold_from = settings, settings.hold_from - unix_offset
-        self._bound.change(settings)
+        self._bound.refresh(settings)
 
     def chat_arrived(self, key: Hashable, now: float, sent_at: float, prompt_tokens: int) -> None:
         self._absences.append(0.0 if self._timer else now - self._chat_seen_at)
@@ -111,23 +109,18 @@ class Pacer:
 
     def chat_answered(self, key: Hashable, now: float) -> None:
         """It has its first token. Call this after `step_ended`."""
-        self._bound.ttft.samples.append(sample := self._timer.answered(key, now))
-        self._unreported["ttft"].append(sample)
-        self._refresh_soon(now, len(self._bound.ttft.samples))
+        self._timed(now, "ttft", self._bound.ttft, self._timer.answered(key, now))
 
     def chat_ended(self, key: Hashable, now: float, output_tokens: int) -> None:
         self._chat_seen_at = now
         if sample := self._timer.ended(key, now, output_tokens):
-            self._bound.tpot.samples.append(sample)
-            self._unreported["tpot"].append(sample)
-            self._refresh_soon(now, len(self._bound.tpot.samples))
+            self._timed(now, "tpot", self._bound.tpot, sample)
 
     def plan(
         self, now: float, chat: Load, candidates: Iterable[Candidate], most_tokens: int
     ) -> Packing:
         """The batch work for the next step. `chat` is all that chat has to compute."""
-        if now >= self._refresh_at:
-            self._refresh()
+        self._refresh_if_due(now)
         self._plans, self._running = self._plans + 1, 0
         if chat.tokens:
             self._chat_seen_at = now
@@ -221,8 +214,7 @@ class Pacer:
         served = self._served
         while served and served[0][0] < now - _SERVED_SECONDS:
             served.popleft()
-        if now >= self._refresh_at:
-            self._refresh()
+        self._refresh_if_due(now)
         gauges = {name: value or 0 for name, value in asdict(self.settings).items()} | {
             "active": 1,
             "mode": int(self._mode(now, Load(len(self._timer)))),
@@ -236,8 +228,8 @@ class Pacer:
             "output_token_seconds": self.costs.decode + self.costs.context * self._context,
         }
         latencies = {
-            name: [samples.popleft().seconds for _ in range(len(samples))]
-            for name, samples in self._unreported.items()
+            name: [seconds.popleft() for _ in range(len(seconds))]
+            for name, seconds in self._unreported.items()
         }
         return Report(gauges, latencies)
 
@@ -303,13 +295,17 @@ class Pacer:
             longest = min(_LONGEST_IDLE_STEP * fixed, self._bound.idle_step_seconds)
         return max(longest, _SHORTEST_IDLE_STEP * fixed)
 
-    def _refresh_soon(self, now: float, samples: int) -> None:
+    def _timed(self, now: float, latency: str, samples: deque[Sample], sample: Sample) -> None:
+        samples.append(sample)
+        self._unreported[latency].append(sample.seconds)
         # Each of the first few chats changes the picture.
-        self._refresh_at = min(self._refresh_at, now + _REFRESH_SECONDS * (samples > 8))
+        self._refresh_at = min(self._refresh_at, now + _REFRESH_SECONDS * (len(samples) > 8))
 
-    def _refresh(self) -> None:
+    def _refresh_if_due(self, now: float) -> None:
+        if now < self._refresh_at:
+            return
         self._refresh_at = inf
-        self._bound.refresh()
+        self._bound.refresh(self.settings)
         absences = sorted(self._absences, reverse=True)
         usual = absences[int(_RARE_SHARE * len(absences))]
         self._gone_after_seconds = min(

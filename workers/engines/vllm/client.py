@@ -42,7 +42,6 @@ class Client:
     ) -> None:
         self.url = url
         self.api_key = api_key
-        self.refuses_priority = False
         self.is_vllm = True
         """Another server is sent its priority in a header, and may not know `cache_salt`."""
         # These count the calls that run no inference, such as those to /tokenize.
