@@ -12,7 +12,7 @@ from app.fleet import registry
 from app.infra.db import Database
 from slackwater._cli import main
 from tests.support.engine import SimEngine
-from tests.support.policy import As, chat_line, ok
+from tests.support.policy import As, chat_line, ok, remove_backend
 from tests.support.stack import Stack, wait_until
 
 OPERATOR_KEY = "the-operator-key-of-these-tests"
@@ -258,6 +258,6 @@ def test_a_rerouted_batch_runs_on_that_backend_alone(stack, boss, engine):
         full = "limits: {queued_tokens: 100}, when_full: {action: reroute, to: spare}"
         ok(boss.apply(f"classes: {{batch: {{priority: 10, {full}}}}}"))
         wait(boss, ok(boss.submit(lines("rerouted", 20))))
-        registry.remove(db, "spare")
+        remove_backend(db, "spare")
         db.close()
     assert (tags(spare), tags(engine)) == (["rerouted"] * 20, [])
