@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -17,6 +18,20 @@ from tests.support.stack import settings_for
 def pytest_configure():
     # A shell's background job ignores Ctrl-C, and so would the programs that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # With the default of 700, an eighth of the tests' CPU time goes to the collector.
+    gc.set_threshold(10_000)
+
+
+def pytest_collection_finish():
+    # Full collections then skip all that the test files have imported.
+    gc.freeze()
+
+
+def pytest_collection_modifyitems(items):
+    """Files that start the service mostly wait, so they come early, among those that compute."""
+    modules = dict.fromkeys(item.module for item in items)
+    places = {module: n / 2 if hasattr(module, "Stack") else n for n, module in enumerate(modules)}
+    items.sort(key=lambda item: (places[item.module], item.path))
 
 
 @pytest.fixture(scope="session")

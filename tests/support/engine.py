@@ -298,5 +298,5 @@ def chatting(url, model="test-model", tokens=24, users=1):
             yield
         finally:
             leave.set()
-    for one in chats:
-        one.result()
+    for user in chats:
+        user.result()

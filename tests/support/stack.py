@@ -21,8 +21,10 @@ import httpx2
 import openai
 
 from app.settings import Settings
+from tests.support.forked import Forked
 
 ENDED = ("completed", "failed", "expired", "cancelled")
+_SLACKWATER = [sys.executable, "-m", "slackwater"]
 _ports = random.SystemRandom()
 _SETPRIV = shutil.which("setpriv")
 # Linux goes by the thread that started a process, so one thread that lasts starts them all.
@@ -31,10 +33,12 @@ _starter = ThreadPoolExecutor(1)
 
 def wait_until(condition, seconds=60, describe=lambda: ""):
     """Returns the first true value of `condition()`."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s\n{describe()}"
-        time.sleep(0.05)
+        waited = time.monotonic() - began
+        assert waited < seconds, f"still false after {seconds} s\n{describe()}"
+        # Each look costs CPU, often in two processes, so a long wait looks less often.
+        time.sleep(min(max(0.05, waited / 20), 0.2))
     return value
 
 
@@ -95,10 +99,10 @@ def _state_and_parent(pid):
 def descendants(pid):
     """Parents come before their children."""
     pids = [int(entry.name) for entry in Path("/proc").glob("[0-9]*")]
-    parents = {one: _state_and_parent(one)[1] for one in pids}
+    parents = {child: _state_and_parent(child)[1] for child in pids}
     family = [pid]
     for member in family:
-        family += [one for one, parent in parents.items() if parent == member]
+        family += [child for child, parent in parents.items() if parent == member]
     return family[1:]
 
 
@@ -107,12 +111,17 @@ def is_running(pid):
 
 
 class Stack:
-    def __init__(self, folder, backend_url, *flags, env=None, redis=True, gateway=False):
+    """It is `Forked`, unless it runs other code than the tests or is given `forked=False`."""
+
+    def __init__(
+        self, folder, backend_url, *flags, env=None, redis=True, gateway=False, forked=True
+    ):
         self.folder = Path(folder)
+        self._forked = forked and "PYTHONPATH" not in (env or {})
         self.settings = settings_for(self.folder / "stack", env or {}, port=free_port())
         self.url = f"http://127.0.0.1:{self.settings.port}"
         self.env = clean_environment(**(env or {}))
-        self.command = [sys.executable, "-m", "slackwater", "serve", "--backend", backend_url]
+        self.command = [*_SLACKWATER, "serve", "--backend", backend_url]
         self.command += ["--port", self.settings.port, "--data-dir", self.settings.data_dir, *flags]
         self.gateway_url = None
         if gateway:
@@ -146,16 +155,7 @@ class Stack:
         self.http.close()
 
     def start(self):
-        with (self.folder / "stack.log").open("ab") as log:
-            self.process = spawn(
-                self.command,
-                cwd=self.folder,
-                env=self.env,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+        self.process = self._launch(self.folder / "stack.log")
         try:
             for url in filter(None, (self.url, self.gateway_url)):
                 wait_until(lambda url=url: self._answers(url), 90, self.log)
@@ -163,6 +163,20 @@ class Stack:
             self.kill()
             raise
         return self
+
+    def _launch(self, log):
+        with log.open("ab") as output:
+            if self._forked and self.command[:3] == _SLACKWATER:
+                return Forked(self.command[3:], cwd=self.folder, env=self.env, log=log)
+            return spawn(
+                self.command,
+                cwd=self.folder,
+                env=self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
 
     def _answers(self, url):
         assert self.process.poll() is None, self.log()

@@ -1,0 +1,52 @@
+"""A `slackwater` command as the fork of a process that has already imported the service.
+
+Those imports are nine tenths of a start, and the tests start the service a hundred times.
+"""
+
+import ctypes
+import multiprocessing
+import os
+import signal
+import subprocess
+
+_PR_SET_PDEATHSIG = 1
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["slackwater._cli", "workers.cli.serve", "pytest"])
+
+
+class Forked:
+    """As much of `Popen` as the tests use. It leads a session, and dies with the tests."""
+
+    def __init__(self, words, *, cwd, env, log):
+        self._process = _context.Process(target=_run, args=([*map(str, words)], cwd, env, log))
+        self._process.start()
+        self.pid = self._process.pid
+
+    @property
+    def returncode(self):
+        return self._process.exitcode
+
+    def poll(self):
+        return self.returncode
+
+    def wait(self, timeout):
+        self._process.join(timeout)
+        if self.returncode is None:
+            raise subprocess.TimeoutExpired("slackwater", timeout)
+        return self.returncode
+
+
+def _run(words, cwd, env, log):
+    from slackwater._cli import main
+
+    os.setsid()
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    output = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+    for stream in (1, 2):
+        os.dup2(output, stream)
+    # One of these would keep the fork server, and so this process, alive after the tests.
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(env)
+    main(words, prog_name="slackwater")
