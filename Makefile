@@ -5,22 +5,36 @@ READY := .venv/.installed
 # The tests start hundreds of processes. Only what they import is compiled, and only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow check real-vllm test-plugin test-real test-scaled-out test-browser test-faults
+# The tests wait for half of their time, so it takes four processes to fill two cores.
+PYTEST := $(BIN)/pytest -q --dist loadfile --no-loadscope-reorder
+WORKERS ?= 4
+# These start an engine of their own, and so can run beside those that share one.
+OWN_ENGINE := tests/plugin/test_real_vllm.py tests/engines/test_real_llamacpp.py
+
+.PHONY: demo check real-vllm test test-slow test-simulations test-scaled-out test-browser
+.PHONY: test-services test-faults test-plugin test-real test-real-shared test-real-own
 
 demo: $(READY)
 	$(BIN)/slackwater demo $(if $(BACKEND),--backend $(BACKEND))
 
 test: $(READY)
-	$(BIN)/pytest -q -n 3 --dist loadfile
+	$(PYTEST) -n $(WORKERS)
 
 test-slow: $(READY)
-	$(BIN)/pytest -q -n 3 --dist loadfile -m 'slow and not (real_vllm or scaled_out)'
+	$(PYTEST) -n $(WORKERS) -m 'slow and not (real_vllm or scaled_out or simulation)'
 
 test-scaled-out: $(READY)
-	$(BIN)/pytest -q -n 2 --dist loadfile -m 'scaled_out and not (browser or faults)'
+	$(PYTEST) -n $(WORKERS) -m 'scaled_out and not (browser or faults)'
 
 test-browser: $(READY)
-	$(BIN)/pytest -q -m browser
+	$(PYTEST) -n 2 -m browser
+
+# The three above at once, so that they share their servers and none leaves a core idle at its end.
+test-services: $(READY)
+	$(PYTEST) -n $(WORKERS) -m '(slow or scaled_out or browser) and not (faults or real_vllm or simulation)'
+
+test-simulations: $(READY)
+	$(BIN)/pytest -q --timeout 3600 -m simulation
 
 test-faults: $(READY)
 	$(BIN)/pytest -q -n 2 -m faults
@@ -37,8 +51,13 @@ real-vllm:
 test-plugin:
 	PYTHON=$(PYTHON) scripts/test-plugin
 
-test-real: $(READY)
-	PYTHON=$(PYTHON) scripts/with-real-vllm $(BIN)/pytest -q -m real_vllm
+test-real: test-real-shared test-real-own
+
+test-real-shared: $(READY)
+	PYTHON=$(PYTHON) scripts/with-real-vllm $(BIN)/pytest -q -m real_vllm $(OWN_ENGINE:%=--ignore %)
+
+test-real-own: $(READY)
+	PYTHON=$(PYTHON) $(BIN)/pytest -q $(OWN_ENGINE) -m real_vllm
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
