@@ -3,8 +3,7 @@
 import math
 import random
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
@@ -30,6 +29,7 @@ _CPU_LIKE_PREFILL_SECONDS = math.sqrt(CPU.prefill_token_seconds * H100.prefill_t
 _WARM_UP_CHATS = 20
 _USUAL_SEQUENCES = 128
 _LEAST_REAL_CHATS, _LEAST_REAL_SECONDS = 400, 60.0
+_LONGEST_WARM_UP_SECONDS = 30.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,36 +119,24 @@ async def run_real(
     trial = Trial.of(longer, chat_seconds)
     flood = 2 * (contracts[0].declaration(backend).max_num_seqs or _USUAL_SEQUENCES)
     arms = arms_of(["gateway" if workload.gateway else "slackwater"], [], flood)[1:]
-    say(f"This takes about {math.ceil((len(contracts) + 1) * trial.seconds / 60)} min.")
-    figures, runs = [], dict[Arm, Run]()
-    for contract in contracts:
-        with _pacing_file(contract, backend) as path:
-            plan = Plan(
-                trial.chats,
-                trial.batch,
-                trial.seconds,
-                min(trial.seconds / 5, 30.0),
-                contract=path,
-                tail=0.25,
-            )
+    # Two runs that are paced alike would differ only by chance, so one stands for both.
+    pacings = [_pacing_text(contract, backend) for contract in contracts]
+    say(f"This takes about {math.ceil((len(set(pacings)) + 1) * trial.seconds / 60)} min.")
+    by_pacing, runs = dict[str, Figures](), dict[Arm, Run]()
+    for pacing in dict.fromkeys(pacings):
+        with tempfile.TemporaryDirectory(prefix="slackwater-validate-") as scratch:
+            (path := Path(scratch, "contract.yaml")).write_text(pacing, encoding="utf-8")
+            warm_up = min(trial.seconds / 5, _LONGEST_WARM_UP_SECONDS)
+            plan = Plan(trial.chats, trial.batch, trial.seconds, warm_up, contract=path, tail=0.25)
             runs = await compare(url, arms, plan, say, runs)
-        figures.append(_figures(runs[arms[1]], Run(), runs[arms[0]].batch_rate))
-        del runs[arms[1]]
-    return figures
+        by_pacing[pacing] = _figures(runs.pop(arms[1]), Run(), runs[arms[0]].batch_rate)
+    return [by_pacing[pacing] for pacing in pacings]
 
 
-@contextmanager
-def _pacing_file(contract: Contract, backend: str) -> Iterator[Path]:
+def _pacing_text(contract: Contract, backend: str) -> str:
     """The parts that decide what chat feels. The rest may name backends that are absent."""
-    pacing = Contract(
-        bound=contract.bound,
-        prefill=contract.prefill,
-        backends={EVERY_BACKEND: contract.declaration(backend)},
-    )
-    with tempfile.TemporaryDirectory(prefix="slackwater-validate-") as scratch:
-        path = Path(scratch, "contract.yaml")
-        path.write_text(to_yaml(pacing), encoding="utf-8")
-        yield path
+    declared = {EVERY_BACKEND: contract.declaration(backend)}
+    return to_yaml(Contract(bound=contract.bound, prefill=contract.prefill, backends=declared))
 
 
 def _figures(run: Run, alone: Run, most: float) -> Figures:
