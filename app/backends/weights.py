@@ -15,7 +15,7 @@ from app.backends.tls import tls_context
 Cards = Mapping[str, Mapping[str, Any]]
 """The entries of `/v1/models`, by id."""
 
-_TIMEOUT_SECONDS = 5
+_TIMEOUT = aiohttp.ClientTimeout(total=5)
 # These change with a restart, a flag or a proxy, while the weights stay the same.
 _NOT_OF_WEIGHTS = {"created", "permission", "owned_by", "object", "max_model_len"}
 
@@ -43,9 +43,7 @@ def cards_now(backends: Sequence[Backend]) -> dict[str, Cards]:
             return None
 
     async def ask_all() -> list[Cards | None]:
-        async with aiohttp.ClientSession(
-            timeout=aiohttp.ClientTimeout(_TIMEOUT_SECONDS)
-        ) as session:
+        async with aiohttp.ClientSession(timeout=_TIMEOUT) as session:
             return await asyncio.gather(*(ask(session, backend) for backend in backends))
 
     answers = zip(backends, asyncio.run(ask_all()), strict=True)

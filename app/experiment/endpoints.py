@@ -25,12 +25,12 @@ def get_proof(proof_id: Name, services: ServicesDep, _: Operator) -> ProofObject
 @router.post("/{proof_id}/renew")
 def renew_proof(proof_id: Name, services: ServicesDep, caller: Operator) -> ProofObject:
     with services.db.write() as session:
-        proofs.renew(session, proofs.find(session, proof_id))
+        proofs.run_on(session, proofs.find(session, proof_id))
     return get_proof(proof_id, services, caller)
 
 
 @router.post("/{proof_id}/stop")
 def stop_proof(proof_id: Name, services: ServicesDep, caller: Operator) -> ProofObject:
     with services.db.write() as session:
-        proofs.stop(session, proofs.find(session, proof_id))
+        proofs.run_on(session, proofs.find(session, proof_id), seconds=0)
     return get_proof(proof_id, services, caller)

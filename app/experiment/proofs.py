@@ -83,13 +83,10 @@ def find(session: Session, proof_id: str) -> Proof:
     raise NotFound("proof", proof_id)
 
 
-def renew(session: Session, proof: Proof) -> None:
+def run_on(session: Session, proof: Proof, seconds: float = _RENEWAL_SECONDS) -> None:
+    """Let it run for so long from now, unless it has ended."""
     if proof.renewed_until > (moment := now(session)):
-        proof.renewed_until = min(moment + _RENEWAL_SECONDS, proof.ends_at)
-
-
-def stop(session: Session, proof: Proof) -> None:
-    proof.renewed_until = min(now(session), proof.renewed_until)
+        proof.renewed_until = min(moment + seconds, proof.ends_at)
 
 
 def view(session: Session, proof: Proof) -> ProofObject:

@@ -21,7 +21,6 @@ from app.forecast.capacity import (
     WEEK_HOURS,
     Capacity,
     Engines,
-    Observation,
     Week,
     arrivals,
     learn_week,
@@ -42,7 +41,6 @@ _RECENT_SECONDS = 180
 class Site:
     """Backends that are linked by the models that they serve, and so share one queue."""
 
-    models: set[str]
     backends: list[Backend]
     answer_tokens: float = _ASSUMED_ANSWER_TOKENS
     engine_rate: float = _ASSUMED_RATE
@@ -81,29 +79,21 @@ class Site:
             found[job] = Prospect(Ends(earliest, None, None, cause), False, job.work)
         return found
 
-    def output_of(self, requests: float, limit: float | None) -> float:
-        """The tokens that some requests will generate, whose limits add up to `limit`."""
-        return min(self.answer_tokens * requests, math.inf if limit is None else limit)
-
 
 def read_sites(session: Session, contract: Contract, now: float) -> defaultdict[str, Site]:
     """By model. One that nothing is known to serve has a site without backends."""
     backends, lanes = list_backends(session), repository.open_lanes(session)
-    served = defaultdict(
-        set, {k: set(v) for k, v in repository.group_models(session, backends).items()}
-    )
-    for backend in backends:
-        served[_source(backend)].update(backend.models or ())
     history = repository.periods_by_source(session, 900, now - 2 * WEEK_HOURS * HOUR)
     recent = repository.periods_by_source(session, 60, now - _RECENT_SECONDS)
-    sites: defaultdict[str, Site] = defaultdict(lambda: Site(set(), []))
-    for names, models in _linked(served):
-        site = Site(models, [backend for backend in backends if _source(backend) in names])
+    sites: defaultdict[str, Site] = defaultdict(lambda: Site([]))
+    for names, models in _linked(repository.group_models(session, backends), backends):
+        site = Site([backend for backend in backends if _source(backend) in names])
         sites.update(dict.fromkeys(models, site))
         periods = [period for name in names for period in history[name]]
-        total = Observation(*map(math.fsum, zip(*periods, strict=True))) if periods else None
-        if total and total.answers:
-            site.answer_tokens = total.output_tokens / total.answers
+        prompt = math.fsum(period.input_tokens for period in periods)
+        output = math.fsum(period.output_tokens for period in periods)
+        if answers := math.fsum(period.answers for period in periods):
+            site.answer_tokens = output / answers
         members = {name: [b for b in site.backends if _source(b) == name] for name in names}
         weeks = {name: learn_week(history[name]) or _from_costs(members[name]) for name in names}
         if not (known := next(filter(None, weeks.values()), None)):
@@ -113,22 +103,17 @@ def read_sites(session: Session, contract: Contract, now: float) -> defaultdict[
         for name, replicas in members.items():
             week, named = weeks[name] or known, replicas[0].name if replicas else name
             holds = list(holds_between(contract, named, now, now + HORIZON_SECONDS))
-            every.append(engines := Engines(week, len(replicas) or 1, holds=holds))
+            every.append(Engines(week, len(replicas) or 1, holds=holds))
             if count := sum(map(_is_running, replicas)):
-                running.append(
-                    engines._replace(replicas=count, surprise=surprise(week, recent[name]))
-                )
+                running.append(Engines(week, count, surprise(week, recent[name]), holds))
         site.if_resumed = Capacity(every, now)
         if running:
-            capacity = Capacity(running, now)
             under_way = {row.number: row for row in lanes if row.model in models}.values()
             done = sum(work_of(row.input_tokens, row.output_tokens) for row in under_way)
-            scale = (
-                total.work / (total.input_tokens + total.output_tokens)
-                if total and total.work
-                else 1
-            )
-            debts = {k: v * scale for k, v in repository.debts_on(session, site.backends).items()}
+            token_work = work_of(prompt, output) / (prompt + output) if prompt + output else 1
+            owed = repository.debts_on(session, site.backends)
+            debts = {account: tokens * token_work for account, tokens in owed.items()}
+            capacity = Capacity(running, now)
             site.pool = Pool(capacity, contract, [], debts, arrivals(periods, done, now))
     for row in lanes:
         site = sites[row.model or ""]
@@ -137,11 +122,11 @@ def read_sites(session: Session, contract: Contract, now: float) -> defaultdict[
     return sites
 
 
-def combined(parts: Sequence[Ends]) -> Ends:
-    """A batch with several models ends when its last part does."""
-    last = max(parts, key=lambda ends: ends.latest_at or math.inf)
-    earliest = max(filter(None, (ends.earliest_at for ends in parts)), default=None)
-    expected = last.expected_at and max(ends.expected_at or 0 for ends in parts)
+def combined(by_model: Sequence[Ends]) -> Ends:
+    """A batch with several models ends when the work for the last of them does."""
+    last = max(by_model, key=lambda ends: ends.latest_at or math.inf)
+    earliest = max(filter(None, (ends.earliest_at for ends in by_model)), default=None)
+    expected = last.expected_at and max(ends.expected_at or 0 for ends in by_model)
     return last._replace(earliest_at=earliest, expected_at=expected)
 
 
@@ -149,8 +134,9 @@ def _job(row: Any, site: Site) -> QueuedJob:
     if row.answers and row.input_tokens:
         work = work_of(row.input_tokens, row.output_tokens) / row.answers * row.unfinished
     elif row.total:
-        whole = work_of(row.estimated_tokens, site.output_of(row.total, row.max_output_tokens))
-        work = whole / row.total * row.unfinished
+        limit = math.inf if row.max_output_tokens is None else row.max_output_tokens
+        output = min(site.answer_tokens * row.total, limit)
+        work = work_of(row.estimated_tokens, output) / row.total * row.unfinished
     else:
         output = row.estimated_tokens * _ASSUMED_ANSWER_TOKENS / _ASSUMED_PROMPT_TOKENS
         work = work_of(row.estimated_tokens, output)
@@ -176,8 +162,13 @@ def _is_running(backend: Backend) -> bool:
     return not (backend.held_by_operator or backend.leaving or backend.known_down)
 
 
-def _linked(served: dict[str, set[str]]) -> Iterator[tuple[list[str], set[str]]]:
+def _linked(
+    groups: dict[str, list[str]], backends: list[Backend]
+) -> Iterator[tuple[list[str], set[str]]]:
     """The names and models of each set of sources that common models connect."""
+    served = defaultdict(set, {name: set(models) for name, models in groups.items()})
+    for backend in backends:
+        served[_source(backend)].update(backend.models or ())
     left = sorted(served)
     while left:
         names, models = [left[0]], set(served[left.pop(0)])

@@ -63,14 +63,14 @@ def forecast(services: Services) -> None:
         moment, stored = now(session), repository.stored_forecasts(session)
         group_models = repository.group_models(session, list_backends(session))
         sites = read_sites(session, contract, moment)
-    parts, demand = _prospects(set(sites.values()))
+    by_batch, demand = _prospects(set(sites.values()))
     changed = []
     for old in stored:
-        if its := parts.get(old.number):
-            ends, urgent = combined([part.ends for part in its]), any(part.urgent for part in its)
+        if its := by_batch.get(old.number):
+            ends, urgent = combined([p.ends for p in its]), any(p.urgent for p in its)
             warns = _calls_for_warning(old, ends, moment)
             if warns or old.urgent != urgent or _differs(old, ends, moment):
-                changed.append((old, ends, urgent, warns))
+                changed.append((old, ends, urgent))
     rest_s = min((time.monotonic() - began) * _REST_PER_SECOND, _LONGEST_REST_SECONDS)
     changed.sort(key=lambda change: change[0].deadline)
     write_s = 0.0
@@ -81,7 +81,7 @@ def forecast(services: Services) -> None:
         write_s = time.thread_time() - began
     with services.db.write() as session:
         ended = ~exists().where(Batch.number == BatchForecast.batch_number, IS_ACTIVE)
-        unknown = [old.number for old in stored if old.cause and old.number not in parts]
+        unknown = [old.number for old in stored if old.cause and old.number not in by_batch]
         gone = ended | BatchForecast.batch_number.in_(unknown[:_ROWS_AT_ONCE])
         session.connection().execute(delete(BatchForecast).where(gone))
         if not stored:
@@ -93,18 +93,18 @@ def forecast(services: Services) -> None:
 
 def _prospects(sites: Iterable[Site]) -> tuple[dict[int, list[Prospect]], dict[str, list[float]]]:
     """Those of each batch, and each model's engine-hours of backlog and of late work."""
-    parts: dict[int, list[Prospect]] = defaultdict(list)
+    by_batch: dict[int, list[Prospect]] = defaultdict(list)
     demand: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
     for site in sites:
         prospects = site.prospects()
         for job, model in site.jobs.items():
             hours, prospect = demand[model], prospects.get(job)
             if prospect:
-                parts[job.number].append(prospect)
+                by_batch[job.number].append(prospect)
             if site.stopped.get(job) not in _NOT_DEMAND:
                 hours[0] += job.work / site.engine_rate / HOUR
                 hours[1] += prospect.late_work / site.engine_rate / HOUR if prospect else 0.0
-    return parts, demand
+    return by_batch, demand
 
 
 def _differs(old: Any, ends: Ends, moment: float) -> bool:
@@ -128,14 +128,14 @@ def _calls_for_warning(old: Any, ends: Ends, moment: float) -> bool:
     return outlook == "late" or (outlook == "at_risk" and not is_early)
 
 
-def _save(db: Database, changes: list[tuple[Any, Ends, bool, bool]], moment: float) -> None:
+def _save(db: Database, changes: list[tuple[Any, Ends, bool]], moment: float) -> None:
     with db.write() as session:
         session.connection().execute(_TAKE_TURN)
         rows = []
-        for old, ends, urgent, warns in changes:
+        for old, ends, urgent in changes:
             row = {"batch_number": old.number, **ends._asdict(), "urgent": urgent}
             row |= {"warned_of": old.warned_of, "warned_late": bool(old.warned_late)}
-            if warns:
+            if _calls_for_warning(old, ends, moment):
                 told = Forecast.of(ends, old.deadline, moment)
                 row |= {"warned_of": old.deadline, "warned_late": told.outlook == "late"}
                 _warn(session, old.tenant, old.id, told)
