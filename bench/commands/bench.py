@@ -14,7 +14,6 @@ from bench import live, report
 from bench.arms import FLEX, KINDS, WITH_PLUGIN, Arm, arms_of
 from bench.engine.profiles import PROFILES
 from bench.results import Run
-from bench.throughput.command import service
 from bench.traces import TraceError, read_trace
 from bench.virtual.comparison import compare
 from bench.workloads import BATCHES, CHATS, RAMP_PHASES, chat_workload
@@ -25,7 +24,7 @@ _POSITIVE = click.FloatRange(0, min_open=True)
 _COUNT = click.IntRange(1)
 
 
-@click.group(invoke_without_command=True, context_settings={"show_default": True})
+@click.command(context_settings={"show_default": True})
 @click.option("--backend", metavar="URL", help="Load this real server, not a simulated one.")
 @click.option(
     "--plugin-backend", metavar="URL", help="With --backend: the same server, with the plugin."
@@ -69,8 +68,6 @@ _COUNT = click.IntRange(1)
 )
 def bench(**options: Any) -> None:
     """Measure what a batch gains and what chat loses, with Slackwater and without."""
-    if click.get_current_context().invoked_subcommand:
-        return
     output: Path = options["output"]
     if not output.parent.is_dir():
         raise click.BadParameter(f"there is no folder {output.parent}", param_hint="--output")
@@ -100,9 +97,6 @@ def bench(**options: Any) -> None:
         click.echo(f"\nWrote {output} and {picture}")
     else:
         click.echo(f"\nWrote {output}. For a plot, install Slackwater with its `plot` extra.")
-
-
-bench.add_command(service)
 
 
 def _run(options: dict[str, Any], contract: Contract, small: bool) -> dict[Arm, Run]:

@@ -2,15 +2,13 @@
 
 import asyncio
 
-import aiohttp
 import click
 
 from app.backends.addresses import parse_address
 from bench.demo import run
 from slackwater import SlackwaterError
-from workers.doctor.checks import check_models
+from workers.doctor.checks import check_models, connect
 from workers.doctor.findings import Report
-from workers.doctor.target import Target
 
 
 @click.command()
@@ -33,13 +31,8 @@ def demo(backend: str | None, requests: int) -> None:
 
 
 async def _first_model(url: str) -> str:
-    target, report = Target(url), Report()
-    try:
-        async with target.session:
-            cards = await check_models(target, report)
-    except (aiohttp.ClientError, TimeoutError) as error:
-        report.unanswered(url, error)
-        cards = []
+    async with connect(url) as client:
+        cards = await check_models(client, report := Report())
     if not cards:
         raise click.ClickException(f"{report.findings[-1].text} {report.findings[-1].fix}")
     return str(cards[0]["id"])

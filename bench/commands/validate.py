@@ -12,14 +12,15 @@ from app.contract.reports import Figures, Report
 from app.contract.schemas import LearnedCosts
 from bench.live import ServerError
 from bench.validation import run_real, run_simulated
-from slackwater._cli.options import client_options
-from slackwater._cli.output import print_json
+from slackwater._cli.options import pass_api
+from slackwater._cli.output import show
 from slackwater._http.connection import Connection
-from workers.cli.contract import FILE, ROUTE, fetch_version, read_contract
-from workers.cli.contract_output import print_report
+from workers.cli.contract import ROUTE, contract, fetch_version, read_contract
+from workers.cli.contract_output import describe_validation
+from workers.cli.options import FILE
 
 
-@click.command()
+@contract.command()
 @click.argument("file", type=FILE)
 @click.option("--like", metavar="NAME", help="The backend to simulate. By default the first.")
 @click.option(
@@ -27,15 +28,12 @@ from workers.cli.contract_output import print_report
     metavar="[NAME=]URL",
     help="Run on this real server instead. It is flooded at times, so use one without users.",
 )
-@client_options
-def validate(
-    file: Path, like: str | None, backend: str | None, url: str | None, as_json: bool
-) -> None:
+@pass_api
+def validate(api: Connection, file: Path, like: str | None, backend: str | None) -> None:
     """Run FILE beside the live version on its workload, and store the report. Exits 1 on a fail."""
     if like and backend:
         raise click.UsageError("--like is for the simulated engine, and --backend for a real one.")
     text, candidate = read_contract(file)
-    api = Connection(url)
     # What could not be applied is refused before the run.
     api.post(f"{ROUTE}/diff", text=text)
     live = fetch_version(api)
@@ -46,10 +44,7 @@ def validate(
     run = {"engine": engine, "candidate": ours.model_dump(), "live": theirs.model_dump()}
     reply = api.post(f"{ROUTE}/validate", text=text, live_version=live.version, **run)
     report = Report.model_validate(reply)
-    if as_json:
-        print_json(reply)
-    else:
-        print_report(report)
+    show(reply, *describe_validation(report))
     if not report.passed:
         raise SystemExit(1)
 

@@ -59,7 +59,7 @@ async def compare(
             connected(url, plan.model) as stock,
             connected(plan.plugin_url or url, plan.model) as with_plugin,
         ):
-            for arm in [one for one in arms if one not in runs]:
+            for arm in [arm for arm in arms if arm not in runs]:
                 report(arm.name)
                 server = with_plugin if arm.kind in WITH_PLUGIN else stock
                 starting = _load(server, arm, plan, runs, Path(scratch, arm.kind))
@@ -76,7 +76,9 @@ def _load(
     server: Server, arm: Arm, plan: Plan, runs: dict[Arm, Run], folder: Path
 ) -> AbstractAsyncContextManager[loads.Load]:
     more = {"response_format": _LONG_LIST} if arm.kind == "plugin-schema" else {}
-    bodies: Iterator[loads.Body] = (server.body(*one) | more for one in plan.batch.lines(plan.seed))
+    bodies: Iterator[loads.Body] = (
+        server.body(*line) | more for line in plan.batch.lines(plan.seed)
+    )
     if arm.kind not in OURS:
         return loads.direct(server, arm, bodies)
     if arm.kind in FLEX:

@@ -158,7 +158,7 @@ class _Service:
             await asyncio.sleep(min(_RENEW_SECONDS, max(0.1, seconds - proof["seconds"])))
             proof = await self.call("POST", f"{route}/{proof['id']}/renew")
         (found,) = proof["backends"]
-        return [Windows(**one) for one in found["schedule"]], found["tokens_per_second"] or 0.0
+        return [Windows(**block) for block in found["schedule"]], found["tokens_per_second"] or 0.0
 
 
 @asynccontextmanager

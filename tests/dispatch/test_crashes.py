@@ -36,7 +36,7 @@ def test_no_line_is_lost_or_doubled_by_kill_9_or_a_restart_of_the_backend(tmp_pa
         assert batch["request_counts"] == {"total": 150, "completed": 150, "failed": 0}
         assert stack.http.get("/slackwater/v1/report").json()["total"]["answers"] == 150
         results = stack.lines(batch_id)
-        answers = {one["custom_id"]: one["response"]["body"]["choices"] for one in results}
+        answers = {line["custom_id"]: line["response"]["body"]["choices"] for line in results}
         assert len(results) == len(answers) == len(lines)
         for line in lines:
             assert answers[line["custom_id"]] == engine.answer(line["url"], line["body"])["choices"]

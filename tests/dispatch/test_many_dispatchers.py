@@ -45,7 +45,7 @@ def test_six_dispatchers_share_three_batches_without_a_deadlock_or_a_double(serv
         random, done = Random(lease.backend.id), []
         while offered := open_batches(services, lease):
             random.shuffle(offered)
-            claims = [c for one in offered for c in ledger.claim(services, lease, one, 9)]
+            claims = [c for batch in offered for c in ledger.claim(services, lease, batch, 9)]
             random.shuffle(claims)
             back = claims[: len(claims) // 4]
             kept = claims[len(back) :]
@@ -57,7 +57,7 @@ def test_six_dispatchers_share_three_batches_without_a_deadlock_or_a_double(serv
         shares = list(pool.map(work, [lease_on(services, name) for name in "abcdef"]))
     done = [key for share in shares for key in share]
     assert len(done) == len(set(done)) == 600
-    for batch in (reloaded(services, one) for one in batches):
+    for batch in (reloaded(services, seeded) for seeded in batches):
         assert (batch.status, batch.completed) == (Status.FINALIZING, 200)
         results, _ = read_results(services, batch, "finished", 0, 999)
         assert len({result.line for result in results}) == 200

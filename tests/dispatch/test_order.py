@@ -114,7 +114,7 @@ class World:
         return served
 
     def share(self, *ids):
-        return sum(self.tokens[one] for one in ids) / self.tokens.total()
+        return sum(self.tokens[key] for key in ids) / self.tokens.total()
 
 
 def only(**fields):
@@ -142,7 +142,7 @@ def test_the_earliest_eligible_request_is_always_next_whatever_happened_to_it(sc
         if request is None:
             assert skip or not eligible, "a request that could start was blocked"
             return
-        ahead = [one for one in eligible if one[0] == key(request)[0]].index(key(request))
+        ahead = [other for other in eligible if other[0] == key(request)[0]].index(key(request))
         assert ahead <= skip
         del idle[key(request)]
 
@@ -180,7 +180,7 @@ def test_a_newcomer_is_served_at_once_behind_a_million_lines():
 def test_having_been_absent_earns_nothing():
     world = World(Job("early"), Job("stuck", 1, tenant="u"))
     world.serve(2)
-    world.retry(next(one for one in world.open if one.claim.batch_id == "stuck"), 10**6)
+    world.retry(next(sent for sent in world.open if sent.claim.batch_id == "stuck"), 10**6)
     world.serve(300)
     world.jobs["late"] = Job("late", tenant="v")
     assert 40 <= world.serve(100).count("early") <= 60

@@ -15,8 +15,9 @@ from bench.engine import H100
 from tests.support.dispatching import Rig, chats, is_line, said
 from tests.support.engine import SimEngine, error
 from tests.support.ledger import seed_batch
+from tests.support.policy import remove_backend
 from tests.support.stack import wait_until
-from workers.cli import suspects as commands
+from workers.cli import controls as commands
 
 ROUTE = "/slackwater/v1/suspects"
 UP = BackendStatus(True, "no_work", "")
@@ -75,7 +76,7 @@ def test_one_such_line_harms_one_of_four_replicas(services, http, caplog, death)
         assert f"{batch_id} is held" in caplog.text
 
         [held] = http.get(ROUTE).json()["data"]
-        accused = {one["custom_id"] for one in held["accused"]}
+        accused = {line["custom_id"] for line in held["accused"]}
         assert "r7" in accused and len(accused) <= AT_ONCE
         assert held["backends"] == [harmed.name]
         assert not http.post(f"{ROUTE}/{batch_id}/fail").json()["held"]
@@ -218,7 +219,7 @@ def test_another_backend_takes_them_only_when_theirs_is_lost(books, fate):
         suspects.review(db, 600)
     assert books.claim("b") == []
     if fate == "is removed":
-        registry.remove(db, "a")
+        remove_backend(db, "a")
     elif fate == "comes back":
         books.report("a", UP)
     suspects.review(db, 600 if fate == "is removed" else 0)

@@ -6,8 +6,7 @@ from app.flex.links import Link
 from app.flex.messages import Answered, Events, GivenBack
 from app.infra.jsonlines import dump_line
 from app.ledger.outcomes import Answer, Outcome, token_counts
-from workers.engines.vllm.call import Call
-from workers.engines.vllm.relay import StreamedCall
+from workers.engines.vllm.call import Call, StreamedCall
 
 
 @dataclass(eq=False, slots=True)

@@ -31,7 +31,9 @@ class Controls(Stage):
             self.on_change()
             await own.admitted.wait()
             async with self.clock.timeout(self.monitor.hang_timeout_s) as own.timeout:
-                await like.call.send_control(self.monitor.priority(self.backlog.priority_of(like)))
+                path, model = like.call.path, like.call.body["model"]
+                priority = self.monitor.priority(self.backlog.priority_of(like))
+                await control.send_control(self.monitor.client, path, model, priority)
             ending = Ending.DONE
             self.monitor.clear_hang(reset_timeout=False)
         except Failure as failure:

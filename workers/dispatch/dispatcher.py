@@ -115,7 +115,7 @@ def _build(services: Services, lease: Lease, leased_at: float, monitor: Monitor)
         lease=lease,
         changed=changed,
         claimer=claimer,
-        flex=FlexIntake(services.settings, backlog, sent, monitor, clock, preparer.requests_came),
+        flex=FlexIntake(**shared, open_requests=sent, preparer=preparer),
         preparer=preparer,
         open_requests=sent,
         controls=controls,

@@ -6,7 +6,7 @@ From there on they go the way of a batch's lines, until the outbox hands them to
 import asyncio
 import json
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from yarl import URL
@@ -18,13 +18,11 @@ from app.flex.messages import Message, Offer, Run, Withdraw
 from app.infra.db import Database, now
 from app.ledger.intake import ramp_limit
 from app.ledger.ledger import Claim, OpenBatch
-from app.settings import Settings
-from workers.dispatch.backlog import Backlog
 from workers.dispatch.callers import FlexCaller
-from workers.dispatch.clock import Clock
-from workers.dispatch.monitor import Monitor
 from workers.dispatch.open_requests import OpenRequests
+from workers.dispatch.preparation import Preparer
 from workers.dispatch.queues import ClaimedRequest
+from workers.dispatch.stage import Stage
 
 log = logging.getLogger(__name__)
 
@@ -57,14 +55,10 @@ class _Owner:
     requests: dict[int, ClaimedRequest] = field(default_factory=dict)  # The keys are tickets.
 
 
-@dataclass(eq=False)
-class FlexIntake:
-    settings: Settings
-    backlog: Backlog
+@dataclass(eq=False, kw_only=True)
+class FlexIntake(Stage):
     open_requests: OpenRequests
-    monitor: Monitor
-    clock: Clock
-    on_change: Callable[[], None]
+    preparer: Preparer
     _owners: dict[str, _Owner] = field(default_factory=dict)
     _demand: Demand = field(default_factory=Demand)
     _unreachable: set[str] = field(default_factory=set)
@@ -114,13 +108,13 @@ class FlexIntake:
 
     def _offer(self, owner: _Owner) -> None:
         monitor, sent = self.monitor, self.open_requests.by_work
-        withheld = set(monitor.governor.withheld())
+        withheld = set(self.governor.withheld())
         takes_more = owner.url in self._demand.owners and not monitor.outage
         offer = Offer(
             backend=monitor.backend.name,
             models=list(monitor.models or ()) if takes_more else [],
             limit=self._demand.limit,
-            has_chat=not monitor.governor.chat_gone,
+            has_chat=not self.governor.chat_gone,
             running=[
                 ticket
                 for ticket, request in owner.requests.items()
@@ -136,7 +130,7 @@ class FlexIntake:
             request = owner.requests.pop(message.ticket, None)
             if request and not request.removed:
                 self.open_requests.withdraw(request)
-        self.on_change()
+        self.preparer.requests_came()
 
     def _add(self, link: Link, run: Run) -> ClaimedRequest:
         key, moment = run.queue, self.clock.now()
@@ -168,4 +162,4 @@ class FlexIntake:
             if not request.removed:
                 self.open_requests.withdraw(request)
         owner.requests.clear()
-        self.on_change()
+        self.preparer.requests_came()

@@ -23,8 +23,8 @@ from workers.dispatch.timing import Timing
 from workers.dispatch.wait_reasons import DOWN, WaitReason, quoting
 from workers.engines.load import LoadReader
 from workers.engines.vllm.client import Client
+from workers.engines.vllm.control import send_settings
 from workers.engines.vllm.failures import Failure
-from workers.engines.vllm.plugin import send_settings
 from workers.experiment import Switchback
 from workers.experiment.allowance import KEPT_BLOCKS
 from workers.governor.signals import EngineSample

@@ -6,18 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from app.contract.document import Contract
-from app.contract.guard import Refusal, check_prompt, guard_body, limit_output
+from app.contract.guard import check_prompt, guard_body, limit_output
+from app.http.errors import InvalidRequest
 from app.inputs.reading import engine_path
 from app.ledger.outcomes import Answer
 from workers.dispatch.outbox import Outbox
 from workers.dispatch.queues import ClaimedRequest
 from workers.dispatch.retries import Retries
 from workers.dispatch.stage import Stage
-from workers.engines.joining import call_for
-from workers.engines.vllm.call import Call
+from workers.engines.vllm.call import Call, StreamedCall, call_for
 from workers.engines.vllm.client import new_request_id
 from workers.engines.vllm.failures import Failure, Kind
-from workers.engines.vllm.relay import StreamedCall
 from workers.engines.vllm.shaping import prompt_bytes, shared_tokens
 
 log = logging.getLogger(__name__)
@@ -94,6 +93,8 @@ class Preparer(Stage):
             call.work.closable = not live
         else:
             call = call_for(client, engine, path, body, context)
+        if caller:
+            call.headers = caller.headers
         call.work.keeps_priority = self.monitor.reader.passes_priority(path)
         call.work.adapter = self.monitor.adapter(model)
         return call
@@ -115,8 +116,8 @@ class Preparer(Stage):
             if self.monitor.sample and self.monitor.sample.prefix_caching:
                 before, queue.last_prompt = queue.last_prompt, prompt_bytes(result.body)
                 work.shared_tokens = shared_tokens(queue.last_prompt, before, work.prompt_tokens)
-        elif isinstance(result, Refusal):
-            self.outbox.finish(request, Answer(400, result.body, new_request_id()))
+        elif isinstance(result, InvalidRequest):
+            self.outbox.finish(request, Answer(400, result.body(), new_request_id()))
         else:
             batch_id, position = request.key
             log.error("Request %s of %s broke", position, batch_id, exc_info=result)

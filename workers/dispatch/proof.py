@@ -16,10 +16,10 @@ from app.gateway.signals import ChatAnswered, ChatArrived, ChatEnded
 from app.infra.db import Database
 from app.ledger.outcomes import token_counts
 from workers.dispatch.stage import Stage
-from workers.engines.joining import call_for
-from workers.engines.vllm.client import Body, new_request_id
+from workers.engines.vllm.call import call_for
+from workers.engines.vllm.client import REQUEST_ID, new_request_id
 from workers.engines.vllm.failures import Failure
-from workers.engines.vllm.shaping import CHAT
+from workers.engines.vllm.shaping import CHAT, Body
 from workers.engines.words import random_words
 from workers.governor.work import Action, Close, Ending, Work
 
@@ -109,7 +109,7 @@ class ProofLoad(Stage):
     async def _chat(self, name: str) -> None:
         workload, governor = self.backlog.contract.evidence.workload, self.governor
         body = self._body(workload.chat_prompt_tokens, workload.chat_output_tokens)
-        body["stream_options"] = {"include_usage": True}
+        headers = {REQUEST_ID: new_request_id("chat")}
         sent_at, times, tokens, tpot = self.clock.now(), list[float](), 0, None
 
         def on_event(event: Body) -> None:
@@ -123,7 +123,7 @@ class ProofLoad(Stage):
 
         governor.saw_chat(sent_at, ChatArrived(name, 0), ClockKind.CLIENT)
         try:
-            await self.monitor.client.stream(CHAT, body, None, new_request_id("chat"), on_event)
+            await self.monitor.client.stream(CHAT, body, None, headers, on_event)
             if len(times) > 1:
                 tpot = (times[-1] - times[0]) / (max(tokens, len(times)) - 1)
         except Exception as error:
