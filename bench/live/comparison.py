@@ -77,7 +77,7 @@ def _load(
 ) -> AbstractAsyncContextManager[loads.Load]:
     more = {"response_format": _LONG_LIST} if arm.kind == "plugin-schema" else {}
     bodies: Iterator[loads.Body] = (
-        server.body(*line) | more for line in plan.batch.lines(plan.seed)
+        server.body(*row) | more for row in plan.batch.lines(plan.seed)
     )
     if arm.kind not in OURS:
         return loads.direct(server, arm, bodies)

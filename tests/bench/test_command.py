@@ -5,6 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from bench.commands.bench import bench
+from bench.throughput.__main__ import service
 from bench.engine import INSTANT
 from tests.support.engine import SimEngine
 from tests.support.stack import free_port
@@ -70,7 +71,7 @@ def test_a_server_that_is_not_there_is_named(tmp_path):
 
 
 def test_the_service_is_measured_against_the_script():
-    result = CliRunner().invoke(bench, ["service", "rate", "--size", "0.002", "--json"])
+    result = CliRunner().invoke(service, ["rate", "--size", "0.002", "--json"])
     assert result.exit_code == 0, result.output
     report = json.loads(result.stdout)
     script, ours, *_, ratio = report["figures"]["rate"]
