@@ -22,9 +22,7 @@ from app.infra import schema
 from app.infra.db import Base, Database
 from app.ledger import leases, ledger
 from tests.support.stack import chat_lines, clean_environment, wait_until
-from workers.cli.api import api
-from workers.cli.migrate import migrate
-from workers.cli.worker import worker
+from workers.cli.service import api, migrate, worker
 
 pytestmark = pytest.mark.both_stacks
 

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from tests.support.engine import SimEngine
 from tests.support.stack import Stack, chat_lines, wait_until
 from workers.cli.backends import backends
-from workers.cli.hold import hold, release
+from workers.cli.controls import hold, release
 
 pytestmark = [pytest.mark.scaled_out, pytest.mark.timeout(240)]
 

@@ -6,15 +6,22 @@ import pytest
 from click.testing import CliRunner
 
 from tests.support.stack import chat_lines
-from workers.cli.migrate import migrate
+from workers.cli.service import migrate
 
 pytestmark = pytest.mark.both_stacks
+
+
+def write(storage, key, chunks):
+    writer = storage.writer(key)
+    for chunk in chunks:
+        writer.write(chunk)
+    return writer.finish()
 
 
 def test_an_object_of_several_parts_is_read_back_in_every_way(services):
     storage, content = services.storage, random.Random(0).randbytes(11 * 1024**2)
     chunks = (content[at : at + 70_001] for at in range(0, len(content), 70_001))
-    assert storage.put_stream("a/big", chunks) == storage.size("a/big") == len(content)
+    assert write(storage, "a/big", chunks) == storage.size("a/big") == len(content)
     assert b"".join(storage.stream("a/big")) == content
     assert b"".join(storage.stream("a/big", 5, 9)) == content[5:9]
     assert storage.read_spans("a/big", [(6_000_000, 3), (1, 2)]) == [
@@ -27,7 +34,7 @@ def test_an_object_of_several_parts_is_read_back_in_every_way(services):
 
 
 def test_an_empty_object_exists(services):
-    assert services.storage.put_stream("a/empty", []) == 0
+    assert write(services.storage, "a/empty", []) == 0
     assert list(services.storage.stream("a/empty")) == []
 
 
@@ -38,7 +45,7 @@ def test_a_write_that_fails_leaves_no_object(services, megabytes):
         raise KeyError
 
     with pytest.raises(KeyError):
-        services.storage.put_stream("a/cut", chunks())
+        write(services.storage, "a/cut", chunks())
     with pytest.raises(FileNotFoundError):
         services.storage.size("a/cut")
 

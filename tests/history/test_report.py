@@ -7,11 +7,12 @@ from app.backends.repository import save_idle
 from app.backends.status import BackendStatus
 from app.fleet.registry import register
 from app.history.schemas import ImpactReport
+from slackwater._cli.output import echo
 from tests.support.engine import SimEngine
 from tests.support.history import chat, measured, record
 from tests.support.policy import ok, refused
 from tests.support.stack import Stack, chat_lines, wait_until
-from workers.cli.report import print_impact_report, report
+from workers.cli.report import describe_report, report
 
 REPORT = "/slackwater/v1/report"
 
@@ -38,20 +39,20 @@ def test_a_bad_span_is_refused_with_an_example(http, since):
 
 
 def test_the_printed_report_keeps_a_name_harmless(http, services, capsys):
-    print_impact_report(ImpactReport(**ok(http.get(REPORT))))
+    echo(*describe_report(ImpactReport(**ok(http.get(REPORT)))))
     assert "Nothing was recorded" in capsys.readouterr().out
 
     name = "gpu\x1b[2J"
     record(services.db, name, ago=50, loaded=False, **chat(10, 0.1, 0.02))
     record(services.db, name, timed={"ttft": [0.128] * 9 + [99]}, **chat(10, 0.12, 0.022))
-    print_impact_report(ImpactReport(**ok(http.get(REPORT))))
+    echo(*describe_report(ImpactReport(**ok(http.get(REPORT)))))
     printed = " ".join(capsys.readouterr().out.split())
     assert "without batch load 100.0 ms - - 20.0 ms - - 10s" in printed
     assert "with batch load 120.0 ms 118.7 ms 32,800.0 ms 22.0 ms - - 10s" in printed
     assert "\x1b" not in printed and "No verdict" in printed
 
     measured(services.db, 1.5, name)
-    print_impact_report(ImpactReport(**ok(http.get(REPORT))))
+    echo(*describe_report(ImpactReport(**ok(http.get(REPORT)))))
     printed = " ".join(capsys.readouterr().out.split())
     assert "Beyond the bound." in printed and "Timed at the gateway" in printed
 
