@@ -23,7 +23,7 @@ from app.history.endpoints import Since
 from app.http.dependencies import ServicesDep
 from app.http.errors import ApiError
 from app.http.shapes import Name
-from app.observability.queues import Depth, queue_depths
+from app.observability.queues import ClassDepth, queue_depths
 
 router = APIRouter(prefix="/dashboard", include_in_schema=False)
 router.include_router(batches.router)
@@ -83,7 +83,7 @@ def backend_timeline(services: ServicesDep, _: Operator, backend: Name, since: S
 
 
 @router.get("/queues")
-def queues(services: ServicesDep, _: Operator) -> list[Depth]:
+def queues(services: ServicesDep, _: Operator) -> list[ClassDepth]:
     with services.db.read() as session:
         return queue_depths(session, live_contract(services).current())
 
@@ -99,7 +99,7 @@ def contract_differences(
     services: ServicesDep, _: Operator, old: VersionNumber, new: VersionNumber
 ) -> list[str]:
     with services.db.read() as session:
-        return differences(*(contract_of(find_version(session, one)) for one in (old, new)))
+        return differences(*(contract_of(find_version(session, n)) for n in (old, new)))
 
 
 @router.post("/download")

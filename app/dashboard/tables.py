@@ -36,7 +36,7 @@ _PLACEHOLDER = re.compile(r"\{[^{}]*\}")
 _ROWS_SHOWN, _COLUMNS_SHOWN, _CHARACTERS_SHOWN = 5, 50, 200
 
 
-class Reading(BaseModel):
+class UploadedTable(BaseModel):
     file_id: Name
     sheet: Name | None = None
     encoding: Name | None = None
@@ -60,7 +60,7 @@ class AnswerField(BaseModel):
     choices: Annotated[list[Name], Field(max_length=200)] = []
 
 
-class Question(Reading):
+class Question(UploadedTable):
     prompt: Annotated[str, Field(min_length=1)]
     model: Name | None = None
     max_tokens: Annotated[int, Field(ge=1, lt=2**31)] | None = None
@@ -68,13 +68,13 @@ class Question(Reading):
     first: Annotated[int, Field(ge=1, lt=2**31)] | None = None
 
 
-class Requests(BaseModel):
+class ConvertedTable(BaseModel):
     file_id: str
     metadata: dict[str, str]
 
 
 @router.post("/table/preview")
-def preview(form: Reading, services: ServicesDep, caller: Authenticated) -> Preview:
+def preview(form: UploadedTable, services: ServicesDep, caller: Authenticated) -> Preview:
     """It reads every row, so that a fault far down is found before anyone writes a prompt."""
     with services.db.write() as session:
         file = get_file(session, caller.tenant, form.file_id)
@@ -111,7 +111,9 @@ def check_question(form: Question, services: ServicesDep, caller: Authenticated)
 
 
 @router.post("/table")
-def table_to_requests(form: Question, services: ServicesDep, caller: Authenticated) -> Requests:
+def table_to_requests(
+    form: Question, services: ServicesDep, caller: Authenticated
+) -> ConvertedTable:
     with services.db.read() as session:
         file = get_file(session, caller.tenant, form.file_id)
     with reading_tables(), Draft(services, caller.tenant) as draft:
@@ -127,7 +129,7 @@ def table_to_requests(form: Question, services: ServicesDep, caller: Authenticat
             record(session, caller, "file.upload", made.id)
     reading = {SHEET_KEY: form.sheet, ENCODING_KEY: form.encoding}
     metadata |= {key: value for key, value in reading.items() if value}
-    return Requests(file_id=made.id, metadata=metadata)
+    return ConvertedTable(file_id=made.id, metadata=metadata)
 
 
 def _convert(
@@ -148,11 +150,10 @@ def _check_model(services: Services, caller: Caller, model: str | None) -> None:
     """Or the batch would fail, and blame the lines of a file that the user never saw."""
     with services.db.read() as session:
         roots = served_models(session)
+    models = ServedModels(roots, services.settings.model_aliases, caller.models, roots)
     try:
         if roots:
-            ServedModels(roots, services.settings.model_aliases, caller.models, roots).resolve(
-                model
-            )
+            models.resolve(model)
     except Refusal as refusal:
         raise InvalidRequest(refusal.message, param="model") from refusal
 

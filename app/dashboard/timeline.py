@@ -2,45 +2,56 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from operator import attrgetter
 
 from pydantic import BaseModel
-from sqlalchemy import BigInteger, func, literal_column, select
+from sqlalchemy import BigInteger, ColumnElement, func, literal_column, select
 from sqlalchemy.orm import Session
 
 from app.contract.models import ContractVersion
-from app.dashboard.episodes import Episode, episodes
-from app.history.models import Bucket, Sample
-from app.history.percentiles import counts_by_backend
-from app.history.reading import Span, Sums, sums_by
-from app.history.reasons import Kind, in_words, kind_of
-from app.history.report import Part, backend_impact
+from app.history.models import Sample
+from app.history.reading import Span, Sums, activities, sums_by
+from app.history.reasons import ORDINARY, Kind, in_words, kind_of
+from app.history.report import backend_impact
 from app.history.schemas import Impact
 from app.infra.db import now
 
 _MOST_POINTS = 240
-_SHORTEST_AXIS = 40
-_MOST_CHANGES = 50
+_SHORTEST_AXIS_SECONDS = 40
+# This is for each kind, so that many back-offs do not push an outage out of the list.
+_MOST_EVENTS = 50
+# Back-offs that are this close together are one visit of chat.
+_SAME_EPISODE_SECONDS = 3
 
-_SERIES: dict[str, Callable[[Sums], float | None]] = {
-    "ttft": lambda sums: sums.ratio("ttft_sum", "ttft_count"),
-    "tpot": lambda sums: sums.ratio("tpot_sum", "tpot_count"),
-    "open": lambda sums: sums.ratio("open_seconds", "seconds"),
-    "chats": lambda sums: sums.ratio("chat_open_seconds", "seconds"),
+_MEANS = {
+    "ttft": ("ttft_sum", "ttft_count"),
+    "tpot": ("tpot_sum", "tpot_count"),
+    "open": ("open_seconds", "seconds"),
+    "chats": ("chat_open_seconds", "seconds"),
 }
 _RATES = {"generated": "output_tokens", "read": "input_tokens"}
 
 
-class ReasonSeries(BaseModel):
-    code: str
+@dataclass
+class Episode:
+    """A time in which batch work was held back for one reason.
+
+    Those within one period of history cannot be told apart, so `seconds` may be less than its span.
+    """
+
     kind: Kind
     message: str
-    shares: list[float]
+    start: float
+    end: float
+    seconds: float = 0.0
+    pauses: float = 0.0
 
 
-class ContractChange(BaseModel):
+class ContractChange(BaseModel, from_attributes=True):
     version: int
-    at: float
+    applied_at: float
     author: str
     reason: str
     restores: int | None
@@ -51,7 +62,8 @@ class Timeline(BaseModel):
     width: int
     """Point `n` of each series is the mean of `width` seconds from `start + n * width`."""
     series: dict[str, list[float | None]]
-    reasons: list[ReasonSeries]
+    shares: dict[str, list[float]]
+    """For the code of each of `impact.reasons`, its share of each point's time."""
     episodes: list[Episode]
     episodes_left_out: int
     changes: list[ContractChange]
@@ -65,37 +77,33 @@ def timeline(session: Session, backend: str, since: str) -> Timeline:
     count = math.ceil((span.end - start) / width)
 
     points = [Sums() for _ in range(count)]
-    by_reason: dict[str, dict[int, Sums]] = defaultdict(lambda: defaultdict(Sums))
-    parts = []
+    seconds: dict[str, list[float]] = defaultdict(lambda: [0.0] * count)
     # Spelled out, since PostgreSQL does not take two parameters for the same expression.
     period = Sample.start // literal_column(str(width), BigInteger)
-    for (number, reason, loaded), sums in sums_by(
-        session, own, period, Sample.reason, Sample.loaded
-    ):
+    for (number, reason), sums in sums_by(session, own, period, Sample.reason):
         index = min(number - start // width, count - 1)
         points[index].update(sums)
-        if reason:
-            by_reason[reason][index].update(sums)
-        parts.append(Part(reason, loaded, sums))
+        seconds[reason][index] += sums["seconds"]
 
-    counts = counts_by_backend(session, span.covers(Bucket) & (Bucket.backend == backend))
-    listed, left_out = episodes(session, backend, span)
+    episodes, left_out = _episodes(session, own)
+    recent = (ContractVersion.applied_at >= start) & (ContractVersion.version > 0)
+    changes = select(ContractVersion).where(recent).order_by(ContractVersion.version.desc())
     return Timeline(
         start=start,
         width=width,
-        series={name: [_short(of(one)) for one in points] for name, of in _SERIES.items()}
+        series={name: [_short(sums.ratio(*of)) for sums in points] for name, of in _MEANS.items()}
         | {name: _token_rates(points, figure) for name, figure in _RATES.items()},
-        reasons=[_shares(reason, found, points) for reason, found in sorted(by_reason.items())],
-        episodes=listed,
+        shares={reason: list(map(_share, spent, points)) for reason, spent in seconds.items()},
+        episodes=episodes,
         episodes_left_out=left_out,
-        changes=_changes(session, start),
-        impact=backend_impact(session, span, backend, parts, counts[backend]),
+        changes=session.scalars(changes.limit(_MOST_EVENTS)).all(),
+        impact=backend_impact(session, span, backend, activities(session, span, backend)[backend]),
     )
 
 
 def _axis(span: Span, earliest: int | None) -> tuple[int, int]:
     """It begins where history does, so that a young service is not a sliver at the right."""
-    shortest = max(_SHORTEST_AXIS, 12 * span.step)
+    shortest = max(_SHORTEST_AXIS_SECONDS, 12 * span.step)
     start = min(earliest or span.start, max(int(span.end - shortest), span.start))
     width = span.step * math.ceil((span.end - start) / span.step / _MOST_POINTS)
     return start // width * width, width
@@ -134,24 +142,25 @@ def _short(value: float | None) -> float | None:
     return None if value is None else float(f"{value:.4g}")
 
 
-def _shares(reason: str, found: dict[int, Sums], points: list[Sums]) -> ReasonSeries:
-    shares = [
-        round(found[index]["seconds"] / point["seconds"], 3) if index in found else 0.0
-        for index, point in enumerate(points)
-    ]
-    return ReasonSeries(code=reason, kind=kind_of(reason), message=in_words(reason), shares=shares)
+def _share(seconds: float, point: Sums) -> float:
+    return seconds and round(seconds / point["seconds"], 3)
 
 
-def _changes(session: Session, start: int) -> list[ContractChange]:
-    recent = (ContractVersion.applied_at >= start) & (ContractVersion.version > 0)
-    query = select(ContractVersion).where(recent).order_by(ContractVersion.version.desc())
-    return [
-        ContractChange(
-            version=row.version,
-            at=row.applied_at,
-            author=row.author,
-            reason=row.reason,
-            restores=row.restores,
-        )
-        for row in session.scalars(query.limit(_MOST_CHANGES))
-    ]
+def _episodes(session: Session, own: ColumnElement[bool]) -> tuple[list[Episode], int]:
+    """The latest of each kind, oldest first, and how many are left out."""
+    began_at = func.coalesce(Sample.began_at, Sample.start)
+    ended_at = func.coalesce(Sample.ended_at, Sample.start + Sample.step)
+    query = select(Sample.reason, began_at, ended_at, Sample.seconds, Sample.pauses)
+    query = query.where(own, Sample.reason.not_in(("", *ORDINARY)))
+    latest: dict[str, Episode] = {}
+    by_kind: dict[Kind, list[Episode]] = {kind: [] for kind in Kind}
+    for reason, start, end, seconds, pauses in session.execute(query.order_by(began_at)):
+        episode = latest.get(reason)
+        if episode is None or start > episode.end + _SAME_EPISODE_SECONDS:
+            episode = latest[reason] = Episode(kind_of(reason), in_words(reason), start, end)
+            by_kind[episode.kind].append(episode)
+        episode.end = max(episode.end, end)
+        episode.seconds += seconds
+        episode.pauses += pauses
+    kept = [episode for found in by_kind.values() for episode in found[-_MOST_EVENTS:]]
+    return sorted(kept, key=attrgetter("start")), sum(map(len, by_kind.values())) - len(kept)

@@ -18,7 +18,7 @@ from bench.dashboard_scale import add_batches
 from tests.support.engine import SimEngine, error
 from tests.support.history import record
 from tests.support.pages import button, downloaded, drop, region, status
-from tests.support.policy import As, chat_line, ok
+from tests.support.policy import As, chat_line, ok, remove_backend
 from tests.support.stack import chat_lines, jsonl, wait_until
 
 pytestmark = [pytest.mark.browser, pytest.mark.timeout(240)]
@@ -236,7 +236,7 @@ def test_the_overview_says_only_what_is_known(page, stack, db):
     page.goto(f"/#/batches/{batch_id}")
     expect(status(page)).to_have_text("Backend down")
     ok(stack.http.post(f"/v1/batches/{batch_id}/cancel"))
-    registry.remove(db, "other")
+    remove_backend(db, "other")
 
     # Its worker has died with a lease, so no other watches it yet.
     full = {"reachable": True, "reason": "engine_full", "message": "the engine is full"}
@@ -248,7 +248,7 @@ def test_the_overview_says_only_what_is_known(page, stack, db):
     page.goto("/#/?backend=lost")
     expect(page.locator(".backend")).to_have_text("lostUnknownNo worker has reported on it lately")
     expect(region(page, "Backends")).not_to_contain_text("29")
-    registry.remove(db, "lost")
+    remove_backend(db, "lost")
 
     ok(stack.http.post("/slackwater/v1/release"))
     page.get_by_role("link", name="Report").click()

@@ -8,14 +8,14 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 
-from app.fleet.registry import register, remove
+from app.fleet.registry import register
 from app.infra.db import Database
 from bench.dashboard_scale import WEEK, add_batches, add_history
 from bench.engine import CPU
 from tests.support.engine import SimEngine, chatting, error
 from tests.support.history import measured
 from tests.support.pages import button, downloaded, drop, region, status
-from tests.support.policy import CONTRACT, As, ok
+from tests.support.policy import CONTRACT, As, ok, remove_backend
 from tests.support.stack import chat_lines, jsonl, wait_until
 
 pytestmark = [pytest.mark.browser, pytest.mark.timeout(240)]
@@ -207,7 +207,7 @@ def test_with_the_plugin_the_pages_say_so_and_show_percentiles(page, stack):
             page.get_by_role("link", name="Report").click()
             shown = re.compile(r"first token, p95[\d.]+ m?s")
             expect(region(page, "inside")).to_contain_text(shown, timeout=40_000)
-        remove(db, "inside")
+        remove_backend(db, "inside")
 
 
 def test_with_10000_batches_and_a_week_pages_are_small_and_fit_a_dark_phone(page, stack, engine):

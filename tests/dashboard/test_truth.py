@@ -15,7 +15,7 @@ from bench.dashboard_scale import add_batches
 from tests.support.engine import SimEngine
 from tests.support.history import record
 from tests.support.pages import button, drop, region, status
-from tests.support.policy import As, ok
+from tests.support.policy import As, ok, remove_backend
 from tests.support.stack import chat_lines, jsonl, wait_until
 
 pytestmark = [pytest.mark.browser, pytest.mark.both_stacks, pytest.mark.timeout(240)]
@@ -56,7 +56,7 @@ def test_holds_and_drains_are_independent_and_trouble_shows(page, stack, db):
         switch("Hold other", True)
     page.goto("/#/?backend=other")
     expect(region(page, "Back-offs and changes")).to_contain_text("The backend is down")
-    registry.remove(db, "other")
+    remove_backend(db, "other")
 
 
 def test_a_stopped_batch_has_no_forecast_and_what_was_not_run_has_not_failed(page, stack, engine):

@@ -46,7 +46,7 @@ def unpacked(
     if depth > _MAX_LAYERS:
         raise Refusal("invalid_file", f"The file is packed more than {_MAX_LAYERS} times over.")
     head, chunks = peek(_at_most(chunks, max_bytes, "Unpacked, the file" if depth else "The file"))
-    if magic := next((one for one in _DECOMPRESSORS if re.match(one, head)), None):
+    if magic := next((magic for magic in _DECOMPRESSORS if re.match(magic, head)), None):
         inner = _decompressed(chunks, _DECOMPRESSORS[magic])
     elif archive := _ARCHIVE.match(head):
         inner = _extracted(chunks, _open_zip if archive["zip"] else _open_tar, scratch)

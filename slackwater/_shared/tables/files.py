@@ -12,10 +12,7 @@ from typing import IO, Any, TypeAlias
 
 from slackwater._shared.tables.table import Record, Table
 
-CSV_SUFFIXES = (".csv", ".tsv")
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-PARQUET_SUFFIXES = (".parquet", ".pq")
-XLSX_SUFFIX = ".xlsx"
+_SYNONYMS = {".pq": ".parquet", ".ndjson": ".jsonl"}
 _ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 COMPRESSORS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": _ZSTD}
 COMPRESSORS[".zstd"] = _ZSTD
@@ -26,9 +23,10 @@ RowLimits: TypeAlias = Callable[[Iterator[Record], int], Iterator[Record]]
 
 
 def format_of(name: str) -> str:
-    """The extension inside any compression."""
+    """The extension inside any compression, in its usual spelling."""
     path = PurePosixPath(name.lower())
-    return (path.with_suffix("") if path.suffix in COMPRESSORS else path).suffix
+    suffix = (path.with_suffix("") if path.suffix in COMPRESSORS else path).suffix
+    return _SYNONYMS.get(suffix, suffix)
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,19 +3,12 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from pathlib import PurePosixPath
 from typing import Any
 
 from slackwater._shared.extras import require
 from slackwater._shared.tables.csv_files import CsvTable
-from slackwater._shared.tables.files import (
-    CSV_SUFFIXES,
-    JSON_SUFFIXES,
-    PARQUET_SUFFIXES,
-    XLSX_SUFFIX,
-    FileTable,
-    TableFile,
-    format_of,
-)
+from slackwater._shared.tables.files import COMPRESSORS, FileTable, TableFile, format_of
 from slackwater._shared.tables.folders import FolderTable, data_files
 from slackwater._shared.tables.frames import ArrowTable, ListTable, PandasTable, PolarsTable
 from slackwater._shared.tables.json_files import JsonTable
@@ -24,15 +17,15 @@ from slackwater._shared.tables.places import Place, place_of, split_glob
 from slackwater._shared.tables.table import Table
 from slackwater._shared.tables.workbooks import WorkbookTable
 
-TABLE_SUFFIXES = (*CSV_SUFFIXES, *PARQUET_SUFFIXES, XLSX_SUFFIX)
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq", ".xlsx")
 """Those that a file of requests never has."""
 
 _READERS: dict[str, Callable[[TableFile], FileTable]] = {
     # Excel's "Unicode Text" is a TSV file that ends in .txt.
-    **dict.fromkeys([*CSV_SUFFIXES, ".txt"], CsvTable),
-    **dict.fromkeys(JSON_SUFFIXES, JsonTable),
-    **dict.fromkeys(PARQUET_SUFFIXES, ParquetTable),
-    **dict.fromkeys([XLSX_SUFFIX, ".xlsm"], WorkbookTable),
+    **dict.fromkeys([".csv", ".tsv", ".txt"], CsvTable),
+    **dict.fromkeys([".jsonl", ".json"], JsonTable),
+    **dict.fromkeys([".xlsx", ".xlsm"], WorkbookTable),
+    ".parquet": ParquetTable,
 }
 _FORMATS = ".parquet, .csv, .tsv, .jsonl or .xlsx"
 _KINDS = "a pandas, Polars or Arrow table, a list of dicts, or a path, a glob or a URL"
@@ -62,7 +55,7 @@ def open_table(source: Any, *, encoding: str | None = None, sheet: str | None = 
 
 def read_upload(file: TableFile, sheet: str | None = None) -> Table:
     """A table that someone sent to this machine."""
-    if format_of(file.name) in PARQUET_SUFFIXES:  # Nothing bounds what one of its pages unpacks to.
+    if format_of(file.name) == ".parquet":  # Nothing bounds what one of its pages unpacks to.
         raise ValueError(f"{file.name}: Parquet cannot be uploaded. Use `slackwater submit`.")
     return _read(file, sheet) if format_of(file.name) in _READERS else CsvTable(file)
 
@@ -93,7 +86,7 @@ def _open_place(place: Place, encoding: str, sheet: str | None) -> Table:
             "library for Delta, and pass the rows."
         )
     # Spark writes an empty text file for a part that has no rows. In other formats that is damage.
-    binary = (*PARQUET_SUFFIXES, XLSX_SUFFIX)
+    binary = (".parquet", ".xlsx")
     paths = data_files(path for path, size in sizes.items() if size or format_of(path) in binary)
     _require_one_format(place.name, paths)
     if not (tables := [table for path in paths if (table := read(f"{root}/{path}", path)).columns]):
@@ -105,8 +98,8 @@ def _require_one_format(name: str, paths: list[str]) -> None:
     """To skip a file might lose rows, and one in another format may be a copy of the others."""
     by_reader = {_READERS.get(format_of(path)): path for path in reversed(paths)}
     if len(by_reader) > 1:
-        example = next(path for path in paths if format_of(path) in _READERS)
-        ending = example[example.lower().rindex(format_of(example)) :]
+        *inner, last = PurePosixPath(next(p for p in paths if format_of(p) in _READERS)).suffixes
+        ending = inner[-1] + last if last.lower() in COMPRESSORS else last
         raise ValueError(
             f"{name} has files of several kinds: {', '.join(sorted(by_reader.values()))}. Pick one "
             f"kind with a glob, such as '**/*{ending}' in that folder."

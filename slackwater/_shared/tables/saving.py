@@ -15,13 +15,7 @@ from slackwater._shared.extras import require
 from slackwater._shared.tables.answers import unused_name
 from slackwater._shared.tables.cells import as_json, not_text, plain
 from slackwater._shared.tables.csv_files import write_csv
-from slackwater._shared.tables.files import (
-    COMPRESSORS,
-    CSV_SUFFIXES,
-    PARQUET_SUFFIXES,
-    XLSX_SUFFIX,
-    format_of,
-)
+from slackwater._shared.tables.files import COMPRESSORS, format_of
 from slackwater._shared.tables.folders import data_files
 from slackwater._shared.tables.frames import ListTable
 from slackwater._shared.tables.kinds import Kind
@@ -112,8 +106,8 @@ def check_format(location: Location) -> None:
             f"Results cannot go to {suffix}. Use .jsonl, .json, .csv, .tsv, .parquet or .xlsx, and "
             "add .gz, .bz2, .xz or .zst to compress it."
         )
-    if suffix in (*PARQUET_SUFFIXES, XLSX_SUFFIX):
-        require("openpyxl" if suffix == XLSX_SUFFIX else "pyarrow")
+    if package := {".parquet": "pyarrow", ".xlsx": "openpyxl"}.get(suffix):
+        require(package)
 
 
 def check_target(location: Location, source: Table | Location | None = None) -> None:
@@ -149,14 +143,14 @@ def write_table(
     kinds: Mapping[str, Kind], answers: Iterator[Record], table: Table, out: IO[bytes], suffix: str
 ) -> None:
     """It takes as many of `answers` as the table has rows."""
-    if suffix in PARQUET_SUFFIXES:
+    if suffix == ".parquet":
         write_parquet(table.joined_batches(kinds, answers), out)
         return
     own = [name for name in table.columns if name not in kinds]
     index: dict[str, Iterator[Any]] = {}
     for name, labels in table.index():
         index[unused_name(name, [*own, *kinds, *index])] = iter(labels)
-    keeps_times = suffix == XLSX_SUFFIX
+    keeps_times = suffix == ".xlsx"
 
     def rows() -> Iterator[Record]:
         for number, row in enumerate(table.rows(own)):
@@ -166,9 +160,9 @@ def write_table(
             cells |= {name: row[name] for name in own if name in row} | answer
             yield {name: _saved(cell, name, number, keeps_times) for name, cell in cells.items()}
 
-    if suffix in CSV_SUFFIXES:
+    if suffix in (".csv", ".tsv"):
         write_csv([*index, *own, *kinds], rows(), out, tabs=suffix == ".tsv")
-    elif suffix == XLSX_SUFFIX:
+    elif suffix == ".xlsx":
         write_workbook([*index, *own, *kinds], rows(), out)
     else:
         _write_json(rows(), out, suffix)

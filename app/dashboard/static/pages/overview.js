@@ -154,7 +154,7 @@ function eventCard({ episodes, changes, episodes_left_out: leftOut }) {
       pauses >= 0.5 && `, ${plural(pauses, "pause")}`,
     ],
   });
-  const change = ({ at, version, author, reason, restores }) => ({
+  const change = ({ applied_at: at, version, author, reason, restores }) => ({
     at,
     tone: "ink",
     what: h("a", { href: `#/contract?version=${version}` }, `Contract version ${version}`),

@@ -84,7 +84,10 @@ export class Timeline {
   show(data) {
     const length = data.series.open.length;
     const times = Array.from({ length }, (_, index) => data.start + (index + 0.5) * data.width);
-    this.#data = { ...data, times, end: data.start + length * data.width };
+    const reasons = data.impact.reasons
+      .filter(({ code }) => code in data.shares)
+      .map((reason) => ({ ...reason, shares: data.shares[reason.code] }));
+    this.#data = { ...data, reasons, times, end: data.start + length * data.width };
     this.#plot();
     this.#move(this.#cursor);
   }
@@ -142,7 +145,7 @@ export class Timeline {
     const place = (at) => `left:${(100 * (at - start)) / (end - start)}%`;
     patch(
       this.#marks,
-      changes.map(({ at, version }) =>
+      changes.map(({ applied_at: at, version }) =>
         h("div.change", { style: place(at) }, h("b", `v${version}`)),
       ),
       index !== null && h("div.cursor", { style: place(times[index]) }),
