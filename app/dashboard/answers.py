@@ -4,6 +4,7 @@ import codecs
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import IO
 
 from pydantic import BaseModel, TypeAdapter
@@ -11,9 +12,8 @@ from pydantic import BaseModel, TypeAdapter
 from app.dashboard.uploads import open_upload
 from app.files.models import File
 from app.infra.services import Services
-from app.ledger.exchanges import read_bodies, read_prompts
 from app.ledger.models import Batch
-from app.ledger.results import PAGE_ROWS, read_results
+from app.ledger.results import PAGE_ROWS, RequestRow, first_body, read_results
 from slackwater._shared.results.result import Line, overlay, parse_result
 from slackwater._shared.results.schema import AnswerSchema, parse_results
 from slackwater._shared.tables.answers import AnswerColumns, answer_text, shortfall
@@ -46,16 +46,13 @@ def excerpt(text: str, length: int = _CHARACTERS_SHOWN) -> str:
 
 def samples(services: Services, batch: Batch) -> list[SampleResult]:
     """Those that finished first, in the order of the file."""
-    results, _ = read_results(services, batch, "finished", 0, _SAMPLES)
-    prompts = read_prompts(services, batch, "finished", 0, len(results))
-    lines = (json.loads(result.line) for result in results)
-    pairs = sorted(zip(lines, prompts, strict=False), key=lambda p: p[0]["slackwater"]["index"])
-    return [_sample(line, prompt) for line, prompt in pairs]
+    rows, _ = read_results(services, batch, "finished", 0, _SAMPLES, requests=True)
+    return list(map(_sample, sorted(rows, key=attrgetter("index"))))
 
 
-def _sample(line: Line, prompt: str | None) -> SampleResult:
+def _sample(row: RequestRow) -> SampleResult:
     # No schema is applied, since a tenant's own could keep this process busy for any time.
-    result = parse_result(line)
+    result = parse_result(line := json.loads(row.line))
     text = result.text if result.error else answer_text(result)
     error = (str(result.error) or result.error.code) if result.error else shortfall(result)
     if vectors := result.embeddings:
@@ -63,7 +60,7 @@ def _sample(line: Line, prompt: str | None) -> SampleResult:
         text, error = f"{many} of {len(vectors[0]):,} dimensions", None
     return SampleResult(
         custom_id=excerpt(result.custom_id, 80),
-        prompt=prompt and excerpt(prompt),
+        prompt=row.prompt and excerpt(row.prompt),
         answer=_fields(excerpt(text)) if text else {},
         error=error and excerpt(error),
         failed=result.error is not None,
@@ -93,7 +90,7 @@ def write_joined(
     lines = _lines(services, first)
     for retry in lineage[1:]:
         lines = overlay(lines, _lines(services, retry))
-    schema = AnswerSchema.in_body(next(iter(read_bodies(services, first, "input", 0, 1)), {}))
+    schema = AnswerSchema.in_body(first_body(services, first) or {})
     new = AnswerColumns(table, first.endpoint, schema, shares_errors=sent.shares_errors)
     if suffix == ".csv":
         # Without this mark, Excel takes the file to be in the machine's own code page.

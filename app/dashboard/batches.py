@@ -14,7 +14,7 @@ from starlette.background import BackgroundTask
 
 from app.access.audit import record
 from app.access.auth import Authenticated
-from app.batches.repository import Show, get_batch, list_batches, source_of
+from app.batches.repository import Show, get_batch, lineage, list_batches, source_of
 from app.batches.schemas import BatchObject
 from app.batches.view import describe
 from app.dashboard.answers import SampleResult, samples, write_joined
@@ -121,11 +121,11 @@ def download_table(
         batch = get_batch(session, caller.tenant, batch_id)
         if (table := _table_of(session, batch)) is None:
             raise Conflict("This batch has no uploaded table, or that has been deleted.")
-        lineage = _lineage(session, batch)
+        batches = _with_retries(session, batch)
         record(session, caller, "batch.results", batch.id)
     with reading_tables(), ExitStack() as stack:
         out = stack.enter_context(tempfile.TemporaryFile(dir=services.settings.data_dir))
-        write_joined(services, lineage, table, out, f".{suffix}")
+        write_joined(services, batches, table, out, f".{suffix}")
         headers = {"Content-Length": str(out.tell()), "X-Content-Type-Options": "nosniff"}
         out.seek(0)
         return StreamingResponse(
@@ -143,15 +143,12 @@ def _table_of(session: Session, batch: Batch) -> File | None:
     return session.scalar(made.where(Conversion.file_id == batch.input_file_id, _IS_THERE))
 
 
-def _lineage(session: Session, batch: Batch) -> list[Batch]:
+def _with_retries(session: Session, batch: Batch) -> list[Batch]:
     """The first batch, and then each retry up to this one. Together they have every row."""
     if batch.status not in ENDED or not batch.total:
         raise Conflict(f"The batch is {batch.status}, and has no table of answers.")
-    lineage: list[Batch | None] = [batch]
-    while (latest := lineage[-1]) and latest.retry_of:
-        lineage.append(source_of(session, latest.retry_of))
-    whole = [found for found in reversed(lineage) if found and not found.results_deleted]
-    if len(whole) < len(lineage):
+    batches = list(lineage(session, batch.id))[::-1]
+    if batches[0].retry_of or any(earlier.results_deleted for earlier in batches):
         message = "Some of the table's answers were deleted, with a batch or a result file."
         raise ApiError(410, message, code="results_deleted")
-    return whole
+    return batches

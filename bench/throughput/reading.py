@@ -6,8 +6,9 @@ from pathlib import Path
 
 import click
 
-from app.inputs.reading import Problem, read_requests
+from app.inputs.reading import read_requests
 from bench.throughput.usage import peak_megabytes
+from slackwater._shared.reading import Problem
 
 
 def time_and_memory(path: Path, lines: int) -> tuple[float, float]:

@@ -8,7 +8,7 @@ from itertools import chain, islice, tee
 from typing import Any, TypeVar
 
 from slackwater._http.connection import Connection
-from slackwater._http.errors import SlackwaterError
+from slackwater._http.errors import ignoring
 from slackwater._http.lines import lineage
 from slackwater._shared.requests.rows import body_of
 from slackwater._shared.results.result import Line, Result
@@ -125,12 +125,9 @@ class Export:
             with closing(read_values(ChunkStream(chunks), ANY_SIZE)) as values:
                 return use(found[1] for found in values if isinstance(found, tuple))
 
-        try:
+        with ignoring(404):
             return self._connection.download(self._status.batch["input_file_id"], read)
-        except SlackwaterError as error:
-            if error.status_code != 404:
-                raise
-            return if_gone
+        return if_gone
 
 
 class _CustomIds(Table):

@@ -281,7 +281,7 @@ def test_a_name_attaches_in_any_order_of_keywords_and_as_an_earlier_release_save
     assert submit_batch(["a"], name="ordered", seed=2, max_tokens=1).id == job.id
 
     old = b'{"method": "POST", "url": "/v1/chat/completions", "body": {"messages": [{"role": '
-    old += b'"user", "content": "a"}], "model": "test-model", "seed": 2, "max_tokens": 1}, '
+    old += b'"user", "content": "a"}], "model": "test-model", "max_tokens": 1, "seed": 2}, '
     old += b'"custom_id": "0"}\n'
     stored = submit_batch(io.BytesIO(old), name="stored")
     assert stored.status().batch["metadata"]["input_sha256"] == hashlib.sha256(old).hexdigest()
