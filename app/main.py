@@ -2,8 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import closing
 from dataclasses import replace
 from importlib.metadata import version
 from typing import cast
@@ -13,8 +12,9 @@ from fastapi import FastAPI
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from app.access import endpoints as audit
-from app.access.auth import protect
+from app.access.auth import LocalOnly
 from app.access.peers import Peer
+from app.access.rate import CallRates
 from app.batches import endpoints as batches
 from app.batches import rejections
 from app.batches import suspect_endpoints as suspects
@@ -66,12 +66,6 @@ Once the service has keys, add `-H "Authorization: Bearer $KEY"`. This reference
 """
 
 
-@asynccontextmanager
-async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    yield
-    await app.state.flex.close()
-
-
 def create_app(services: Services) -> FastAPI:
     app = FastAPI(
         title="Slackwater",
@@ -81,11 +75,11 @@ def create_app(services: Services) -> FastAPI:
         # FastAPI's own pages load their scripts from a CDN. The dashboard serves `/docs`.
         docs_url=None,
         redoc_url=None,
-        lifespan=_lifespan,
         responses={"4XX": {"model": ErrorReply, "description": "The request was refused."}},
     )
     app.state.services = services
     app.state.flex = FlexService(services.settings, services.db, services.broker)
+    app.state.call_rates = CallRates(services.settings.max_calls_per_minute)
     app.state.tenants_read_at = {}
     app.state.upload_turns = upload_turns()
     # Routes are tried in order, and those of flex are called most.
@@ -104,8 +98,9 @@ def create_app(services: Services) -> FastAPI:
     for subject in (*for_users, *for_operators, dashboard, tables, assets):
         app.include_router(subject.router)
     app.mount("/dashboard/static", assets.static)
+    # A request passes these from the last to the first.
     app.add_middleware(SmallBodies)
-    protect(app, services)
+    app.add_middleware(LocalOnly, services=services)
     shape_replies(app)
     app.add_middleware(flex.with_links, flex=app.state.flex)
     return app

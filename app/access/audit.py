@@ -1,7 +1,5 @@
 """Who did what, and when. An entry holds ids and names, never a prompt or a secret."""
 
-from collections.abc import Sequence
-
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
@@ -36,18 +34,6 @@ def record(
             detail=detail,
         )
     )
-
-
-def entries(
-    session: Session, *, tenant: str | None, after: int | None, limit: int
-) -> Sequence[AuditEntry]:
-    """The newest first."""
-    query = select(AuditEntry).order_by(AuditEntry.id.desc()).limit(limit)
-    if tenant is not None:
-        query = query.where(AuditEntry.tenant == tenant)
-    if after is not None:
-        query = query.where(AuditEntry.id < after)
-    return session.scalars(query).all()
 
 
 def delete_old(session: Session, seconds: float) -> None:

@@ -3,17 +3,16 @@
 from typing import Annotated
 
 import click
-from fastapi import Depends, FastAPI, Request
+from fastapi import Depends, Request
 from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import JSONResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app.access.caller import LOCAL_CALLER, Caller
-from app.access.key_lookup import find_caller, has_keys
+from app.access.key_lookup import callers_by_hash, has_keys, hash_secret
 from app.access.local import is_loopback, keyless_refusal
+from app.access.models import ApiKey
 from app.access.peers import IN_PROCESS, Peer
-from app.access.rate import CallRates
 from app.http.dependencies import ServicesDep
 from app.http.errors import ApiError, Unauthenticated
 from app.infra.services import Services
@@ -30,16 +29,17 @@ def authenticate(
     with services.db.read() as session:
         if not has_keys(session, operator_key):
             return LOCAL_CALLER
-        if credentials and (found := find_caller(session, operator_key, credentials.credentials)):
-            return found
-    raise Unauthenticated
+        hashed = hash_secret(credentials.credentials) if credentials else ""
+        caller = callers_by_hash(session, operator_key, ApiKey.secret_hash == hashed).get(hashed)
+    if caller is None:
+        raise Unauthenticated
+    return caller
 
 
 async def _within_rate(
     request: Request, caller: Annotated[Caller, Depends(authenticate)]
 ) -> Caller:
-    if caller.key_id:
-        request.app.state.call_rates.count(caller.key_id)
+    request.app.state.call_rates.count(caller)
     return caller
 
 
@@ -76,32 +76,27 @@ def check_listen(services: Services, host: str) -> None:
         )
 
 
-def protect(app: FastAPI, services: Services) -> None:
-    """Limit each key's calls. While there is none, serve only the user who started it."""
-    app.state.call_rates = CallRates(services.settings.max_calls_per_minute)
-    app.add_middleware(_LocalOnly, services=services)
-
-
 def peer_of(request: Request) -> Peer:
     """The server puts it in the state of each connection."""
     return getattr(request.state, "peer", IN_PROCESS)
 
 
-class _LocalOnly:
+class LocalOnly:
+    """Middleware that, until there is a key, refuses all but the user who started the service."""
+
     def __init__(self, app: ASGIApp, services: Services) -> None:
         self._app = app
         self._services = services
         self._is_open = True  # Keys are revoked and never deleted, so this turns false for good.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = self._app
         if scope["type"] == "http" and self._is_open:
             request = Request(scope)
             if refusal := keyless_refusal(peer_of(request), request.headers):
                 self._is_open = await run_in_threadpool(_is_open, self._services)
                 if self._is_open:
-                    answer = JSONResponse(refusal.body(), refusal.status)
-        await answer(scope, receive, send)
+                    raise refusal
+        await self._app(scope, receive, send)
 
 
 def _is_open(services: Services) -> bool:

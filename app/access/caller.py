@@ -1,17 +1,23 @@
 """Who is behind a request, and which classes and models are open to them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
 
 DEFAULT_TENANT = "default"
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
+_Quota = Annotated[int, Field(ge=1, le=10**15)]
 
 
-@dataclass(frozen=True, slots=True)
-class Quotas:
-    """Each is compared with what the whole tenant uses, on all backends. None is no limit."""
+class KeyQuotas(BaseModel):
+    """Each is compared with what the key's whole tenant uses. Null is no limit."""
 
-    open_batches: int | None = None
-    queued_tokens: int | None = None
-    stored_bytes: int | None = None
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    open_batches: _Quota | None = Field(default=None, description="Unfinished batches.")
+    queued_tokens: _Quota | None = Field(default=None, description="Their estimated input tokens.")
+    stored_bytes: _Quota | None = Field(default=None, description="Files, results included.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +30,7 @@ class Caller:
     """Job classes. None is all that the contract opens to the tenant."""
     gateway_class: str | None = None
     models: tuple[str, ...] | None = None
-    quotas: Quotas = Quotas()
+    quotas: KeyQuotas = field(default_factory=KeyQuotas)
 
     def may_use_model(self, model: str) -> bool:
         return self.models is None or model in self.models
@@ -32,6 +38,3 @@ class Caller:
 
 LOCAL_CALLER = Caller(name="local", operator=True)
 """The user who started a service that has no keys. It serves nobody else."""
-
-
-NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"

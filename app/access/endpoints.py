@@ -2,16 +2,17 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, ConfigDict, Field
+from sqlalchemy import select
 
-from app.access.audit import entries
 from app.access.auth import Operator
 from app.access.caller import NAME_PATTERN
+from app.access.models import AuditEntry
 from app.http.dependencies import ServicesDep
 
 router = APIRouter(prefix="/slackwater/v1/audit", tags=["Audit"])
 
 
-class Entry(BaseModel):
+class AuditRecord(BaseModel):
     model_config = ConfigDict(from_attributes=True)
 
     id: int
@@ -24,9 +25,9 @@ class Entry(BaseModel):
     detail: str | None
 
 
-class EntryList(BaseModel):
+class AuditRecordList(BaseModel):
     object: Literal["list"] = "list"
-    data: list[Entry]
+    data: list[AuditRecord]
     has_more: bool
 
 
@@ -37,10 +38,13 @@ def read_audit_log(
     tenant: Annotated[str | None, Query(pattern=NAME_PATTERN)] = None,
     after: Annotated[int | None, Query(ge=0, lt=2**63)] = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
-) -> EntryList:
+) -> AuditRecordList:
     """Submissions, downloads and operator actions, the newest first."""
+    query = select(AuditEntry).order_by(AuditEntry.id.desc()).limit(limit + 1)
+    if tenant is not None:
+        query = query.where(AuditEntry.tenant == tenant)
+    if after is not None:
+        query = query.where(AuditEntry.id < after)
     with services.db.read() as session:
-        found = entries(session, tenant=tenant, after=after, limit=limit + 1)
-    return EntryList(
-        data=list(map(Entry.model_validate, found[:limit])), has_more=bool(found[limit:])
-    )
+        found = list(map(AuditRecord.model_validate, session.scalars(query)))
+    return AuditRecordList(data=found[:limit], has_more=len(found) > limit)

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
 from app.access.caller import LOCAL_CALLER, Caller
@@ -27,16 +27,10 @@ def has_keys(session: Session, operator_key: str | None) -> bool:
     return bool(operator_key or session.connection().scalar(_ANY_KEY))
 
 
-def find_caller(session: Session, operator_key: str | None, secret: str) -> Caller | None:
-    hashed = hash_secret(secret)
-    if operator_key and hashed == hash_secret(operator_key):
-        return ENVIRONMENT_OPERATOR
-    key = session.scalar(select(ApiKey).where(ApiKey.secret_hash == hashed, IS_VALID))
-    return key.caller() if key else None
-
-
-def callers_by_hash(session: Session, operator_key: str | None) -> dict[str, Caller]:
-    keys = session.scalars(select(ApiKey).where(IS_VALID).order_by(ApiKey.id))
+def callers_by_hash(
+    session: Session, operator_key: str | None, *only: ColumnElement[bool]
+) -> dict[str, Caller]:
+    keys = session.scalars(select(ApiKey).where(IS_VALID, *only).order_by(ApiKey.id))
     first = {hash_secret(operator_key): ENVIRONMENT_OPERATOR} if operator_key else {}
     return first | {key.secret_hash: key.caller() for key in keys}
 
@@ -47,9 +41,9 @@ class KeyRing:
     def __init__(self, db: Database, operator_key: str | None) -> None:
         self._db = db
         self._operator_key = operator_key
-        self._callers = {hash_secret(operator_key): ENVIRONMENT_OPERATOR} if operator_key else {}
-        self.is_open = not operator_key
-        """No keys are known. Before the first refresh, some may exist all the same."""
+        self._callers: dict[str, Caller] = {}
+        self.is_open = False
+        """The service has no keys. Before the first refresh, nobody is let in."""
 
     def refresh(self) -> None:
         with self._db.read() as session:

@@ -2,7 +2,7 @@ from typing import Any
 
 from sqlalchemy.orm import Mapped, mapped_column
 
-from app.access.caller import Caller, Quotas
+from app.access.caller import Caller, KeyQuotas
 from app.infra.db import Base, Serial
 
 
@@ -33,7 +33,7 @@ class ApiKey(Base):
             classes=None if self.classes is None else tuple(self.classes),
             gateway_class=self.gateway_class,
             models=None if self.models is None else tuple(self.models),
-            quotas=Quotas(**self.quotas),
+            quotas=KeyQuotas(**self.quotas),
         )
 
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from math import ceil
 
+from app.access.caller import Caller
 from app.http.errors import ApiError
 
 _MINUTE = 60.0
@@ -16,8 +17,10 @@ class CallRates:
         self._per_minute, self._clock = per_minute, clock
         self._full_at: dict[str, float] = {}
 
-    def count(self, key_id: str) -> None:
+    def count(self, caller: Caller) -> None:
         """Raise a 429 if this call is one too many."""
+        if (key_id := caller.key_id) is None:
+            return
         now = self._clock()
         full_at = max(now, self._full_at.get(key_id, now)) + _MINUTE / self._per_minute
         if (wait := full_at - now - _MINUTE) <= 0:

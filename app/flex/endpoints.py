@@ -10,9 +10,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from app.access.auth import peer_of
 from app.access.caller import Caller
 from app.flex import links
-from app.flex.intake import CLASS_HEADER
 from app.flex.replies import reply_to
-from app.flex.requests import FlexRequest
+from app.flex.requests import CLASS_HEADER, FlexRequest
 from app.flex.service import FlexService
 from app.http.bodies import read_body
 
@@ -40,8 +39,7 @@ _INFERENCE = _SECURED | {
 async def _identify(request: Request) -> Caller:
     flex: FlexService = request.app.state.flex
     caller = await flex.identify(peer_of(request), request.headers)
-    if caller.key_id:
-        request.app.state.call_rates.count(caller.key_id)
+    request.app.state.call_rates.count(caller)
     return caller
 
 

@@ -7,8 +7,8 @@ from app.access.caller import Caller
 from app.contract import guard
 from app.contract.document import Contract, QueueClass
 from app.contract.permissions import class_is_full, permitted_class
-from app.flex.queues import Depth
-from app.flex.requests import FlexRequest, QueueKey
+from app.flex.queues import FlexDepth
+from app.flex.requests import CLASS_HEADER, AdmissionOutcome, FlexRequest, QueueKey
 from app.flex.router import Router
 from app.flex.snapshot import Snapshot, serving
 from app.http.bodies import check_value_count
@@ -21,8 +21,6 @@ from app.ledger.outcomes import dig
 from app.settings import Settings
 from slackwater._shared.reading.problems import Problem, Refusal
 from slackwater._shared.reading.values import parse
-
-CLASS_HEADER = "X-Slackwater-Class"
 
 # This is for one tenant at one process, where each request takes a connection.
 _MAX_REQUESTS = 10_000
@@ -109,9 +107,9 @@ class Intake:
                 message = f"{limit}: {held:,} are queued, and this request has about {tokens:,}."
                 raise ApiError(429, message, code="quota_exceeded", headers=headers)
 
-    def _find_room(self, key: QueueKey, tokens: int) -> tuple[QueueKey, str]:
+    def _find_room(self, key: QueueKey, tokens: int) -> tuple[QueueKey, AdmissionOutcome]:
         """Follow the contract's `when_full`, which has no loops."""
-        outcome = "accepted"
+        outcome: AdmissionOutcome = "accepted"
         while True:
             own, held = self.contract.classes[key.queue_class], self._held(key.queue_class)
             ceiling, when_full = own.limits.queued_tokens, own.when_full
@@ -127,9 +125,9 @@ class Intake:
             else:
                 raise class_is_full(key.queue_class, own)
 
-    def _held(self, name: str) -> Depth:
+    def _held(self, name: str) -> FlexDepth:
         here, elsewhere = self.router.classes[name], self.snapshot.classes[name]
-        return Depth(here.requests + elsewhere.requests, tokens=here.tokens + elsewhere.tokens)
+        return FlexDepth(here.requests + elsewhere.requests, tokens=here.tokens + elsewhere.tokens)
 
 
 def _trace_headers(headers: Mapping[str, str]) -> dict[str, str]:

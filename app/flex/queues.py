@@ -17,7 +17,7 @@ _IS_CURRENT = FlexQueue.expires_at > NOW
 
 
 @dataclass(slots=True)
-class Depth:
+class FlexDepth:
     requests: int = 0
     """Waiting or running."""
     running: int = 0
@@ -26,8 +26,11 @@ class Depth:
     longest_wait_seconds: float = 0.0
 
 
-def publish(session: Session, owner: str, depths: Mapping[QueueKey, Depth]) -> None:
-    merged: defaultdict[tuple[str, str, str], Depth] = defaultdict(Depth)
+Depth = FlexDepth
+
+
+def publish(session: Session, owner: str, depths: Mapping[QueueKey, FlexDepth]) -> None:
+    merged: defaultdict[tuple[str, str, str], FlexDepth] = defaultdict(FlexDepth)
     for key, depth in depths.items():
         total = merged[key.tenant, key.queue_class, key.model]
         total.requests += depth.requests
@@ -62,12 +65,12 @@ def owners(session: Session, models: Collection[str]) -> set[str]:
 
 def depths_by(
     session: Session, group: InstrumentedAttribute[str], but_owner: str = ""
-) -> defaultdict[str, Depth]:
+) -> defaultdict[str, FlexDepth]:
     sums = func.sum(FlexQueue.requests), func.sum(FlexQueue.running), func.sum(FlexQueue.tokens)
     query = select(group, *sums, func.max(FlexQueue.longest_wait_seconds)).group_by(group)
-    found: defaultdict[str, Depth] = defaultdict(Depth)
+    found: defaultdict[str, FlexDepth] = defaultdict(FlexDepth)
     for name, requests, running, tokens, longest in session.connection().execute(
         query.where(_IS_CURRENT, FlexQueue.owner != but_owner)
     ):
-        found[name] = Depth(int(requests), int(running), int(tokens), longest)
+        found[name] = FlexDepth(int(requests), int(running), int(tokens), longest)
     return found

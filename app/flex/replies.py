@@ -6,8 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 
-from app.flex.intake import CLASS_HEADER
-from app.flex.requests import FlexRequest
+from app.flex.requests import FlexRequest, admission_headers
 
 # Proxies close a connection that has been silent for 30 or 60 seconds.
 KEEP_ALIVE_SECONDS = 5.0
@@ -29,7 +28,7 @@ class FlexReply:
 async def reply_to(request: FlexRequest) -> FlexReply:
     """A stream's status is held back until the first keep-alive, so a quick error has its own."""
     await _changed(request, KEEP_ALIVE_SECONDS if request.stream else None)
-    headers = {CLASS_HEADER: request.queue.queue_class, "X-Slackwater-Admission": request.admission}
+    headers = admission_headers(request.queue.queue_class, request.admission)
     if request.events or not (result := request.result):
         return FlexReply(HTTPStatus.OK, headers | _STREAM_HEADERS, _stream(request))
     if result.retry_after_seconds:

@@ -2,8 +2,17 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from typing import Literal
 
 from app.ledger.models import BYTES_PER_TOKEN
+
+CLASS_HEADER = "X-Slackwater-Class"
+AdmissionOutcome = Literal["accepted", "queued", "downgraded", "rerouted", "rejected"]
+
+
+def admission_headers(queue_class: str, outcome: AdmissionOutcome) -> dict[str, str]:
+    """A reply has these whether it is to a flex request or to a chat at the gateway."""
+    return {CLASS_HEADER: queue_class, "X-Slackwater-Admission": outcome}
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +46,7 @@ class FlexRequest:
     """Those that the engine is to get."""
     stream: bool
     include_usage: bool
-    admission: str
+    admission: AdmissionOutcome
     wait_limit_s: float
     retry_after_seconds: int
 

@@ -14,7 +14,7 @@ from itertools import count
 
 from app.backends.addresses import is_chosen
 from app.flex.messages import Answered, Events, GivenBack, Message, Offer, Run, Withdraw
-from app.flex.queues import Depth
+from app.flex.queues import FlexDepth
 from app.flex.requests import FlexRequest, FlexResult, QueueKey
 from app.history.usage import Account, answer_figures
 from app.http.errors import ApiError
@@ -77,8 +77,8 @@ class Router:
         self.counts: defaultdict[tuple[Account, str | None], Counter[str]] = defaultdict(Counter)
         """Of the requests that have ended, by the backend that answered, until they are saved."""
         # These two count the requests that have not ended: by tenant, and by class.
-        self.tenants: defaultdict[str, Depth] = defaultdict(Depth)
-        self.classes: defaultdict[str, Depth] = defaultdict(Depth)
+        self.tenants: defaultdict[str, FlexDepth] = defaultdict(FlexDepth)
+        self.classes: defaultdict[str, FlexDepth] = defaultdict(FlexDepth)
         self._why_waiting, self._clock, self._ticked_at = why_waiting, clock, clock()
         self._backends: list[LinkedBackend] = []
         self._entries: dict[FlexRequest, _Entry] = {}
@@ -146,8 +146,8 @@ class Router:
             if now - self._used_at[key] > _LINGER_SECONDS:
                 del self._unplaced[key], self._used_at[key]
 
-    def depths(self) -> dict[QueueKey, Depth]:
-        found = {key: Depth() for key in self.queues}
+    def depths(self) -> dict[QueueKey, FlexDepth]:
+        found = {key: FlexDepth() for key in self.queues}
         for entry in self._entries.values():
             depth = found[entry.request.queue]
             depth.requests += 1

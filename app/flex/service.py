@@ -21,7 +21,7 @@ from app.flex.requests import FlexRequest, QueueKey
 from app.flex.router import LinkedBackend, Router
 from app.flex.snapshot import Snapshot, serving
 from app.history import usage
-from app.http.bodies import Budget
+from app.http.bodies import BodyBudget
 from app.http.errors import ApiError
 from app.infra.broker import Broker, Task
 from app.infra.db import Database
@@ -48,7 +48,7 @@ class FlexService:
         self._owner = new_owner(settings)
         self._keys, self._contract = KeyRing(db, settings.operator_key), LiveContract(db)
         self._router = Router(self._why_waiting, time.monotonic)
-        self.budget = Budget(TENANT_BYTES, self._queued_bytes)
+        self.budget = BodyBudget(TENANT_BYTES, self._queued_bytes)
         """Reserve a body's room here while it arrives, and until it has been submitted."""
         self._snapshot: Snapshot | None = None
         self._reading: asyncio.Task[None] | None = None

@@ -12,7 +12,7 @@ from app.backends.models import Backend
 from app.backends.repository import list_backends, served_models
 from app.backends.waiting import why_waiting
 from app.flex.models import FlexQueue
-from app.flex.queues import Depth, depths_by
+from app.flex.queues import FlexDepth, depths_by
 from app.flex.requests import QueueKey
 from app.infra.db import now
 from app.ledger.backlog import TAKES_ROOM, queued_tokens_by
@@ -25,8 +25,8 @@ class Snapshot:
     backends: list[Backend]
     models: dict[str, str]
     # These two hold other processes' flex requests. Their tokens include those of batches.
-    tenants: defaultdict[str, Depth]
-    classes: defaultdict[str, Depth]
+    tenants: defaultdict[str, FlexDepth]
+    classes: defaultdict[str, FlexDepth]
     reasons: dict[QueueKey, str]
     """Why each queue waits."""
 

@@ -2,15 +2,15 @@
 
 import asyncio
 from collections import defaultdict, deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Literal
 
 from app.backends.addresses import is_chosen
 from app.contract.document import Contract, QueueClass
+from app.flex.requests import AdmissionOutcome, admission_headers
 from app.gateway.directory import Upstream
 from app.http.errors import ApiError
-
-Outcome = Literal["accepted", "queued", "downgraded", "rerouted"]
 
 
 @dataclass(slots=True)
@@ -51,25 +51,24 @@ class _Gate:
 
 @dataclass(frozen=True, slots=True)
 class Ticket:
-    """A place at a backend. It must be given back with `Admission.leave`."""
+    """A place at a backend."""
 
     backend: Upstream
-    class_name: str
     queue_class: QueueClass
-    outcome: Outcome
-
-    @property
-    def headers(self) -> dict[str, str]:
-        return {"X-Slackwater-Class": self.class_name, "X-Slackwater-Admission": self.outcome}
+    headers: dict[str, str]
+    """For the reply."""
 
 
-class Admission:
+class Gates:
     def __init__(self) -> None:
         self._gates: defaultdict[tuple[str, str], _Gate] = defaultdict(_Gate)
 
-    async def enter(self, contract: Contract, name: str, backends: list[Upstream]) -> Ticket:
-        """Take a place in the class `name` at one of `backends`, or raise a 429."""
-        outcome: Outcome = "accepted"
+    @asynccontextmanager
+    async def enter(
+        self, contract: Contract, name: str, backends: list[Upstream]
+    ) -> AsyncIterator[Ticket]:
+        """Hold a place in the class `name` at one of `backends`, or raise a 429."""
+        outcome: AdmissionOutcome = "accepted"
         while True:
             queue_class = contract.classes[name]
             when_full = queue_class.when_full
@@ -85,20 +84,25 @@ class Admission:
                 backend, gate = self._least_busy(spare, name, queue_class)
                 outcome = "rerouted"
 
-            if gate.has_room:
-                gate.open += 1
-            elif when_full.action == "queue" and len(gate.waiting) < when_full.queue_limit:
-                await gate.queue()
-                outcome = "queued" if outcome == "accepted" else outcome
-            elif when_full.action == "downgrade" and when_full.to:
-                name, outcome = when_full.to, "downgraded"
-                continue
-            else:
-                raise _full(name, queue_class)
-            return Ticket(backend, name, queue_class, outcome)
+            if gate.has_room or when_full.action != "downgrade" or not when_full.to:
+                break
+            name, outcome = when_full.to, "downgraded"
 
-    def leave(self, ticket: Ticket) -> None:
-        self._gates[ticket.backend.name, ticket.class_name].leave()
+        if gate.has_room:
+            gate.open += 1
+        elif when_full.action == "queue" and len(gate.waiting) < when_full.queue_limit:
+            await gate.queue()
+            outcome = "queued" if outcome == "accepted" else outcome
+        else:
+            raise _full(name, queue_class)
+        headers = admission_headers(name, outcome)
+        try:
+            yield Ticket(backend, queue_class, headers)
+        except ApiError as error:
+            error.headers |= headers
+            raise
+        finally:
+            gate.leave()
 
     def _least_busy(
         self, backends: list[Upstream], name: str, queue_class: QueueClass
@@ -117,9 +121,5 @@ def _full(name: str, queue_class: QueueClass) -> ApiError:
         f"The class {name!r} is full: it allows {queue_class.limits.open_requests} open requests. "
         f"Try again in {seconds} s.",
         code="queue_class_full",
-        headers={
-            "Retry-After": str(seconds),
-            "X-Slackwater-Class": name,
-            "X-Slackwater-Admission": "rejected",
-        },
+        headers={"Retry-After": str(seconds)} | admission_headers(name, "rejected"),
     )

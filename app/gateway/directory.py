@@ -43,14 +43,14 @@ class Directory:
         self._db = db
         self.contract = LiveContract(db)
         self.keys = KeyRing(db, operator_key)
-        self.backends: dict[str, Upstream] = {}
+        self.backends: list[Upstream] = []
         self.fresh = False
 
     def refresh(self) -> None:
         self.keys.refresh()
         self.contract.refresh()
         with self._db.read() as session:
-            self.backends = {row.name: Upstream.of(row) for row in list_backends(session)}
+            self.backends = [Upstream.of(row) for row in list_backends(session)]
         self.fresh = True
 
     def follow(self, stop: threading.Event) -> None:
@@ -68,6 +68,5 @@ class Directory:
 
     def serving(self, model: object) -> list[Upstream]:
         """The backends that have listed the model. If none has, the lists may be old: all."""
-        backends = list(self.backends.values())
-        listing = [b for b in backends if isinstance(model, str) and model in b.models]
-        return listing or backends
+        listing = [b for b in self.backends if isinstance(model, str) and model in b.models]
+        return listing or list(self.backends)

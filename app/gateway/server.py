@@ -5,7 +5,7 @@ import logging
 import signal
 import threading
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import replace
 from functools import partial
 
@@ -21,7 +21,7 @@ from app.flex.service import FlexService
 from app.gateway.directory import Directory
 from app.gateway.events import Publisher
 from app.gateway.flex import serve_link
-from app.gateway.proxy import Proxy
+from app.gateway.proxy import TOKENIZER_ROUTES, Proxy
 from app.http.errors import ApiError
 from app.http.replies import REQUEST_ID, request_id_of
 from app.infra.broker import Broker
@@ -46,7 +46,6 @@ INFERENCE_ROUTES = (
     "/v1/rerank",
     "/v2/rerank",
 )
-TOKENIZER_ROUTES = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
 
 
 class GatewayError(Exception):
@@ -82,8 +81,9 @@ async def serving(settings: Settings, port: int, drain_seconds: float) -> AsyncI
     """Listen, and give the port."""
     publisher = Publisher(require_redis(settings))
     allow_many_connections()
-    with closing(Database(settings.database)) as db, closing(Broker(settings)) as broker:
-        flex = FlexService(replace(settings, port=port), db, broker)
+    async with AsyncExitStack() as stack:
+        db = stack.enter_context(closing(Database(settings.database)))
+        broker = stack.enter_context(closing(Broker(settings)))
         directory = Directory(db, settings.operator_key)
         await asyncio.to_thread(directory.refresh)
         if directory.keys.is_open and not is_loopback(settings.host):
@@ -91,38 +91,43 @@ async def serving(settings: Settings, port: int, drain_seconds: float) -> AsyncI
                 f"There are no API keys, so the gateway will not listen on {settings.host}. "
                 "Create one with `slackwater keys create`, or set SLACKWATER_OPERATOR_KEY."
             )
-        async with _backend_session() as session:
-            runner = web.AppRunner(
-                _application(settings, directory, publisher, session, flex),
-                handler_cancellation=True,
-                access_log=None,
-                # aiohttp waits this long twice before it cancels a handler.
-                shutdown_timeout=drain_seconds / 2,
-            )
-            await runner.setup()
-            stop = threading.Event()
-            # A daemon, since a call to a database that hangs must not keep the process alive.
-            threading.Thread(target=directory.follow, args=(stop,), daemon=True).start()
-            publishing = asyncio.create_task(publisher.run())
-            try:
-                await _listen(runner, settings.host, port)
-                yield runner.addresses[0][1]
-            finally:
-                stop.set()
-                await flex.close()
-                await runner.cleanup()
-                publishing.cancel()
-                await asyncio.wait([publishing])
+        stop = threading.Event()
+        # A daemon, since a call to a database that hangs must not keep the process alive.
+        threading.Thread(target=directory.follow, args=(stop,), daemon=True).start()
+        stack.callback(stop.set)
+        publishing = asyncio.create_task(publisher.run())
+        stack.push_async_callback(asyncio.wait, [publishing])
+        stack.callback(publishing.cancel)
+
+        async def health(_: web.Request) -> web.Response:
+            # Always 200: a load balancer must not take chat away because batch work is in trouble.
+            states = {"database": directory.fresh, "redis": bool(publisher.connected)}
+            return web.json_response(states)
+
+        flex = FlexService(replace(settings, port=port), db, broker)
+        proxy = Proxy(directory, publisher, await stack.enter_async_context(_session()), flex)
+        app = web.Application(middlewares=[_errors], client_max_size=settings.max_line_bytes)
+        app.add_routes(
+            web.post(path, proxy.forward) for path in INFERENCE_ROUTES + TOKENIZER_ROUTES
+        )
+        app.add_routes([web.get("/v1/models", proxy.models), web.get("/healthz", health)])
+        app.add_routes([web.post(links.PATH, partial(serve_link, flex))])
+        # aiohttp waits for its timeout twice before it cancels a handler.
+        runner = web.AppRunner(
+            app, handler_cancellation=True, access_log=None, shutdown_timeout=drain_seconds / 2
+        )
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        stack.push_async_callback(flex.close)
+        try:
+            await web.TCPSite(runner, settings.host, port, backlog=2048).start()
+        except OSError as error:
+            address = f"{settings.host}:{port}"
+            raise GatewayError(f"The gateway cannot listen on {address}: {error}") from error
+        yield runner.addresses[0][1]
 
 
-async def _listen(runner: web.AppRunner, host: str, port: int) -> None:
-    try:
-        await web.TCPSite(runner, host, port, backlog=2048).start()
-    except OSError as error:
-        raise GatewayError(f"The gateway cannot listen on {host}:{port}: {error}") from error
-
-
-def _backend_session() -> aiohttp.ClientSession:
+def _session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         # vLLM closes a connection that has been idle for 5 s.
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
@@ -131,26 +136,6 @@ def _backend_session() -> aiohttp.ClientSession:
         auto_decompress=False,
         skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
     )
-
-
-def _application(
-    settings: Settings,
-    directory: Directory,
-    publisher: Publisher,
-    session: aiohttp.ClientSession,
-    flex: FlexService,
-) -> web.Application:
-    async def health(_: web.Request) -> web.Response:
-        # Always 200: a load balancer must not take chat away because batch work is in trouble.
-        return web.json_response({"database": directory.fresh, "redis": bool(publisher.connected)})
-
-    proxy = Proxy(directory, publisher, session, flex)
-    app = web.Application(middlewares=[_errors], client_max_size=settings.max_line_bytes)
-    app.add_routes(web.post(path, proxy.infer) for path in INFERENCE_ROUTES)
-    app.add_routes(web.post(path, proxy.tokenize) for path in TOKENIZER_ROUTES)
-    app.add_routes([web.get("/v1/models", proxy.models), web.get("/healthz", health)])
-    app.add_routes([web.post(links.PATH, partial(serve_link, flex))])
-    return app
 
 
 @web.middleware

@@ -6,8 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from aiohttp import web
 from multidict import CIMultiDict
 
+from app.access.caller import LOCAL_CALLER, Caller
 from app.backends.engines import PRIORITY_HEADER
 from app.http.bodies import check_value_count
 from app.http.errors import InvalidRequest
@@ -34,13 +36,13 @@ _CHARACTERS_PER_TOKEN = 4
 
 @dataclass(frozen=True, slots=True)
 class Incoming:
-    path: str
-    headers: Mapping[str, str]
+    request: web.Request
+    caller: Caller
     raw: bytes
     body: dict[str, Any]
 
     @classmethod
-    def parse(cls, path: str, headers: Mapping[str, str], raw: bytes) -> "Incoming":
+    def parse(cls, request: web.Request, caller: Caller, raw: bytes) -> "Incoming":
         check_value_count(raw)
         # vLLM's own parser, so that the two cannot disagree about what a body asks for.
         try:
@@ -49,12 +51,12 @@ class Incoming:
             raise InvalidRequest(f"The body is not JSON: {error}", code="invalid_body") from None
         if not isinstance(body, dict):
             raise InvalidRequest("The body must be a JSON object.", code="invalid_body")
-        return cls(path, headers, raw, body)
+        return cls(request, caller, raw, body)
 
     def priority(self, most_urgent: int) -> int:
         """A caller may ask for less urgency than its class has, by field or header, never more."""
         asked = [most_urgent]
-        for value in (self.body.get("priority"), self.headers.get(PRIORITY_HEADER)):
+        for value in (self.body.get("priority"), self.request.headers.get(PRIORITY_HEADER)):
             if value is not None:
                 with suppress(TypeError, ValueError, OverflowError):
                     asked.append(int(value))
@@ -63,7 +65,7 @@ class Incoming:
     def encode(self, body: dict[str, Any], priority: int | None) -> bytes:
         """`body` is this request's as the contract left it: the same object, unless changed."""
         stated = body.get("priority", 0)
-        if priority is None or self.path == _MESSAGES:
+        if priority is None or self.request.path == _MESSAGES:
             if "priority" in body:
                 body = {name: value for name, value in body.items() if name != "priority"}
         elif type(stated) is not int or stated != priority:
@@ -105,10 +107,11 @@ def end_to_end(headers: Mapping[str, str], but: frozenset[str] = frozenset()) ->
 
 
 def backend_headers(
-    headers: Mapping[str, str], key: str | None, keep_credentials: bool, priority: int | None
+    headers: Mapping[str, str], key: str | None, caller: Caller, priority: int | None
 ) -> CIMultiDict[str]:
     sent = end_to_end(headers, but=_SET_ANEW)
-    if not keep_credentials:
+    # A key of ours means nothing to a backend. Without keys, the caller's may be the backend's.
+    if caller is not LOCAL_CALLER:
         for name in _CREDENTIALS:
             sent.popall(name, None)
     if key:

@@ -19,7 +19,7 @@ Reserve = Callable[[int], None]
 """Takes a body's size so far, and raises an `ApiError` if there is no room for it."""
 
 
-class Budget:
+class BodyBudget:
     """The bytes that each account's bodies may hold in this process at once."""
 
     def __init__(self, limit_bytes: int, held_elsewhere: Callable[[str], int] = lambda _: 0):

@@ -60,25 +60,25 @@ async def _receive(
         raise _too_large(file_field, max_bytes)
 
     try:
-        parts = _Parts(parameters[b"boundary"], file_field)
+        reader = _FormReader(parameters[b"boundary"], file_field)
         received = 0
         async for chunk in unless_silent(request.stream()):
-            parts.parser.write(chunk)
+            reader.parser.write(chunk)
             received += len(chunk)
-            if parts.file_bytes > max_bytes:
+            if reader.file_bytes > max_bytes:
                 raise _too_large(file_field, max_bytes)
-            if received - parts.file_bytes > _MAX_OVERHEAD_BYTES:
+            if received - reader.file_bytes > _MAX_OVERHEAD_BYTES:
                 raise InvalidRequest(f"The form is too large. Content belongs in `{file_field}`.")
-            if len(parts.content) >= CHUNK_BYTES:
-                await run_in_threadpool(write, parts.take())
+            if len(reader.content) >= CHUNK_BYTES:
+                await run_in_threadpool(write, _take(reader.content))
     except FormParserError as error:
         raise InvalidRequest(f"The multipart form is malformed: {error}") from error
-    if not parts.complete:
+    if not reader.complete:
         raise InvalidRequest("The multipart form ends before its closing boundary.")
-    if not parts.has_file:
+    if not reader.has_file:
         raise InvalidRequest(f"The form has no `{file_field}` field.", param=file_field)
-    await run_in_threadpool(write, parts.take())
-    return parts.form
+    await run_in_threadpool(write, _take(reader.content))
+    return reader.form
 
 
 def _too_large(file_field: str, max_bytes: int) -> ApiError:
@@ -86,21 +86,21 @@ def _too_large(file_field: str, max_bytes: int) -> ApiError:
     return ApiError(413, message, code="file_too_large", param=file_field)
 
 
-class _Parts:
+class _FormReader:
     def __init__(self, boundary: bytes, file_field: str) -> None:
-        self.form = Form()
-        self.content = bytearray()
-        self.file_bytes = 0
-        self.has_file = False
-        self.complete = False
+        self.form, self.content, self.file_bytes = Form(), bytearray(), 0
+        self.has_file = self.complete = False
         self._file_field = file_field
-        self._header_name = self._header_value = self._disposition = self._value = b""
+        # These are of the part that is being read.
         self._name = ""
+        self._headers: dict[bytes, bytes] = {}
+        self._header_name, self._value = bytearray(), bytearray()
         self.parser = MultipartParser(
             boundary,
             {
-                "on_header_field": self._add_to_header_name,
-                "on_header_value": self._add_to_header_value,
+                "on_part_begin": self._headers.clear,
+                "on_header_field": lambda data, at, end: self._header_name.extend(data[at:end]),
+                "on_header_value": lambda data, at, end: self._value.extend(data[at:end]),
                 "on_header_end": self._end_header,
                 "on_headers_finished": self._begin_content,
                 "on_part_data": self._add_content,
@@ -109,24 +109,11 @@ class _Parts:
             },
         )
 
-    def take(self) -> bytes:
-        content = bytes(self.content)
-        self.content.clear()
-        return content
-
-    def _add_to_header_name(self, data: bytes, start: int, end: int) -> None:
-        self._header_name += data[start:end]
-
-    def _add_to_header_value(self, data: bytes, start: int, end: int) -> None:
-        self._header_value += data[start:end]
-
     def _end_header(self) -> None:
-        if self._header_name.lower() == b"content-disposition":
-            self._disposition = self._header_value
-        self._header_name = self._header_value = b""
+        self._headers[_take(self._header_name).lower()] = _take(self._value)
 
     def _begin_content(self) -> None:
-        _, parameters = parse_options_header(self._disposition)
+        _, parameters = parse_options_header(self._headers.get(b"content-disposition"))
         self._name = _text(parameters.get(b"name", b""))
         if self._name == self._file_field:
             if self.has_file:
@@ -143,11 +130,16 @@ class _Parts:
 
     def _end_part(self) -> None:
         if self._name != self._file_field:
-            self.form.fields[self._name] = _text(self._value)
-        self._disposition = self._value = b""
+            self.form.fields[self._name] = _text(_take(self._value))
 
     def _end(self) -> None:
         self.complete = True
+
+
+def _take(buffer: bytearray) -> bytes:
+    taken = bytes(buffer)
+    buffer.clear()
+    return taken
 
 
 def _text(raw: bytes) -> str:

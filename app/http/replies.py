@@ -33,38 +33,31 @@ def request_id_of(headers: Mapping[str, str]) -> str:
 
 
 def shape_replies(app: FastAPI) -> None:
-    for kind in (ApiError, RequestValidationError, HTTPException, ClientDisconnect):
-        app.add_exception_handler(kind, _handle)
+    for kind in (RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, _raise_as_refusal)
     app.add_middleware(_Envelope)
 
 
-async def _handle(request: Request, error: Exception) -> Response:
-    return _reply(_as_refusal(request, error))
-
-
-def _reply(error: ApiError) -> Response:
-    # As ASCII, since a message may quote text that is not valid Unicode.
-    return Response(json.dumps(error.body()), error.status, error.headers, "application/json")
-
-
-def _as_refusal(request: Request, error: Exception) -> ApiError:
-    if isinstance(error, ApiError):
-        return error
-    if isinstance(error, RequestValidationError):
-        fault = error.errors()[0]
-        if fault["type"] == "json_invalid":
-            return InvalidRequest(f"The body is not valid JSON: {fault['ctx']['error']}.")
-        param = ".".join(str(part) for part in fault["loc"][1:])[:200]
-        if not param:
-            return InvalidRequest("The body must be a JSON object, sent as application/json.")
-        return InvalidRequest(f"{param}: {fault['msg']}.", param=param)
+async def _raise_as_refusal(request: Request, error: Exception) -> Response:
+    """FastAPI would answer its own errors in a shape of its own."""
     if isinstance(error, HTTPException):
         route = f"{request.method} {request.url.path[:200]}"
-        return ApiError(error.status_code, f"{error.detail}: {route}", headers=error.headers)
-    return InvalidRequest("The connection closed before the body was complete.")
+        raise ApiError(error.status_code, f"{error.detail}: {route}", headers=error.headers)
+    assert isinstance(error, RequestValidationError)
+    fault = error.errors()[0]
+    if fault["type"] == "json_invalid":
+        raise InvalidRequest(f"The body is not valid JSON: {fault['ctx']['error']}.")
+    if param := ".".join(str(part) for part in fault["loc"][1:])[:200]:
+        raise InvalidRequest(f"{param}: {fault['msg']}.", param=param)
+    raise InvalidRequest("The body must be a JSON object, sent as application/json.")
 
 
-def _as_failure(error: Exception, request_id: str) -> ApiError:
+def _as_api_error(error: Exception, route: str, request_id: str) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, ClientDisconnect):
+        return InvalidRequest("The connection closed before the body was complete.")
+    log.exception("%s failed", route)
     if isinstance(error, IntegrityError):
         # Two requests raced for one name or key. OpenAI's clients repeat a 409, and learn who won.
         return ApiError(409, "Another request got in first. Try again.", code="conflict")
@@ -98,14 +91,14 @@ class _Envelope:
         with logs.context(request_id=request_id):
             try:
                 await self._app(scope, receive, send_with_id)
-            except (ApiError, ClientDisconnect) as error:
-                # Middleware raises these outside the reach of FastAPI's handlers.
-                await _reply(_as_refusal(Request(scope), error))(scope, receive, send_with_id)
             except Exception as error:
                 if status:
                     raise
-                log.exception("%s failed", route)
-                await _reply(_as_failure(error, request_id))(scope, receive, send_with_id)
+                refusal = _as_api_error(error, route, request_id)
+                # As ASCII, since a message may quote text that is not valid Unicode.
+                body = json.dumps(refusal.body())
+                reply = Response(body, refusal.status, refusal.headers, "application/json")
+                await reply(scope, receive, send_with_id)
             # Clients poll, and their reads would drown everything else.
             if status and (scope["method"] not in ("GET", "HEAD") or status >= 400):
                 with logs.context(status=status):

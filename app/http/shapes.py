@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from typing import Annotated, Generic, Literal, Self, TypeVar
 
 from fastapi import Header, Query
-from pydantic import BaseModel, StringConstraints
+from pydantic import BaseModel, BeforeValidator, StringConstraints
 
 Name = Annotated[str, StringConstraints(min_length=1, max_length=255, pattern=r"^[^\x00-\x1f]*$")]
 """An id or a name from a caller, in a form that every database takes."""
+
+UnixSeconds = Annotated[int, BeforeValidator(int)]
+"""A reply has whole seconds, where a row has a float."""
 
 Cursor = Annotated[
     str,

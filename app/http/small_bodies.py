@@ -5,7 +5,7 @@ import re
 from fastapi import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.http.bodies import Budget, count_marks, read_body
+from app.http.bodies import BodyBudget, count_marks, read_body
 from app.http.errors import InvalidRequest
 
 _MAX_BYTES = 2 * 1024**2
@@ -24,7 +24,7 @@ class SmallBodies:
     """Middleware that raises an `ApiError`."""
 
     def __init__(self, app: ASGIApp) -> None:
-        self._app, self._budget = app, Budget(_SHARED_BYTES)
+        self._app, self._budget = app, BodyBudget(_SHARED_BYTES)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or _STREAMED_PATH.fullmatch(scope["path"]):

@@ -159,6 +159,7 @@ class Writer:
         self._file = obstore.open_writer(
             storage._store, key, buffer_size=part_bytes, max_concurrency=2
         )
+        # obstore would keep each small chunk as it is, and orjson's hold many times their length.
         self._buffer = bytearray()
         self.size = 0
 

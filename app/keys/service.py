@@ -40,7 +40,7 @@ def create_key(services: Services, caller: Caller, request: KeyRequest) -> NewKe
                 code="operator_key_required",
             )
         record(session, caller, "key.create", key.id, f"{key.name}, of the tenant {key.tenant}")
-        return NewKey(secret=secret, **_shown(key).model_dump())
+        return NewKey(secret=secret, **dict(Key.model_validate(key)))
 
 
 def revoke_key(services: Services, caller: Caller, name_or_id: str) -> Key:
@@ -58,12 +58,12 @@ def revoke_key(services: Services, caller: Caller, name_or_id: str) -> Key:
                     code="operator_key_required",
                 )
             record(session, caller, "key.revoke", key.id, key.name)
-        return _shown(key)
+        return Key.model_validate(key)
 
 
 def list_keys(services: Services) -> list[Key]:
     with services.db.read() as session:
-        return [_shown(key) for key in session.scalars(select(ApiKey).order_by(ApiKey.id))]
+        return list(map(Key.model_validate, session.scalars(select(ApiKey).order_by(ApiKey.id))))
 
 
 def _check_classes(contract: Contract, request: KeyRequest) -> None:
@@ -87,13 +87,3 @@ def _valid_key(session: Session, condition: ColumnElement[bool]) -> bool:
 
 def _has_operator(services: Services, session: Session) -> bool:
     return bool(services.settings.operator_key) or _valid_key(session, ApiKey.operator.is_(True))
-
-
-def _shown(key: ApiKey) -> Key:
-    return Key(
-        id=key.id,
-        hint=key.hint,
-        created_at=int(key.created_at),
-        revoked_at=None if key.revoked_at is None else int(key.revoked_at),
-        **{field: getattr(key, field) for field in KeyRequest.model_fields},
-    )

@@ -1,14 +1,24 @@
+"""A tenant's webhook endpoints."""
+
 from typing import Annotated
 
 from fastapi import APIRouter, Query
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
 from starlette.concurrency import run_in_threadpool
 
 from app.access.audit import record
 from app.access.auth import Authenticated
+from app.access.caller import Caller
 from app.http.dependencies import ServicesDep
-from app.http.errors import InvalidRequest
+from app.http.errors import InvalidRequest, NotFound
 from app.http.shapes import Name, Page
-from app.webhooks import service
+from app.infra.db import now
+from app.infra.ids import new_id
+from app.settings import Settings
+from app.webhooks.addresses import fault_of
+from app.webhooks.events import event_body
+from app.webhooks.models import WebhookEndpoint, new_secret
 from app.webhooks.schemas import (
     EventTypeList,
     SecretRotation,
@@ -24,6 +34,10 @@ from app.webhooks.sending import Message, Undelivered, send
 
 router = APIRouter(prefix="/v1", tags=["Webhooks"])
 
+# Each one is a row in the transaction that ends a batch, and a request to the outside.
+MAX_ENDPOINTS = 50
+_OLD_SECRET_SECONDS = 24 * 3600
+
 
 @router.get("/webhook_event_types")
 def list_webhook_event_types(_: Authenticated) -> EventTypeList:
@@ -35,11 +49,19 @@ def create_webhook_endpoint(
     form: WebhookCreate, caller: Authenticated, services: ServicesDep
 ) -> WebhookWithSecret:
     """Be told when any of the tenant's batches ends."""
-    allowed = services.settings.webhook_allowed_networks
+    _check_url(form.url, services.settings)
     with services.db.write() as session:
-        endpoint = service.create(session, caller.tenant, form, allowed)
+        count = select(func.count()).where(WebhookEndpoint.tenant == caller.tenant)
+        if session.execute(count).scalar_one() >= MAX_ENDPOINTS:
+            message = f"There are already {MAX_ENDPOINTS} webhook endpoints. Delete one first."
+            raise InvalidRequest(message, code="too_many_endpoints")
+        endpoint = WebhookEndpoint(
+            id=new_id("whe_"), tenant=caller.tenant, secret=new_secret(), **form.model_dump()
+        )
+        endpoint.created_at = endpoint.updated_at = now(session)
+        session.add(endpoint)
         record(session, caller, "webhook.create", endpoint.id)
-    return WebhookWithSecret.of(endpoint)
+    return WebhookWithSecret.model_validate(endpoint)
 
 
 @router.get("/webhook_endpoints")
@@ -49,9 +71,12 @@ def list_webhook_endpoints(
     after: Name | None = None,
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
 ) -> Page[WebhookObject]:
+    query = select(WebhookEndpoint).where(WebhookEndpoint.tenant == caller.tenant)
+    if after:
+        query = query.where(WebhookEndpoint.id < after)
     with services.db.read() as session:
-        endpoints = service.newest(session, caller.tenant, after, limit + 1)
-    return Page[WebhookObject].of([WebhookObject.of(each) for each in endpoints], limit)
+        newest = session.scalars(query.order_by(WebhookEndpoint.id.desc()).limit(limit + 1))
+        return Page[WebhookObject].of(list(map(WebhookObject.model_validate, newest)), limit)
 
 
 @router.get("/webhook_endpoints/{webhook_id}")
@@ -59,7 +84,7 @@ def get_webhook_endpoint(
     webhook_id: Name, caller: Authenticated, services: ServicesDep
 ) -> WebhookObject:
     with services.db.read() as session:
-        return WebhookObject.of(service.get(session, caller.tenant, webhook_id))
+        return WebhookObject.model_validate(_find(session, caller, webhook_id))
 
 
 @router.post("/webhook_endpoints/{webhook_id}")
@@ -70,12 +95,17 @@ def update_webhook_endpoint(
     form: WebhookUpdate | None = None,
 ) -> WebhookObject:
     """Deliveries that are still waiting go to the new url."""
-    allowed = services.settings.webhook_allowed_networks
+    changes = form.model_dump(exclude_none=True) if form else {}
     with services.db.write() as session:
-        endpoint = service.get(session, caller.tenant, webhook_id, lock=True)
-        service.update(session, endpoint, form or WebhookUpdate(), allowed)
+        endpoint = _find(session, caller, webhook_id, lock=True)
+        if "url" in changes:
+            _check_url(changes["url"], services.settings)
+        for name, value in changes.items():
+            if getattr(endpoint, name) != value:
+                setattr(endpoint, name, value)
+                endpoint.updated_at = now(session)
         record(session, caller, "webhook.update", endpoint.id)
-    return WebhookObject.of(endpoint)
+    return WebhookObject.model_validate(endpoint)
 
 
 @router.delete("/webhook_endpoints/{webhook_id}")
@@ -84,7 +114,7 @@ def delete_webhook_endpoint(
 ) -> WebhookDeleted:
     """Deliveries that are still waiting go with it."""
     with services.db.write() as session:
-        session.delete(service.get(session, caller.tenant, webhook_id, lock=True))
+        session.delete(_find(session, caller, webhook_id, lock=True))
         record(session, caller, "webhook.delete", webhook_id)
     return WebhookDeleted(id=webhook_id)
 
@@ -98,10 +128,12 @@ def rotate_webhook_secret(
 ) -> WebhookWithSecret:
     keep_old = form is not None and form.keep_old_secret_active_for_24_hours
     with services.db.write() as session:
-        endpoint = service.get(session, caller.tenant, webhook_id, lock=True)
-        service.rotate_secret(session, endpoint, keep_old=keep_old)
+        endpoint, moment = _find(session, caller, webhook_id, lock=True), now(session)
+        endpoint.old_secret = endpoint.secret if keep_old else None
+        endpoint.old_secret_expires_at = moment + _OLD_SECRET_SECONDS if keep_old else None
+        endpoint.secret, endpoint.updated_at = new_secret(), moment
         record(session, caller, "webhook.rotate_secret", endpoint.id)
-    return WebhookWithSecret.of(endpoint)
+    return WebhookWithSecret.model_validate(endpoint)
 
 
 @router.post("/webhook_endpoints/{webhook_id}/test")
@@ -112,8 +144,9 @@ async def send_test_event(
 
     def prepare() -> Message:
         with services.db.read() as session:
-            endpoint = service.get(session, caller.tenant, webhook_id)
-            return service.sample_message(session, endpoint, form.event_type)
+            endpoint, moment = _find(session, caller, webhook_id), now(session)
+        body = event_body(form.event_type, "batch_sample", moment)
+        return Message(new_id("wh_"), endpoint, body, moment)
 
     message = await run_in_threadpool(prepare)
     try:
@@ -124,3 +157,15 @@ async def send_test_event(
     return TrialResult(
         webhook_endpoint_id=webhook_id, event_type=form.event_type, status_code=status
     )
+
+
+def _find(session: Session, caller: Caller, id: str, *, lock: bool = False) -> WebhookEndpoint:
+    endpoint = session.get(WebhookEndpoint, id, with_for_update=lock)
+    if endpoint is None or endpoint.tenant != caller.tenant:
+        raise NotFound("webhook endpoint", id)
+    return endpoint
+
+
+def _check_url(url: str, settings: Settings) -> None:
+    if fault := fault_of(url, settings.webhook_allowed_networks):
+        raise InvalidRequest(f"The url cannot be used: {fault}.", code="invalid_url", param="url")

@@ -1,9 +1,18 @@
+import base64
+import hmac
+import secrets
 from typing import Any
 
 from sqlalchemy import ForeignKey, Index
 from sqlalchemy.orm import Mapped, mapped_column
 
 from app.infra.db import Base
+
+_SECRET_PREFIX = "whsec_"
+
+
+def new_secret() -> str:
+    return _SECRET_PREFIX + base64.b64encode(secrets.token_bytes(32)).decode()
 
 
 class WebhookEndpoint(Base):
@@ -22,10 +31,18 @@ class WebhookEndpoint(Base):
     old_secret: Mapped[str | None]
     old_secret_expires_at: Mapped[float | None]
 
-    def secrets_at(self, moment: float) -> list[str]:
+    @property
+    def signing_secret_hint(self) -> str:
+        return f"{_SECRET_PREFIX}...{self.secret[-4:]}"
+
+    def signature(self, content: str, moment: float) -> str:
+        """As the `openai` client verifies it. The old secret signs too, until it expires."""
+        active = [self.secret]
         if self.old_secret and moment < (self.old_secret_expires_at or 0):
-            return [self.secret, self.old_secret]
-        return [self.secret]
+            active.append(self.old_secret)
+        keys = (base64.b64decode(secret.removeprefix(_SECRET_PREFIX)) for secret in active)
+        digests = (hmac.digest(key, content.encode(), "sha256") for key in keys)
+        return " ".join(f"v1,{base64.b64encode(digest).decode()}" for digest in digests)
 
 
 class Delivery(Base):

@@ -57,7 +57,7 @@ def claim(session: Session, limit: int) -> list[Message]:
         delay = min(_FIRST_DELAY_SECONDS * 2**delivery.attempts, _LONGEST_DELAY_SECONDS)
         delivery.due_at = moment + delay * random.uniform(1, 1.25)
         delivery.attempts += 1
-        messages.append(Message.signed(delivery.id, endpoint, delivery.body, moment))
+        messages.append(Message(delivery.id, endpoint, delivery.body, moment))
     return messages
 
 

@@ -1,10 +1,9 @@
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, StringConstraints
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
-from app.http.shapes import Name
+from app.http.shapes import Name, UnixSeconds
 from app.webhooks.events import EVENT_TYPES, EventType
-from app.webhooks.models import WebhookEndpoint
 
 Url = Annotated[str, StringConstraints(max_length=2048, pattern=r"^[^\x00-\x20]+$")]
 EventTypes = Annotated[list[EventType], Field(min_length=1, max_length=32)]
@@ -31,34 +30,20 @@ class WebhookTrial(BaseModel):
 
 
 class WebhookObject(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
     id: str
     object: Literal["webhook_endpoint"] = "webhook_endpoint"
     name: str
     url: str
     event_types: list[str]
     signing_secret_hint: str
-    created_at: int
-    updated_at: int
-
-    @classmethod
-    def of(cls, endpoint: WebhookEndpoint) -> "WebhookObject":
-        return cls(
-            id=endpoint.id,
-            name=endpoint.name,
-            url=endpoint.url,
-            event_types=endpoint.event_types,
-            signing_secret_hint=f"whsec_...{endpoint.secret[-4:]}",
-            created_at=int(endpoint.created_at),
-            updated_at=int(endpoint.updated_at),
-        )
+    created_at: UnixSeconds
+    updated_at: UnixSeconds
 
 
 class WebhookWithSecret(WebhookObject):
-    signing_secret: str = Field(description="Shown only here.")
-
-    @classmethod
-    def of(cls, endpoint: WebhookEndpoint) -> "WebhookWithSecret":
-        return cls(**dict(WebhookObject.of(endpoint)), signing_secret=endpoint.secret)
+    signing_secret: str = Field(description="Shown only here.", validation_alias="secret")
 
 
 class WebhookDeleted(BaseModel):

@@ -2,14 +2,13 @@
 
 import errno
 import socket
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from ipaddress import ip_address
 
 import aiohttp
 
 from app.webhooks.addresses import NOT_ALLOWED, Networks, is_allowed
-from app.webhooks.events import signed_headers
 from app.webhooks.models import WebhookEndpoint
 
 # A receiver should accept first and work later. Meanwhile it holds one of a few worker slots.
@@ -19,15 +18,10 @@ TIMEOUT_SECONDS = 5.0
 @dataclass(frozen=True, slots=True)
 class Message:
     id: str
-    endpoint_id: str
-    url: str = field(repr=False)
+    endpoint: WebhookEndpoint
     body: str
-    headers: dict[str, str] = field(repr=False)
-
-    @classmethod
-    def signed(cls, id: str, endpoint: WebhookEndpoint, body: str, moment: float) -> "Message":
-        headers = signed_headers(id, body, endpoint.secrets_at(moment), moment)
-        return cls(id, endpoint.id, endpoint.url, body, headers)
+    moment: float
+    """Of this attempt. A receiver refuses an old timestamp, so each attempt is signed anew."""
 
 
 class Undelivered(Exception):
@@ -37,14 +31,19 @@ class Undelivered(Exception):
 async def send(message: Message, allowed: Networks) -> int:
     """The receiver's status code. Its body is never read, and a redirect never followed."""
     connector = aiohttp.TCPConnector(socket_factory=partial(_guarded_socket, allowed))
-    headers = {"Content-Type": "application/json", "User-Agent": "Slackwater", **message.headers}
+    endpoint, body, timestamp = message.endpoint, message.body, int(message.moment)
+    headers = {
+        "Content-Type": "application/json",
+        "User-Agent": "Slackwater",
+        "webhook-id": message.id,
+        "webhook-timestamp": str(timestamp),
+        "webhook-signature": endpoint.signature(f"{message.id}.{timestamp}.{body}", timestamp),
+    }
     timeout = aiohttp.ClientTimeout(total=TIMEOUT_SECONDS)
     try:
         async with (
             aiohttp.ClientSession(connector=connector, timeout=timeout) as session,
-            session.post(
-                message.url, data=message.body.encode(), headers=headers, allow_redirects=False
-            ) as reply,
+            session.post(endpoint.url, data=body, headers=headers, allow_redirects=False) as reply,
         ):
             return reply.status
     except TimeoutError as error:

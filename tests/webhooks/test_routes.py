@@ -1,7 +1,7 @@
 import openai
 import pytest
 
-from app.webhooks import service
+from app.webhooks import endpoints
 from app.webhooks.events import EVENT_TYPES
 
 URL = "https://receiver.test/hook"
@@ -52,7 +52,7 @@ def test_bad_fields_are_named(client, fields):
 
 
 def test_the_number_of_endpoints_is_bounded(client, monkeypatch):
-    monkeypatch.setattr(service, "MAX_ENDPOINTS", 1)
+    monkeypatch.setattr(endpoints, "MAX_ENDPOINTS", 1)
     create(client)
     with pytest.raises(openai.BadRequestError, match="Delete one"):
         create(client)

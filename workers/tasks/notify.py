@@ -41,5 +41,5 @@ async def _is_accepted(message: Message, allowed: Networks) -> bool:
         cause = f"it answered {status}"
     except Undelivered as error:
         cause = str(error)
-    log.warning("The webhook %s did not take %s: %s", message.endpoint_id, message.id, cause)
+    log.warning("The webhook %s did not take %s: %s", message.endpoint.id, message.id, cause)
     return False
