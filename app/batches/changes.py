@@ -9,11 +9,10 @@ from sqlalchemy import select
 from app.backends.addresses import is_chosen
 from app.backends.repository import list_backends
 from app.backends.weights import cards_now
-from app.batches.models import BatchModel
 from app.contract.live import live_contract
 from app.infra.services import Services
 from app.inputs.reading import canonical_endpoint
-from app.ledger.models import Batch
+from app.ledger.models import Batch, BatchModel
 
 
 class Weights(NamedTuple):

@@ -7,7 +7,6 @@ import orjson
 
 from app.batches.changes import Weights, weights_today
 from app.batches.leases import BatchLease
-from app.batches.models import BatchModel
 from app.batches.reuse import reuse_answers
 from app.infra.db import now
 from app.inputs.check.prompts import max_output_of
@@ -16,7 +15,7 @@ from app.inputs.reading.envelope import RequestLine
 from app.ledger import requests
 from app.ledger.leases import LeaseLost
 from app.ledger.lifecycle import Status
-from app.ledger.models import BYTES_PER_TOKEN, Batch, Lane, input_folder, results_folder
+from app.ledger.models import BYTES_PER_TOKEN, Batch, BatchModel, Lane, input_folder, results_folder
 from app.ledger.requests import NewRequest
 from app.ledger.results import PAGE_ROWS
 

@@ -14,7 +14,7 @@ from app.access.caller import NAME_PATTERN
 from app.backends.repository import list_backends
 from app.batches import repository, service
 from app.batches.schemas import AccusedRequest, BatchSuspects, SuspectList, TenantBatch
-from app.batches.view import describe_for_operator
+from app.batches.view import facts_of
 from app.http.dependencies import ServicesDep
 from app.http.shapes import Cursor, Name, Page
 from app.infra.broker import Task
@@ -53,14 +53,15 @@ def list_tenants_batches(
         batches = repository.list_batches(
             session, tenant, after=after, limit=limit + 1, show=show, search=search
         )
-        return Page[TenantBatch].of(describe_for_operator(services, session, batches), limit)
+        shown = map(TenantBatch.model_validate, facts_of(services, session, batches))
+        return Page[TenantBatch].of(list(shown), limit)
 
 
 @_tenants.get("/{batch_id}", dependencies=[Depends(_audit_reading)])
 def retrieve_tenants_batch(batch_id: Name, services: ServicesDep) -> TenantBatch:
     with services.db.read() as session:
         batch = repository.get_batch(session, None, batch_id)
-        return describe_for_operator(services, session, [batch])[0]
+        return TenantBatch.model_validate(*facts_of(services, session, [batch]))
 
 
 @_tenants.post("/{batch_id}/pause")

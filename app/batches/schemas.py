@@ -10,6 +10,7 @@ from app.files.schemas import ExpiresAfter, Timestamp
 from app.forecast.schemas import Forecast
 from app.http.shapes import Name
 from app.ledger.lifecycle import Status
+from slackwater._shared.reading.problems import Problem
 from slackwater._shared.results.validity import LONGEST_MESSAGE
 
 
@@ -141,16 +142,9 @@ class Additions(Progress):
     contract_versions: list[int]
 
 
-class BatchError(BaseModel):
-    code: str
-    message: str
-    param: str | None
-    line: int | None
-
-
 class BatchErrors(BaseModel):
     object: Literal["list"] = "list"
-    data: list[BatchError]
+    data: list[Problem]
 
 
 class RequestCounts(BaseModel):

@@ -11,7 +11,7 @@ from app.backends.models import Backend
 from app.backends.repository import list_backends
 from app.backends.waiting import slot_warnings, why_waiting
 from app.batches.repository import retries_of
-from app.batches.schemas import BatchObject, TenantBatch
+from app.batches.schemas import BatchObject
 from app.contract.live import live_contract
 from app.forecast.repository import ends_of
 from app.forecast.schemas import Forecast
@@ -29,16 +29,10 @@ _STANDSTILLS = {
 
 
 def describe(services: Services, session: Session, batches: Sequence[Batch]) -> list[BatchObject]:
-    return [BatchObject.model_validate(facts) for facts in _facts(services, session, batches)]
+    return [BatchObject.model_validate(facts) for facts in facts_of(services, session, batches)]
 
 
-def describe_for_operator(
-    services: Services, session: Session, batches: Sequence[Batch]
-) -> list[TenantBatch]:
-    return [TenantBatch.model_validate(facts) for facts in _facts(services, session, batches)]
-
-
-def _facts(
+def facts_of(
     services: Services, session: Session, batches: Sequence[Batch]
 ) -> Iterator[dict[str, Any]]:
     """Each batch's columns, and what follows from them. A schema keeps the fields that it lists."""

@@ -2,7 +2,7 @@
 
 import logging
 import sqlite3
-from typing import Annotated, Literal, get_args
+from typing import Annotated, get_args
 
 from fastapi import APIRouter, Header, Query, Request
 from fastapi.exceptions import RequestValidationError
@@ -22,7 +22,7 @@ from app.files.schemas import FileObject, UploadObject
 from app.http.dependencies import ServicesDep
 from app.http.errors import ApiError
 from app.http.multipart import Form, received_form
-from app.http.shapes import Cursor, IdempotencyKey, Name, Page
+from app.http.shapes import IdempotencyKey, Name, Page
 from app.infra.broker import Task
 from app.infra.db import now
 from app.infra.services import Services
@@ -42,9 +42,8 @@ def _form(content: str, *required: str, **fields: object) -> dict[str, object]:
     """For the OpenAPI document, which knows nothing of a form that FastAPI does not read."""
     properties = {content: {"type": "string", "format": "binary"}} | fields
     schema = {"type": "object", "required": [content, *required], "properties": properties}
-    return {
-        "requestBody": {"required": True, "content": {"multipart/form-data": {"schema": schema}}}
-    }
+    body = {"required": True, "content": {"multipart/form-data": {"schema": schema}}}
+    return {"requestBody": body}
 
 
 @router.post("/files", tags=["Files"], openapi_extra=_form("file", "purpose", **_FILE_FIELDS))
@@ -110,23 +109,11 @@ def _parse(fields: dict[str, str]) -> schemas.FileForm:
 
 @router.get("/files", tags=["Files"])
 def list_files(
-    services: ServicesDep,
-    caller: Authenticated,
-    after: Cursor = "",
-    limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
-    order: Literal["asc", "desc"] = "desc",
-    purpose: Name | None = None,
+    wanted: Annotated[schemas.FileQuery, Query()], services: ServicesDep, caller: Authenticated
 ) -> Page[FileObject]:
     with services.db.read() as session:
-        files = repository.list_files(
-            session,
-            caller.tenant,
-            after=after,
-            limit=limit + 1,
-            ascending=order == "asc",
-            purpose=purpose,
-        )
-    return Page[FileObject].of([FileObject.of(file) for file in files], limit)
+        files = repository.list_files(session, caller.tenant, wanted)
+    return Page[FileObject].of([FileObject.of(file) for file in files], wanted.limit)
 
 
 @router.get("/files/{file_id}", tags=["Files"])

@@ -6,6 +6,7 @@ from sqlalchemy import Select, select
 from sqlalchemy.orm import Session
 
 from app.files.models import File, Upload
+from app.files.schemas import FileQuery
 from app.http.errors import Conflict, NotFound
 from app.infra.db import NOW
 from app.ledger.models import Batch
@@ -37,12 +38,12 @@ def visible_files(tenant: str) -> Select[File]:
     return select(File).where(File.tenant == tenant, File.ready, File.expires_at > NOW)
 
 
-def list_files(
-    session: Session, tenant: str, *, after: str, limit: int, ascending: bool, purpose: str | None
-) -> list[File]:
+def list_files(session: Session, tenant: str, wanted: FileQuery) -> list[File]:
+    """One more than the limit, which shows whether there is another page."""
+    ascending = wanted.order == "asc"
     query = visible_files(tenant).order_by(File.id if ascending else File.id.desc())
-    if after:
-        query = query.where(File.id > after if ascending else File.id < after)
-    if purpose:
-        query = query.where(File.purpose == purpose)
-    return list(session.scalars(query.limit(limit)))
+    if wanted.after:
+        query = query.where(File.id > wanted.after if ascending else File.id < wanted.after)
+    if wanted.purpose:
+        query = query.where(File.purpose == wanted.purpose)
+    return list(session.scalars(query.limit(wanted.limit + 1)))

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Field
 
 from app.files.models import UploadStatus
-from app.http.shapes import Name
+from app.http.shapes import Cursor, Name
 
 Timestamp = Annotated[int, BeforeValidator(floor)]
 """Rows hold fractions of a second, and OpenAI's objects do not."""
@@ -21,6 +21,13 @@ class FileForm(BaseModel):
 
     purpose: Purpose
     expires_after: ExpiresAfter | None = None
+
+
+class FileQuery(BaseModel):
+    after: Cursor = ""
+    limit: int = Field(default=10_000, ge=1, le=10_000)
+    order: Literal["asc", "desc"] = "desc"
+    purpose: Name | None = None
 
 
 class _FromRow(BaseModel, from_attributes=True):

@@ -67,6 +67,7 @@ _RUNNABLE = (
 )
 # It is searched as text, since PostgreSQL cannot look into JSON that holds a NUL.
 _IS_TABLE = cast(Batch.user_metadata, Text).contains(f'"{METADATA_KEY}":', autoescape=True)
+_COUNTED_IN_USAGE = ("failed", "input_tokens", "output_tokens")
 _IS_DUE = Request.not_before.is_(None) | (Request.not_before <= NOW)
 
 
@@ -340,12 +341,10 @@ def commit(
             for batch in batches:
                 added = _apply(session, lease, batch, results[batch.id], returns[batch.id])
                 account = usage.Account(batch.tenant, batch.queue_class, flex=False)
-                served[account, lease.backend.name].update(
-                    answers=added["completed"],
-                    failed=added["failed"],
-                    input_tokens=added["input_tokens"],
-                    output_tokens=added["output_tokens"],
-                )
+                figures = Counter({name: added[name] for name in _COUNTED_IN_USAGE})
+                figures["answers"] = added["completed"]
+                # `+=` drops the zeros, so that a commit without results writes no usage.
+                served[account, lease.backend.name] += figures
             usage.add(session, served)
     except LeaseLost:
         for batch_id in batch_ids:

@@ -214,6 +214,21 @@ class BatchForecast(Base):
     warned_late: Mapped[bool]
 
 
+class BatchModel(Base):
+    """What a model's name stood for when a named batch started."""
+
+    __tablename__ = "batch_models"
+
+    batch_number: Mapped[int] = mapped_column(
+        ForeignKey(Batch.number, ondelete="CASCADE"), primary_key=True
+    )
+    asked: Mapped[str] = mapped_column(primary_key=True)
+    """As its requests wrote it. It is empty if they named none."""
+    model: Mapped[str]
+    weights: Mapped[list[Any]]
+    """One id for each kind that the backends had: see `app.backends.weights`."""
+
+
 class State(IntEnum):
     PENDING = 0
     CLAIMED = 1

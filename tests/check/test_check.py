@@ -130,7 +130,7 @@ def test_estimates_from_short_prompts_hold_for_a_long_one(engine):
         Prompt({"messages": row("a", "wave " * words)["body"]["messages"]})
         for words in (1, 99, 9000)
     )
-    assert all(counter.count(prompt).is_counted for prompt in (short, longer))
+    assert all(counter.count(prompt).is_exact for prompt in (short, longer))
     counter.is_available = False
     assert counter.count(long).tokens == pytest.approx(9000, rel=0.1)
 

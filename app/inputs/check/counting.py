@@ -12,6 +12,7 @@ from app.backends.models import Backend
 from app.backends.repository import api_key
 from app.backends.tls import tls_context
 from app.inputs.check.prompts import Prompt
+from app.ledger.outcomes import dig
 
 _TIMEOUT_SECONDS = 10
 # No token is shorter than a byte, so a prompt with this much room for a template surely fits.
@@ -29,7 +30,7 @@ class TokenizerTime:
 
 class TokenCount(NamedTuple):
     tokens: int
-    is_counted: bool
+    is_exact: bool
 
 
 @dataclass(slots=True)
@@ -60,26 +61,24 @@ class TokenCounter:
     """For one model. It asks for one prompt at a time."""
 
     def __init__(self, backend: Backend, model: str, waited: TokenizerTime) -> None:
-        entry = (backend.models or {}).get(model) or {}
-        context = entry.get("max_model_len")
+        context = dig(backend.models, model, "max_model_len")
         self.context: int | None = context if isinstance(context, int) else None
         self.is_available = True
-        self._url = f"{backend.url}/tokenize"
-        self._key = api_key(backend)
-        self._model = model
-        self._waited = waited
-        self._fit = _Fit()
-        self._tls = tls_context(backend)
+        self._url, self._tls = f"{backend.url}/tokenize", tls_context(backend)
+        self._headers = {"Authorization": f"Bearer {key}"} if (key := api_key(backend)) else {}
+        self._model, self._waited, self._fit = model, waited, _Fit()
 
-    def count(self, prompt: Prompt) -> TokenCount:
+    def count(self, prompt: Prompt | int) -> TokenCount:
+        if isinstance(prompt, int):
+            return TokenCount(prompt, is_exact=True)
         size = len(json.dumps(prompt.fields, ensure_ascii=False).encode())
         if self.is_available and self._is_worth_asking(size):
             started, tokens = time.monotonic(), asyncio.run(self._ask(prompt))
             self._waited.spent_seconds += time.monotonic() - started
             if tokens is not None:
                 self._fit.add(size, tokens)
-                return TokenCount(tokens, is_counted=True)
-        return TokenCount(self._fit.estimate(size), is_counted=False)
+                return TokenCount(tokens, is_exact=prompt.is_whole)
+        return TokenCount(self._fit.estimate(size), is_exact=False)
 
     def _is_worth_asking(self, size: int) -> bool:
         if self.context and size > self.context * _HOPELESS_BYTES_PER_TOKEN:
@@ -89,11 +88,10 @@ class TokenCounter:
 
     async def _ask(self, prompt: Prompt) -> int | None:
         body = prompt.fields | {"model": self._model}
-        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         timeout = aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS)
         try:
             async with (
-                aiohttp.ClientSession(headers=headers, timeout=timeout) as session,
+                aiohttp.ClientSession(headers=self._headers, timeout=timeout) as session,
                 session.post(self._url, json=body, ssl=self._tls, allow_redirects=False) as reply,
             ):
                 if reply.status == 200:

@@ -36,18 +36,16 @@ class Trial:
 
     def ends(self) -> Ends | None:
         """None if the pace of some model is not known."""
-        found = []
-        for real in {self.sites[model] for model in self.loads}:
-            site = replace(real, jobs=dict(real.jobs), stopped=dict(real.stopped))
-            for model, load in self.loads.items():
-                if self.sites[model] is real:
-                    work = work_of(load.input_tokens, load.expected_output(site.answer_tokens))
-                    size, due_at = max(work * self.share, 1.0), self.deadline
-                    job = QueuedJob(
-                        _LAST_NUMBER, self.account, size, due_at, due_at, work_spread(0)
-                    )
-                    site.add(job, model, None)
-            found += [p.ends for job, p in site.prospects().items() if job.number == _LAST_NUMBER]
+        real = {self.sites[model] for model in self.loads}
+        copies = {s: replace(s, jobs=dict(s.jobs), stopped=dict(s.stopped)) for s in real}
+        for model, load in self.loads.items():
+            site, due_at = copies[self.sites[model]], self.deadline
+            work = work_of(load.input_tokens, site.output_of(load.requests, load.max_output_tokens))
+            size = max(work * self.share, 1.0)
+            job = QueuedJob(_LAST_NUMBER, self.account, size, due_at, due_at, work_spread(0))
+            site.add(job, model, None)
+        prospects = (item for site in copies.values() for item in site.prospects().items())
+        found = [prospect.ends for job, prospect in prospects if job.number == _LAST_NUMBER]
         return combined(found) if len(found) == len(self.loads) else None
 
     def is_on_time(self) -> bool:

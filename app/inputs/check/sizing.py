@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from math import inf
 
 from app.backends.models import Backend
 from app.contract.document import RequestRules
 from app.contract.guard import guard_body
 from app.http.errors import InvalidRequest
-from app.inputs.check.counting import TokenCount, TokenCounter, TokenizerTime
+from app.inputs.check.counting import TokenCounter, TokenizerTime
 from app.inputs.check.prompts import max_output_of, prompts_of
 from app.inputs.check.report import Tokens
 from app.inputs.reading.envelope import RequestLine
@@ -19,13 +20,9 @@ class ModelLoad:
     """What the requests for one model that can run add up to."""
 
     input_tokens: int = 0
-    max_output_tokens: int = 0
     requests: int = 0
-    unlimited_requests: int = 0
-
-    def expected_output(self, usual_answer: float) -> float:
-        limited = usual_answer * (self.requests - self.unlimited_requests)
-        return min(self.max_output_tokens, limited) + usual_answer * self.unlimited_requests
+    max_output_tokens: float = 0
+    """Infinite if some request sets no limit."""
 
 
 @dataclass(slots=True)
@@ -48,42 +45,34 @@ class Sizing:
         return self._measure(request, model) if model in self.backends else None
 
     def totals(self) -> Tokens:
-        loads = self.loads.values()
-        is_unlimited = any(load.unlimited_requests for load in loads)
+        read = sum(load.input_tokens for load in self.loads.values())
+        most = sum(load.max_output_tokens for load in self.loads.values())
         return Tokens(
-            input=sum(load.input_tokens for load in loads),
-            max_output=None if is_unlimited else sum(load.max_output_tokens for load in loads),
-            exact=self.is_exact,
+            input=read, max_output=None if most == inf else int(most), exact=self.is_exact
         )
 
     def _measure(self, request: RequestLine, model: str) -> Problem | None:
         if model not in self._counters:
             self._counters[model] = TokenCounter(self.backends[model], model, self.waited)
-        counter = self._counters[model]
-        max_output = max_output_of(request.endpoint, request.body)
+        counter, body = self._counters[model], request.body
+        max_output = max_output_of(request.endpoint, body)
         # Generating needs room for one token at least.
         room = counter.context and counter.context - (max_output != 0)
-        tokens, sequences, is_exact = 0, 0, True
-        for prompt in prompts_of(request.endpoint, request.body):
-            count = TokenCount(prompt, True) if isinstance(prompt, int) else counter.count(prompt)
-            is_whole = isinstance(prompt, int) or prompt.is_whole
-            if room and count.tokens > room and not _is_truncated(request):
-                about = "" if count.is_counted and is_whole else "about "
+        is_cut = "truncate_prompt_tokens" in body or body.get("truncation") == "auto"
+        tokens, sequences, is_exact = 0, 0, not is_cut
+        for count in map(counter.count, prompts_of(request.endpoint, body)):
+            if room and count.tokens > room and not is_cut:
+                about = "" if count.is_exact else "about "
                 message = (
                     f"The prompt has {about}{count.tokens:,} tokens, and {model} takes {room:,}."
                 )
                 return Problem("context_length_exceeded", message, request.line, "body")
             tokens += min(count.tokens, room or count.tokens)
             sequences += 1
-            is_exact &= count.is_counted and is_whole and not _is_truncated(request)
+            is_exact &= count.is_exact
         self.is_exact &= is_exact
         load = self.loads.setdefault(model, ModelLoad())
         load.input_tokens += tokens
-        load.max_output_tokens += (max_output or 0) * sequences
         load.requests += 1
-        load.unlimited_requests += max_output is None
+        load.max_output_tokens += inf if max_output is None else max_output * sequences
         return None
-
-
-def _is_truncated(request: RequestLine) -> bool:
-    return "truncate_prompt_tokens" in request.body or request.body.get("truncation") == "auto"
