@@ -74,17 +74,18 @@ def hanging(engine):
 
 
 @contextmanager
-def competing(*submissions):
-    """These batches, read beforehand so that they start together, and cancelled afterwards."""
+def competing(boss, *submissions):
+    """These batches, read under a hold so that they start together, and cancelled afterwards."""
     batches = []
     try:
-        for who, *rest in submissions:
-            batches.append((who, batch := ok(who.submit(*rest))))
-            ok(who.post(f"/slackwater/v1/batches/{batch['id']}/pause"))
-        for who, batch in batches:
-            wait_until(lambda w=who, b=batch: w.batch(b["id"])["status"] != "validating")
-        for who, batch in batches:
-            ok(who.post(f"/slackwater/v1/batches/{batch['id']}/resume"))
+        ok(boss.post("/slackwater/v1/hold"))
+        try:
+            for who, *rest in submissions:
+                batches.append((who, ok(who.submit(*rest))))
+            for who, batch in batches:
+                wait(who, batch, "in_progress")
+        finally:
+            ok(boss.post("/slackwater/v1/release"))
         yield
     finally:
         for who, batch in batches:
@@ -116,7 +117,7 @@ def test_the_commands(stack, boss, tmp_path):
     path.write_text('"\\a": 1\n')
     assert "line 1: \\x07: unknown key" in run("contract", "apply", path, code=1)
     full = "limits: {queued_tokens: 1}, when_full: {action: reroute, to: gone}"
-    path.write_text(f"classes: {{batch: {{priority: 10, {full}}}}}", encoding="utf-16")
+    path.write_text(f"classes: {{batch: {{priority: 10, {full}}}}}", encoding="utf-8-sig")
     assert "refused:\nline 1: classes.batch" in run("contract", "apply", path, code=1)
     path.write_text("default_class: review\n")
     assert "review (jobs, priority 8, the default)" in run("contract", "show", path)
@@ -187,7 +188,7 @@ def test_an_engine_without_priority_is_sent_none(stack, boss, engine):
 
 def test_ten_lines_do_not_wait_behind_thousands(stack, boss, engine):
     make_live(boss, stack, "classes: {batch: {priority: 10, limits: {open_requests: 4}}}")
-    with competing((boss, lines("many", 3000))):
+    with competing(boss, (boss, lines("many", 3000))):
         wait(boss, ok(boss.submit(lines("ten", 10))))
         assert served_once_both_run(engine, 30)["ten"] == 10
 
@@ -196,7 +197,7 @@ def test_tenants_get_equal_tokens_whatever_their_prompts(stack, boss, engine, te
     make_live(boss, stack, "classes: {batch: {priority: 10, limits: {open_requests: 4}}}")
     short, long = (tenants[0], lines("short", 2000, 10)), (tenants[1], lines("long", 400, 200))
     # A second batch earns its tenant nothing.
-    with competing(short, long, (tenants[1], lines("long", 400, 200))):
+    with competing(boss, short, long, (tenants[1], lines("long", 400, 200))):
         served = served_once_both_run(engine, 330)
     tokens = [
         served[own[0]["body"]["user"]]
@@ -213,9 +214,12 @@ def test_background_gets_its_share_under_endless_batch_work(stack, boss, engine)
       background: {priority: 20, min_share: 0.2}
     """
     make_live(boss, stack, contract)
-    with competing((boss, lines("batch", 3000)), (boss, lines("low", 2000), "background")):
-        # It may get more, at moments when the other class's next requests are still being read.
-        assert 0.17 <= served_once_both_run(engine, 600)["low"] / 600 < 0.4
+    with competing(boss, (boss, lines("batch", 3000)), (boss, lines("low", 2000), "background")):
+        wait_until(lambda: tags(engine).count("batch") >= 600)
+    # Until it has an answer its requests are taken to be long, so it starts late and then catches
+    # up. Counting from its own first request would take that for more than its share.
+    served = [tag for tag in tags(engine) if tag in ("batch", "low")][:600]
+    assert 0.17 <= served.count("low") / 600 <= 0.25
 
 
 def test_fcfs_keeps_the_order_of_arrival(stack, boss, engine, tenants):

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 from sqlalchemy import update
 
-from app.batches import creation, pruning
-from app.files import removal
+from app.batches import creation, deletion
+from app.files import service as files
 from app.files.service import Draft
 from app.ledger import leases, segments
 from app.ledger.models import Batch
@@ -85,7 +85,7 @@ def test_a_file_whose_commit_is_still_under_way_is_not_erased(rig, services):
 def test_a_retry_that_was_accepted_keeps_its_requests(rig, services, monkeypatch):
     def add_while_pruning(*arguments):
         add(*arguments)
-        pruned.append(meanwhile(pool, pruning.prune, services, 1))
+        pruned.append(meanwhile(pool, deletion.prune, services, 1))
 
     batch_id, add, pruned = rig.start(chat_lines(3)), creation._add, []
     rig.act(batch_id, "cancel")
@@ -104,8 +104,8 @@ def test_a_batch_that_was_accepted_as_its_file_expired_gets_to_read_it(rig, serv
     def add_while_removing(session, contract, caller, batch, replaces):
         add(session, contract, caller, batch, replaces)
         # The row is locked, and from now on its time is up.
-        monkeypatch.setattr(removal, "_REMOVABLE", removal._REMOVABLE[1:])
-        removed.append(meanwhile(pool, removal.remove, services, batch.input_file_id))
+        monkeypatch.setattr(files, "_REMOVABLE", files._REMOVABLE[1:])
+        removed.append(meanwhile(pool, files.remove, services, batch.input_file_id))
 
     add, removed = creation._add, []
     rig.add_backend()

@@ -4,7 +4,7 @@ import threading
 from contextlib import closing
 from functools import partial
 
-from app.batches.validations import TENANT_SLOTS
+from app.batches.leases import TENANT_SLOTS
 from app.infra.broker import DISPATCH_QUEUE, SHORT_QUEUE
 from app.infra.services import Services
 from app.settings import Settings
