@@ -16,15 +16,12 @@ from app.access.auth import LocalOnly
 from app.access.peers import Peer
 from app.access.rate import CallRates
 from app.batches import endpoints as batches
-from app.batches import rejections
-from app.batches import suspect_endpoints as suspects
-from app.batches import tenant_endpoints as tenants
+from app.batches import operator_endpoints as tenants
 from app.contract import endpoints as contract
 from app.dashboard import assets, tables
 from app.dashboard import endpoints as dashboard
 from app.experiment import endpoints as proofs
 from app.files import endpoints as files
-from app.files.uploads import endpoints as uploads
 from app.fleet import endpoints as backends
 from app.flex import endpoints as flex
 from app.flex.service import FlexService
@@ -83,18 +80,8 @@ def create_app(services: Services) -> FastAPI:
     app.state.tenants_read_at = {}
     app.state.upload_turns = upload_turns()
     # Routes are tried in order, and those of flex are called most.
-    for_users = (flex, files, uploads, batches, rejections, check, webhooks)
-    for_operators = (
-        backends,
-        tenants,
-        suspects,
-        contract,
-        history,
-        proofs,
-        keys,
-        audit,
-        monitoring,
-    )
+    for_users = (flex, files, batches, check, webhooks)
+    for_operators = (backends, tenants, contract, history, proofs, keys, audit, monitoring)
     for subject in (*for_users, *for_operators, dashboard, tables, assets):
         app.include_router(subject.router)
     app.mount("/dashboard/static", assets.static)

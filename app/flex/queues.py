@@ -58,7 +58,7 @@ def any_queue(session: Session) -> bool:
 
 
 def owners(session: Session, models: Collection[str]) -> set[str]:
-    """The URLs of the processes with requests for these models, or had some a moment ago."""
+    """The URLs of the processes that have requests for these models, or just had some."""
     wanting = select(FlexQueue.owner).where(_IS_CURRENT, FlexQueue.model.in_(list(models)))
     return set(session.connection().scalars(wanting))
 

@@ -132,6 +132,7 @@ def test_the_callers_id_and_trace_reach_the_engine_and_the_id_comes_back(stack, 
     reply = stack.http.post(url, json=body | {"max_tokens": 2}, headers=trace)
     assert (reply.status_code, reply.headers["X-Request-Id"]) == (200, "job 7/a")
     assert reply.headers["X-Slackwater-Admission"] == "accepted"
+    assert trace.items() <= engine.requests[-1].headers.items()
 
     refusal = stack.http.post(url, json=body | {"model": "x"}, headers=trace)
     assert (refusal.status_code, refusal.headers["X-Request-Id"]) == (404, "job 7/a")
@@ -154,6 +155,13 @@ def test_a_link_without_the_secret_is_given_no_request(stack, at):
             asyncio.run(stranger.call(heard.append))
         refused(waiting.result(), 429, "resource_unavailable")
     assert heard == [] and "Traceback" not in stack.log()
+
+
+@pytest.mark.parametrize("at", ["url", "gateway_url"])
+def test_a_request_of_megabytes_reaches_the_engine_whole(stack, engine, at):
+    body = chat("Hi", max_tokens=2, service_tier="flex", user="é水" * 1_000_000)
+    ok(ask(stack, body, url=getattr(stack, at) + CHAT))
+    assert engine.requests[-1].body["user"] == body["user"]
 
 
 def test_bad_requests_are_refused_before_they_wait(stack):

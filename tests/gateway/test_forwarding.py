@@ -69,7 +69,8 @@ async def test_a_stream_that_breaks_does_not_look_complete(rig):
         await reply.read()
 
 
-async def test_chat_outlasts_redis_and_is_announced_again(rig):
+async def test_chat_outlasts_redis_and_is_announced_again(rig, monkeypatch):
+    monkeypatch.setattr("app.gateway.events._ROLL_CALL_SECONDS", 0.05)
     await rig.start()
     await rig.listen()
     rig.redis.stop()
@@ -82,9 +83,11 @@ async def test_chat_outlasts_redis_and_is_announced_again(rig):
     await rig.until(lambda: any(getattr(e, "prompt_tokens", 0) > 100 for e in rig.events))
 
 
-async def test_chat_does_not_wait_for_a_redis_that_hangs(rig):
+async def test_chat_does_not_wait_for_a_redis_that_hangs(rig, monkeypatch):
+    monkeypatch.setattr("app.gateway.events._ROLL_CALL_SECONDS", 0.05)
     await rig.start()
     await rig.listen()
+    monkeypatch.setattr("app.gateway.events._TIMEOUT_SECONDS", 0.5)
     rig.redis.process.send_signal(signal.SIGSTOP)
     assert (await rig.chat()).status == 200
     await rig.health_becomes(redis=False)

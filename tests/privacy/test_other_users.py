@@ -26,7 +26,7 @@ def stack(tmp_path_factory):
     umask = os.umask(0)
     with SimEngine() as engine, Redis(flags=["--requirepass", "hush-hush"]) as redis:
         url = f"redis://:hush-hush@127.0.0.1:{redis.port}?db=2"
-        with Stack(folder, engine.url, "--redis-url", url, gateway=True) as running:
+        with Stack(folder, engine.url, "--redis-url", url, gateway=True, forked=False) as running:
             os.umask(umask)
             running.wait(running.submit(chat_lines(1)))
             yield running
