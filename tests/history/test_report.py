@@ -65,8 +65,11 @@ def test_engine_hours_are_estimated_from_the_learned_costs_and_shown_in_metrics(
     measured(services.db, 1.5)
     total = ok(http.get(REPORT))["total"]
     assert (total["used_hours"], total["spare_hours"]) == pytest.approx((2, 9 / 3600))
-    series = 'slackwater_chat_slowdown_low{backend="a",clock="gateway",figure="tpot_p50"} 1.4'
-    assert series in http.get("/metrics").text
+    # The clock draws the control windows, and so moves the interval by one bin.
+    low = ok(http.get(REPORT))["backends"][0]["slowdown"]["tpot_p50"]["low"]
+    assert low == pytest.approx(1.48, abs=0.04)
+    series = 'slackwater_chat_slowdown_low{backend="a",clock="gateway",figure="tpot_p50"}'
+    assert f"{series} {low}\n" in http.get("/metrics").text
 
 
 def test_report_metrics_and_logs_agree_with_a_real_batch_and_hold_no_prompt_or_key(tmp_path):
