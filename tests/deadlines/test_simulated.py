@@ -32,6 +32,8 @@ def hours_served(runs, tenant, until=float("inf")):
     return sum(at <= MONDAY + until for at in times) / PER_HOUR
 
 
+@pytest.mark.slow
+@pytest.mark.simulation
 @settings(derandomize=True, max_examples=4, deadline=None, phases=[Phase.explicit, Phase.generate])
 @example(own_class="batch", others=["batch"], hours=2, margin=1.4)
 @example(own_class="background", others=["batch"], hours=2, margin=1.4)
@@ -68,6 +70,7 @@ def test_what_was_borrowed_is_paid_back(own_class, share):
 
 
 @pytest.mark.slow
+@pytest.mark.simulation
 def test_a_week_meets_nearly_as_many_deadlines_as_perfect_knowledge_and_warns_of_the_rest():
     counts = score(seed=7, load=0.7, full_rate=50)
     assert counts["met"] >= 0.95 * counts["oracle"] > counts["equal_shares"]

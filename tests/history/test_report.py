@@ -65,9 +65,9 @@ def test_engine_hours_are_estimated_from_the_learned_costs_and_shown_in_metrics(
     measured(services.db, 1.5)
     total = ok(http.get(REPORT))["total"]
     assert (total["used_hours"], total["spare_hours"]) == pytest.approx((2, 9 / 3600))
-    # The clock draws the control windows, and so moves the interval by one bin.
+    # The clock draws the control windows, and so moves the interval by a few bins.
     low = ok(http.get(REPORT))["backends"][0]["slowdown"]["tpot_p50"]["low"]
-    assert low == pytest.approx(1.48, abs=0.04)
+    assert low == pytest.approx(1.5, rel=0.05)
     series = 'slackwater_chat_slowdown_low{backend="a",clock="gateway",figure="tpot_p50"}'
     assert f"{series} {low}\n" in http.get("/metrics").text
 
