@@ -284,3 +284,26 @@ def test_a_stopping_service_tells_its_callers_to_try_again(tmp_path, engine):
         assert stack.stop() == 0
         refused(reply.result(), 503, "unavailable")
         assert "Traceback" not in stack.log()
+
+
+@pytest.mark.scaled_out
+def test_an_api_elsewhere_is_served_and_its_requests_end_when_it_freezes(tmp_path, engine, state):
+    """It shares no folder with the worker, and has no Redis."""
+    (tmp_path / "api").mkdir()
+    api = Stack(tmp_path / "api", engine.url, env=state | {"SLACKWATER_REDIS_URL": ""})
+    api.command[3:6] = ["api"]
+    with Stack(tmp_path, engine.url, env=state), api, ThreadPoolExecutor() as pool:
+        wait_until(lambda: api.openai.models.list().data)
+        assert api.openai.chat.completions.create(**chat("Hello", max_tokens=2)).choices
+
+        engine.stalls = lambda seen: said(seen) == "Frozen"
+        reply = pool.submit(ask, api, chat("Frozen", max_tokens=2))
+        [seen] = wait_until(lambda: list(filter(engine.stalls, engine.open)))
+        os.kill(api.process.pid, signal.SIGSTOP)
+        try:
+            wait_until(lambda: seen.disconnected)
+        finally:
+            engine.stalls = None
+            os.kill(api.process.pid, signal.SIGCONT)
+        ok(reply.result())
+    assert "Traceback" not in api.log()
