@@ -2,10 +2,10 @@ import json
 from dataclasses import replace
 
 import pytest
+from bench.throughput.__main__ import service
 from click.testing import CliRunner
 
 from bench.commands.bench import bench
-from bench.throughput.__main__ import service
 from bench.engine import INSTANT
 from tests.support.engine import SimEngine
 from tests.support.stack import free_port
@@ -20,6 +20,7 @@ def run(folder, *arguments):
     return result.output, figures, {row["arm"]: row for row in figures["arms"]}
 
 
+@pytest.mark.simulation
 def test_in_virtual_time_every_arm_is_measured_and_marked_as_simulated(tmp_path):
     output, figures, arms = run(tmp_path, "--profile", "cpu", "--seconds", "60", "--fixed", "2")
     assert "SIMULATED" in output
