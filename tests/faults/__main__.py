@@ -1,5 +1,6 @@
 """python -m tests.faults --stack embedded --seed 1 --faults 300 --answers 50000"""
 
+import logging
 import shutil
 import signal
 import sys
@@ -33,13 +34,16 @@ def main(stack, seed, count, answers, seconds, only, keep):
         raise click.UsageError(f"The {stack} stack has nothing for that fault to strike.")
     # So that the volume is unmounted and the processes are ended.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # The SDK would warn of each outage.
+    logging.getLogger("slackwater").setLevel(logging.ERROR)
     folder = Path(tempfile.mkdtemp(prefix=f"faults-{stack}-{seed}-"))
     click.echo(f"The logs are in {folder}")
     run = Run(stack, seed, folder)
     report = run.perform(faults, len(faults) if count is None else count, answers, seconds)
     click.echo(
         f"{stack}, seed {seed}: {report.landed.total()} faults, {report.batches.total()} batches "
-        f"{dict(report.batches)}, {report.answers} answers, "
+        f"{dict(report.batches)}, {report.answers} answers ({report.answers_by_plugin} through "
+        f"the plugin, {report.table_rows} in tables, {report.packed_rows} packed), "
         f"{report.errors} error lines, flex {dict(report.flex)}, "
         f"{len(report.breaches)} breaches"
     )

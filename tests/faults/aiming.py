@@ -39,7 +39,7 @@ def busy_engine(run, random):
 
 
 def running_batches(run):
-    names = {f"job-{one.partition('.')[0]}" for one in run.engines.open_lines()}
+    names = {f"job-{line.partition('.')[0]}" for line in run.engines.open_lines()}
     return [job.batch["id"] for job in run.users.jobs if job.name in names and job.batch]
 
 
@@ -134,4 +134,4 @@ def _in_a_step(run):
     """A step has a thread that renews its lease. So has a dispatcher, which talks to an engine."""
     busy = list(filter(processes.has_python_threads, run.service.slots()))
     dispatchers = processes.with_connection(busy, remote=run.engines.ports)
-    return [one for one in busy if one not in dispatchers and not processes.is_frozen(one)]
+    return [slot for slot in busy if slot not in dispatchers and not processes.is_frozen(slot)]

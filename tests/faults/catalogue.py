@@ -174,7 +174,7 @@ def replace_backend(run, random):
     engine = random.choice(until(run.engines.busy, "an open request"))
     engine.in_trouble = engine.replaced = True
     engine.stop()
-    successor = run.engines.add(engine.model)
+    successor = run.engines.add(engine.profile, engine.model)
     yield f"{engine.name} by {successor.name}"
     run.service.operate("backends", "add", f"{successor.name}={successor.url}")
     run.service.operate("backends", "remove", engine.name, unless="No backend is named")

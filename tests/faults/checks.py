@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 from urllib.error import HTTPError
 
+import pytest
+
 from tests.faults import proxy
 from tests.faults.engines import Sighting
-from tests.faults.jobs import LONG_WINDOW, PRIORITIES, Job
-from tests.support.calls import comparable
+from tests.faults.jobs import EMBEDDINGS, LONG_WINDOW, PRIORITIES, Job
+from tests.support.calls import comparable, text_of
 from tests.support.engine import SimEngine
 
 _ATTEMPTS = 5
@@ -48,6 +50,7 @@ def breaches(evidence):
                     early_results_stand(job),
                     answers_are_the_engines(job, sent, reference),
                     failures_have_a_cause(job, broken, reference),
+                    rows_have_their_own_answers(job),
                 )
                 for breach in check
             ]
@@ -131,6 +134,9 @@ def answers_are_the_engines(job, sent, reference):
             continue
         real = _real_reply(reference, job, custom_id)
         reported = response.get("status_code"), comparable(response.get("body", {}))
+        if "packed" in line["slackwater"]:
+            # The engine counted the tokens of the whole pack, and this row has a share of them.
+            reported = reported[0], reported[1] | {"usage": real[1].get("usage")}
         if reported != real or real[0] != 200:
             yield f"{custom_id} has the answer {reported}, and the engine's is {real}"
         if (line["slackwater"]["backend"], response.get("request_id"), custom_id) not in sent:
@@ -159,6 +165,25 @@ def failures_have_a_cause(job, broken, reference):
             yield f"{custom_id} failed without cause: {response or error}"
 
 
+def rows_have_their_own_answers(job):
+    if not (job.table and job.output):
+        return
+    if [{"id": row["id"], "text": row["text"]} for row in job.joined] != job.table:
+        yield "its table came back with other rows"
+    replies = {line["custom_id"]: line["response"]["body"] for line in job.output}
+    for row in job.joined:
+        reply = replies.get(row["id"])
+        if reply is None:
+            is_right = row["error"] and row.get("answer") is None and row.get("embedding") is None
+        elif job.endpoint == EMBEDDINGS:
+            # A table holds vectors as float32.
+            is_right = row["embedding"] == pytest.approx(reply["data"][0]["embedding"], abs=1e-6)
+        else:
+            is_right = row["answer"] == text_of(reply)
+        if not is_right:
+            yield f"the row {row} has not the outcome of its line, {reply}"
+
+
 def _usage(line):
     return (line["response"] or {}).get("body", {}).get("usage", {})
 
@@ -166,7 +191,7 @@ def _usage(line):
 def _real_reply(reference, job, custom_id):
     """What an undisturbed backend says to the line as its user wrote it."""
     body = job.bodies[custom_id]
-    if body.get("user") == proxy.MARKUP:
+    if proxy.MARKUP in json.dumps(body):
         return proxy.BLOCKED[0], {"error": {"message": proxy.BLOCKED[1]}}
     reference.model = body["model"]
     try:

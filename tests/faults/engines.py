@@ -15,9 +15,15 @@ from tests.support.stack import free_port
 
 # Long steps and few slots: requests are open when a fault strikes, and cost next to no CPU.
 _SLEEPY = replace(CPU, step_seconds=0.08, prefill_token_seconds=0.0002, max_sequences=12)
-# One more engine has a model of its own, and gives the many answers that a run has to check.
+# Two more engines have a model of their own, and give the many answers that a run has to check.
 _QUICK = replace(H100, step_seconds=0.03, max_sequences=96)
-_MODELS = (MODEL, MODEL, MODEL, QUICK_MODEL)
+_FIRST_ENGINES = [
+    (_SLEEPY, MODEL),
+    (_SLEEPY, MODEL),
+    (replace(_SLEEPY, plugin=True), MODEL),
+    (_QUICK, QUICK_MODEL),
+    (replace(_QUICK, plugin=True), QUICK_MODEL),
+]
 
 
 @dataclass(frozen=True)
@@ -45,8 +51,8 @@ class Engine(SimEngine):
             blocked = proxy.firewall(seen)
             return super()._fault(seen) if blocked is None else blocked
         # Only the try that meets the end of an outage can be taken for the line's own failure.
-        seen.disconnected = _custom_id(seen) not in self._turned_away
-        self._turned_away.add(_custom_id(seen))
+        seen.disconnected = not self._turned_away.issuperset(_custom_ids(seen))
+        self._turned_away.update(_custom_ids(seen))
         return reply()
 
     def stall(self):
@@ -72,16 +78,16 @@ class Engines:
         self._names = (f"gpu{number}" for number in count(1))
 
     def __enter__(self):
-        for model in _MODELS:
-            self.add(model)
+        for profile, model in _FIRST_ENGINES:
+            self.add(profile, model)
         return self
 
     def __exit__(self, *_):
         for engine in self.all:
             engine.stop()
 
-    def add(self, model):
-        engine = Engine(_SLEEPY if model == MODEL else _QUICK, model, free_port())
+    def add(self, profile, model):
+        engine = Engine(profile, model, free_port())
         engine.name = next(self._names)
         self.all.append(engine.start())
         return engine
@@ -95,27 +101,28 @@ class Engines:
         return [
             engine
             for engine in self.all
-            if not engine.in_trouble and any(map(_custom_id, engine.open))
+            if not engine.in_trouble and any(map(_custom_ids, engine.open))
         ]
 
     def open_lines(self):
-        return {_custom_id(seen) for engine in self.all for seen in engine.open} - {None}
+        return {line for engine in self.all for seen in engine.open for line in _custom_ids(seen)}
 
     def sightings(self):
         return [
             Sighting(
                 engine.name,
                 seen.headers.get("x-request-id"),
-                _custom_id(seen),
+                custom_id,
                 seen.priority,
                 seen.disconnected,
             )
             for engine in self.all
             for seen in engine.requests
+            for custom_id in _custom_ids(seen) or [None]
         ]
 
 
-def _custom_id(seen):
+def _custom_ids(seen):
+    """A table's embeddings come many to a request."""
     prompt = seen.body.get("prompt")
-    tag = TAG.search(decode(prompt) if isinstance(prompt, list) else seen.raw.decode())
-    return tag and tag[1]
+    return TAG.findall(decode(prompt) if isinstance(prompt, list) else seen.raw.decode())

@@ -17,6 +17,7 @@ TAG = re.compile(r"\[(\d+\.\d+)\]")
 
 _BULK_LINES = 1000
 _QUICK_LINES = 600
+_TABLE_TOKENS = 8
 _KINDS = [{}] * 40 + [{"stop": ["drift."]}, {"seed": 7}, {"n": 2}] * 3
 # The engine refuses one, and the proxy the other.
 _KINDS += [{"temperature": -1}, {"user": MARKUP}]
@@ -31,6 +32,8 @@ class Job:
     """By `custom_id`, in file order."""
     window: str = LONG_WINDOW
     cancel_once_started: bool = False
+    table: list[dict] | None = None
+    """The rows, if the SDK makes the requests from their `text`."""
 
     polls: list[dict] = field(default_factory=list)
     """The `request_counts` of each poll."""
@@ -40,6 +43,8 @@ class Job:
     """As it was last seen."""
     output: list[dict] = field(default_factory=list)
     errors: list[dict] = field(default_factory=list)
+    joined: list[dict] | None = None
+    """The table with its answers, as the SDK gave it back."""
     collected: bool = False
 
     @property
@@ -51,6 +56,17 @@ class Job:
             {"custom_id": custom_id, "method": "POST", "url": self.endpoint, "body": body}
             for custom_id, body in self.bodies.items()
         ]
+
+    def table_options(self):
+        """What all of its bodies have in common."""
+        first = next(iter(self.bodies.values()))
+        return {name: value for name, value in first.items() if name not in ("input", "messages")}
+
+    def with_own_ids(self, lines):
+        """The SDK names a table's requests by their position alone."""
+        if self.table is None:
+            return list(lines)
+        return [line | {"custom_id": self.table[int(line["custom_id"])]["id"]} for line in lines]
 
 
 def ordinary_job(number, random):
@@ -69,10 +85,25 @@ def quick_job(number, random):
     return job
 
 
+def table_job(number, random):
+    model, endpoint = random.choice([MODEL, QUICK_MODEL]), random.choice([CHAT, EMBEDDINGS])
+    job = Job(f"job-{number}", endpoint, random.choice(list(PRIORITIES)), {}, table=[])
+    for row in range(random.randint(2, 16 if model == MODEL else 100)):
+        custom_id = f"{number}.{row}"
+        # The proxy refuses a whole pack of embeddings for one such row.
+        text = f"[{custom_id}] Is the tide out?" + (MARKUP if random.random() < 0.03 else "")
+        job.table.append({"id": custom_id, "text": text})
+        chat = {"messages": [{"role": "user", "content": text}], "max_tokens": _TABLE_TOKENS}
+        body = chat | {"temperature": 0} if endpoint == CHAT else {"input": text}
+        job.bodies[custom_id] = {"model": model, **body}
+    return job
+
+
 def bulk_job(number, random, status):
     """Long enough to be caught in this status. Few of its lines get to run."""
     # An ingest of more than a page writes twice, so that a fault can come between.
-    job = _job(number, random, CHAT, PAGE_ROWS + 1 if status == "validating" else _BULK_LINES)
+    has_two_pages = status == "validating" and random.random() < 0.3
+    job = _job(number, random, CHAT, PAGE_ROWS + 1 if has_two_pages else _BULK_LINES)
     if status == "finalizing":
         job.window = "2s"
     else:

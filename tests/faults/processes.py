@@ -1,8 +1,6 @@
 """Starting the service's commands, and finding one's way among the processes that they fork."""
 
 import socket
-import subprocess
-import sys
 import time
 from contextlib import suppress
 from functools import lru_cache
@@ -10,70 +8,65 @@ from pathlib import Path
 
 import psutil
 
-MARK = "FAULT_RUN_FOLDER"
+from tests.support.forked import Forked
 
 # No process id is used twice within this.
 _PID_SECONDS = 20
 # The reconciler, and a Celery worker for each queue.
-_PARTS = 3
+_WORKER_CHILDREN = 3
+_RESTART_SECONDS = 1.5
 
 
 class Command:
     """One `slackwater` command, kept running as an init system would.
 
-    `env` is a function. It is up once it listens on `port`, or else once it has forked its parts.
+    `env` is a function. It is up once it listens on `port`, or else once it has its children.
     """
 
     def __init__(self, name, words, folder, env, port=None):
-        self.name, self._port = name, port
-        self._words = [sys.executable, "-m", "slackwater", *map(str, words)]
+        self.name, self._words, self._port = name, words, port
         self._folder, self._env = folder, env
-        self._process = None
+        self._forked = self.process = None
+        self._may_start_at = 0.0
         self.is_up = False
 
     def keep_running(self):
         """Returns the exit code if it had been up, and has ended by itself."""
-        if self._process and self._process.poll() is None:
-            if not self.is_up:
-                self.is_up = _listens(self._port) if self._port else len(self.parts()) >= _PARTS
+        if self._forked and self._forked.poll() is None:
+            self.is_up = self.is_up or self._has_started()
             return None
         # It may refuse to start while its database is away.
-        code = self._process.returncode if self.is_up else None
+        code = self._forked.returncode if self.is_up else None
         self.is_up = False
-        with (self._folder / f"{self.name}.log").open("ab") as log:
-            self._process = psutil.Popen(
-                self._words,
-                cwd=self._folder,
-                env=self._env() | {MARK: str(self._folder)},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+        if time.monotonic() >= self._may_start_at:
+            self._may_start_at = time.monotonic() + _RESTART_SECONDS
+            log = self._folder / f"{self.name}.log"
+            self._forked = Forked(self._words, cwd=self._folder, env=self._env(), log=log)
+            with suppress(psutil.NoSuchProcess):
+                self.process = psutil.Process(self._forked.pid)
         return code
 
-    @property
-    def process(self):
-        return self._process
+    def _has_started(self):
+        return _listens(self._port) if self._port else len(self.children()) >= _WORKER_CHILDREN
 
-    def parts(self):
-        return children(self._process) if self._process else []
+    def children(self):
+        return children(self.process) if self.process else []
 
     def kill(self):
         """`kill -9` of the command alone. Returns its descendants, which ought to follow it."""
-        if self._process is None or self._process.poll() is not None:
+        if self._forked is None or self._forked.poll() is not None:
             return []
-        family = children(self._process, recursive=True)
+        family = children(self.process, recursive=True)
         self.is_up = False
-        kill([self._process])
-        self._process.wait()
+        kill([self.process])
+        self._forked.wait(60)
         return family
 
     def stop(self):
         """Returns the exit code."""
         self.is_up = False
-        self._process.terminate()
-        return self._process.wait(60)
+        self.process.terminate()
+        return self._forked.wait(60)
 
 
 def children(process, recursive=False):
@@ -83,8 +76,8 @@ def children(process, recursive=False):
         with suppress(OSError, psutil.Error):
             if _first_parent(pid, int(time.monotonic() / _PID_SECONDS)) == process.pid:
                 found.append(psutil.Process(pid))
-    found = [one for one in found if _parent(one) == process.pid]
-    return found + [one for child in found if recursive for one in children(child, True)]
+    found = [child for child in found if _parent(child) == process.pid]
+    return found + [below for child in found if recursive for below in children(child, True)]
 
 
 @lru_cache(4096)
@@ -142,7 +135,9 @@ def with_connection(processes, local=None, remote=None):
         here, there = int(here[-4:], 16), int(there[-4:], 16)
         if there and (here in (local or ()) or there in (remote or ())):
             wanted.add(f"socket:[{inode}]")
-    return [one for one in processes if wanted and not wanted.isdisjoint(_open_files(one))]
+    return [
+        process for process in processes if wanted and not wanted.isdisjoint(_open_files(process))
+    ]
 
 
 def _open_files(process):
@@ -155,7 +150,7 @@ def _open_files(process):
 def has_python_threads(process):
     """Besides its main one. Those of obstore's runtime stay for good, and do not count."""
     try:
-        names = [one.read_text() for one in Path(f"/proc/{process.pid}/task").glob("*/comm")]
+        names = [comm.read_text() for comm in Path(f"/proc/{process.pid}/task").glob("*/comm")]
     except OSError:
         return False
     return sum(not name.startswith("tokio") for name in names) > 1
@@ -175,10 +170,8 @@ def started_in(folder):
     """What the commands of this run have started, even if it has lost its parent."""
     found = []
     for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            # Redis writes its title over its environment.
-            if Path(process.cwd()).is_relative_to(folder) and (
-                process.environ().get(MARK) == str(folder) or is_redis(process)
-            ):
+        with suppress(OSError):
+            # Each writes its errors to its command's log.
+            if Path(f"/proc/{process.pid}/fd/2").readlink().parent == folder:
                 found.append(process)
     return found

@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from tests.faults import checks, leftovers
+from tests.faults import checks, orphans
 from tests.faults.aiming import Stuck, until
 from tests.faults.callers import Callers
 from tests.faults.catalogue import FAULTS
@@ -25,6 +25,10 @@ class Report:
     flex: Counter = field(default_factory=Counter)
     """By outcome."""
     answers: int = 0
+    answers_by_plugin: int = 0
+    table_rows: int = 0
+    """Those that were joined to an answer."""
+    packed_rows: int = 0
     errors: int = 0
     breaches: list[str] = field(default_factory=list)
 
@@ -49,7 +53,7 @@ class Run:
         Users see to it that about `answers` are given meanwhile, spread over the run.
         """
         with ExitStack() as stack:
-            stack.callback(leftovers.end_processes, self._folder, self.complain)
+            stack.callback(orphans.end_processes, self._folder, self.complain)
             self.engines = stack.enter_context(Engines())
             service = STACKS[self._stack](self._folder, self.engines.all, self.complain)
             self.service = stack.enter_context(service.running())
@@ -70,19 +74,18 @@ class Run:
         users = self.users
         self.say("    all faults have healed")
         try:
-            # An overloaded machine may take long, so only a standstill is a breach.
-            while not users.done:
-                self._wait_for_progress()
+            until(lambda: users.done, lambda: f"{users.unfinished()} to end", _SETTLE_SECONDS)
+            self.say("    all batches have ended")
             until(lambda: self.callers.done, "the flex requests to end", _SETTLE_SECONDS)
             until(lambda: not self.engines.open_lines(), "the last requests to be closed")
             if files := users.listed("files"):
                 self.complain(f"Files that nobody knows of are listed: {files}")
-            leftovers.wait_until_tidy(self.service)
+            orphans.wait_until_none_is_stored(self.service)
         except Stuck as stuck:
             self.complain(f"The service did not settle: the run {stuck}")
         report = users.call("GET", "/slackwater/v1/report").json()
         report = {
-            name: report["total"][name] - sum(one[name] for one in report["flex"])
+            name: report["total"][name] - sum(flex[name] for flex in report["flex"])
             for name in ("answers", "input_tokens", "output_tokens")
         }
         self._report.flex = self.callers.outcomes
@@ -93,13 +96,17 @@ class Run:
         for breach in checks.breaches(evidence):
             self.complain(breach)
         for job in users.jobs:
-            self._report.batches[job.batch["status"] if job.batch else "never made"] += 1
-            self._report.answers += len(job.output)
-            self._report.errors += len(job.errors)
+            self._count(job)
 
-    def _wait_for_progress(self):
-        users, before = self.users, self.users.progress
-        until(lambda: users.done or users.progress > before, "a batch to move", _SETTLE_SECONDS)
+    def _count(self, job):
+        report, notes = self._report, [line["slackwater"] for line in job.output]
+        with_plugin = {engine.name for engine in self.engines.all if engine.profile.plugin}
+        report.batches[job.batch["status"] if job.batch else "never made"] += 1
+        report.answers += len(job.output)
+        report.answers_by_plugin += sum(note["backend"] in with_plugin for note in notes)
+        report.table_rows += len(job.output) if job.joined else 0
+        report.packed_rows += sum("packed" in note for note in notes)
+        report.errors += len(job.errors)
 
     def complain(self, breach):
         self._report.breaches.append(breach)

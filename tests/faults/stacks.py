@@ -1,8 +1,7 @@
 """The two ways to run the service, as the faults see them."""
 
 import sqlite3
-import subprocess
-import sys
+import tempfile
 import threading
 import time
 from contextlib import closing, contextmanager, suppress
@@ -13,9 +12,10 @@ import psutil
 import psycopg
 
 from tests.faults import processes
-from tests.faults.aiming import until
+from tests.faults.aiming import PATIENCE, until
 from tests.faults.processes import Command
 from tests.faults.volume import Volume
+from tests.support.forked import Forked
 from tests.support.servers import Postgres, Servers
 from tests.support.stack import clean_environment, free_port
 from workers.runtime import embedded
@@ -72,8 +72,8 @@ class Stack:
     def _command(self, name, verb, port=None):
         def env():
             # As they are at each start, or a restart would bring back one that was replaced.
-            backends = (f"{one.name}={one.url}" for one in self._engines if not one.replaced)
-            # Parts with folders of their own have only Redis between them, as on two machines.
+            backends = (f"{gpu.name}={gpu.url}" for gpu in self._engines if not gpu.replaced)
+            # Commands with folders of their own have only Redis between them, as on two machines.
             folder = Path(self.env["SLACKWATER_DATA_DIR"], "" if verb == "serve" else name)
             return self.env | {
                 "SLACKWATER_DATA_DIR": str(folder),
@@ -93,40 +93,38 @@ class Stack:
 
     def operate(self, *words, unless=None):
         """Run an operator's command until it works, or says `unless`."""
-        command = [sys.executable, "-m", "slackwater", *words]
 
         def works():
-            done = subprocess.run(
-                command, cwd=self.folder, env=self.env, capture_output=True, text=True
-            )
-            return done.returncode == 0 or (unless and unless in done.stderr)
+            with tempfile.NamedTemporaryFile("r") as log:
+                command = Forked(words, cwd=self.folder, env=self.env, log=log.name)
+                return command.wait(PATIENCE) == 0 or (unless and unless in log.read())
 
         until(works, f"`{' '.join(words)}` to work", every=3)
 
-    def parts(self):
-        return [part for command in self.commands for part in command.parts()]
+    def children(self):
+        return [child for command in self.commands for child in command.children()]
 
     def processes(self):
-        return [command.process for command in self.commands] + self.parts()
+        return [command.process for command in self.commands] + self.children()
 
     def slots(self):
         """The processes in which Celery runs tasks."""
-        return [slot for part in self.parts() for slot in processes.children(part)]
+        return [slot for child in self.children() for slot in processes.children(child)]
 
     def may_lack_a_slot(self):
         """Whether so many are frozen that none may be left to take a step over."""
         return sum(map(processes.is_frozen, self.slots())) >= _SHORT_SLOTS
 
     def reconcilers(self):
-        """The parts that have started, and are neither a worker, the broker nor the API."""
-        parts = self.parts()
-        apis = processes.with_connection(parts, local={urlsplit(url).port for url in self.urls})
+        """The children that have started, and are neither a worker, the broker nor the API."""
+        children = self.children()
+        apis = processes.with_connection(children, local={urlsplit(url).port for url in self.urls})
         found = []
-        for part in parts:
+        for child in children:
             with suppress(psutil.Error):
-                is_other = part in apis or processes.children(part) or processes.is_redis(part)
-                if not is_other and time.time() - part.create_time() > 5:
-                    found.append(part)
+                is_other = child in apis or processes.children(child) or processes.is_redis(child)
+                if not is_other and time.time() - child.create_time() > 5:
+                    found.append(child)
         return found
 
     def freeze_in_transaction(self, process):
@@ -186,13 +184,15 @@ class Embedded(Stack):
         processes.kill([process])
 
     def kill_worker_of(self, slot):
-        workers = [part for part in self.parts() if slot in processes.children(part)]
-        family = [one for worker in workers for one in processes.children(worker)]
+        workers = [child for child in self.children() if slot in processes.children(child)]
+        family = [child for worker in workers for child in processes.children(worker)]
         processes.kill(workers)
         return family
 
     def restart_redis(self, random):
-        processes.kill(until(lambda: list(filter(processes.is_redis, self.parts())), "the broker"))
+        processes.kill(
+            until(lambda: list(filter(processes.is_redis, self.children())), "the broker")
+        )
         yield
 
     def recover_from_full_volume(self):
@@ -244,7 +244,7 @@ class ScaledOut(Stack):
 
     def kill_worker_of(self, slot):
         return self.kill(
-            [one for one in self.commands if slot in processes.children(one.process, True)]
+            [cmd for cmd in self.commands if slot in processes.children(cmd.process, True)]
         )
 
     def restart_redis(self, random):
@@ -268,7 +268,7 @@ class ScaledOut(Stack):
 
     def stored(self):
         paths = (self.folder / "data").glob("*/**/*")
-        scratch = [str(one) for one in paths if one.name != ALIVE_FILE and not one.is_socket()]
+        scratch = [str(path) for path in paths if path.name != ALIVE_FILE and not path.is_socket()]
         return scratch + self._servers.s3.keys(self.env["SLACKWATER_STORAGE_URL"])
 
     def _connect(self):

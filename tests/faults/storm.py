@@ -11,7 +11,7 @@ from tests.faults.aiming import Stuck
 from tests.faults.catalogue import Fault
 
 _OVERLAP = 7
-_LONGEST_GAP_SECONDS = 1.5
+_LONGEST_GAP_SECONDS = 1.0
 
 
 @dataclass(eq=False)
@@ -34,7 +34,7 @@ class Storm:
         random = Random(self._seed)
         for first in range(0, count, len(faults)):
             chosen = enumerate(random.sample(faults, len(faults))[: count - first], first)
-            self._round([_Blow(one, Random(f"{self._seed} fault {n}")) for n, one in chosen])
+            self._round([_Blow(fault, Random(f"{self._seed} fault {n}")) for n, fault in chosen])
 
     def _round(self, waiting):
         """It ends before the next, or quick faults would leave the others nothing to aim at."""

@@ -11,6 +11,7 @@ from tests.faults.callers import judge
 from tests.faults.checks import Evidence, breaches
 from tests.faults.engines import Sighting
 from tests.faults.jobs import CHAT, MODEL, Job
+from tests.support.calls import text_of
 from tests.support.engine import SimEngine
 
 
@@ -35,7 +36,7 @@ def sound():
     bodies["1.2"]["temperature"] = -1
     job = Job("job-1", CHAT, "batch", bodies, collected=True)
     with SimEngine() as engine:
-        job.output = [line(one, 200, engine.answer(CHAT, bodies[one])) for one in ("1.0", "1.1")]
+        job.output = [line(name, 200, engine.answer(CHAT, bodies[name])) for name in ("1.0", "1.1")]
     refusal = {"error": {"message": "temperature must be non-negative, got -1.0."}}
     job.errors = [
         line("1.2", 400, refusal),
@@ -56,6 +57,12 @@ def sound():
         Sighting("gpu1", "for 1.0", "1.0", 10, False),
         Sighting("gpu1", "for 1.1", "1.1", 30, False),
         *[Sighting("gpu1", "for 1.3", "1.3", 10, True)] * 5,
+    ]
+    job.table = [{"id": name, "text": f"[{name}]"} for name in bodies]
+    answers = [text_of(body(job, 0)), text_of(body(job, 1)), None, None, None]
+    job.joined = [
+        row | {"answer": answer, "error": None if answer else "It failed."}
+        for row, answer in zip(job.table, answers, strict=True)
     ]
     report = {"answers": 2}
     for ours, theirs in (("input_tokens", "prompt_tokens"), ("output_tokens", "completion_tokens")):
@@ -118,6 +125,9 @@ DAMAGE = {
     "it is completed, and was cancelled": lambda _, job: job.batch.update(status="completed"),
     "batch_2 is listed, but nobody made it": lambda evidence, _: evidence.listed.append("batch_2"),
     "batch_1 is not listed": lambda evidence, _: evidence.listed.clear(),
+    "came back with other rows": lambda _, job: job.joined.reverse(),
+    "the row {'id': '1.1'": lambda _, job: job.joined[1].update(answer=job.joined[0]["answer"]),
+    "the row {'id': '1.4'": lambda _, job: job.joined[4].update(error=None),
     "job-1 never ended": lambda _, job: setattr(job, "collected", False),
 }
 
@@ -134,7 +144,7 @@ def test_damage_is_found(sound, complaint):
 
 
 def _streamed(*pieces, end):
-    chunks = [json.dumps({"choices": [{"delta": {"content": one}}]}) for one in pieces]
+    chunks = [json.dumps({"choices": [{"delta": {"content": piece}}]}) for piece in pieces]
     return "".join(f"data: {data}\n\n" for data in (*chunks, *end))
 
 

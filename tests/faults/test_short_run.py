@@ -21,5 +21,5 @@ def test_the_promises_hold_under_each_kind_of_fault(stack):
     assert report.breaches == [], f"the logs are in {folder}"
     assert report.landed == {fault.name: 1 for fault in faults}
     assert report.answers and report.batches["completed"] and report.batches["cancelled"]
-    assert report.flex["answered"]
+    assert report.flex["answered"] and report.answers_by_plugin and report.table_rows
     shutil.rmtree(folder)

@@ -8,11 +8,13 @@ from random import Random
 
 import httpx2
 
+from slackwater import SlackwaterError, submit_table
 from tests.faults.aiming import PATIENCE, Stuck
-from tests.faults.jobs import bulk_job, ordinary_job, quick_job
+from tests.faults.jobs import bulk_job, ordinary_job, quick_job, table_job
 from tests.support.stack import ENDED, jsonl
 
 _AT_ONCE = 6
+_TABLES_AT_ONCE = 2
 _QUICK_AT_ONCE = 4
 _POLL_SECONDS = 0.7
 
@@ -35,7 +37,9 @@ class Users:
 
     def __enter__(self):
         for _ in range(_AT_ONCE):
-            self._begin(self._keep_submitting)
+            self._begin(self._keep_submitting, ordinary_job)
+        for _ in range(_TABLES_AT_ONCE):
+            self._begin(self._keep_submitting, table_job)
         for _ in range(_QUICK_AT_ONCE):
             self._begin(self._keep_up_answers)
         return self
@@ -54,11 +58,14 @@ class Users:
     def done(self):
         return not any(thread.is_alive() for thread in self._threads)
 
-    @property
-    def progress(self):
-        """How many requests are known to have ended."""
-        counts = [job.batch["request_counts"] for job in self.jobs if job.batch]
-        return sum(one["completed"] + one["failed"] for one in counts)
+    def unfinished(self):
+        """Each batch that has not been collected, and how it stands."""
+        batches = {job.name: job.batch for job in self.jobs if not job.collected}
+        return {
+            name: batch
+            and (batch["status"], batch["request_counts"], batch["slackwater"]["waiting"])
+            for name, batch in batches.items()
+        }
 
     @property
     def bulk_waiting(self):
@@ -81,7 +88,7 @@ class Users:
         while page["has_more"]:
             after = {"after": ids[-1]} if ids else {}
             page = self.call("GET", f"/v1/{what}", params={"limit": 100, **after}).json()
-            ids += [one["id"] for one in page["data"]]
+            ids += [entry["id"] for entry in page["data"]]
         return ids
 
     def call(self, method, path, also=None, **request):
@@ -125,9 +132,9 @@ class Users:
         self.jobs.append(job := make(number, Random(f"{self._seed} job {number}"), *arguments))
         return job
 
-    def _keep_submitting(self):
+    def _keep_submitting(self, make):
         while not self._enough.is_set():
-            self._see_through(self._new_job(ordinary_job))
+            self._see_through(self._new_job(make))
 
     def _keep_up_answers(self):
         while not self._enough.wait(_POLL_SECONDS):
@@ -138,14 +145,16 @@ class Users:
                 self._see_through(self._new_job(quick_job))
 
     def _see_through(self, job):
-        self._submit(job)
+        handle = self._submit_table(job) if job.table else self._submit(job)
         while job.batch["status"] not in ENDED:
             self._pause()
             self._poll(job)
         for lines, kind in ((job.output, "output"), (job.errors, "error")):
             if file_id := job.batch[f"{kind}_file_id"]:
                 content = self.call("GET", f"/v1/files/{file_id}/content").content
-                lines += map(json.loads, content.splitlines())
+                lines += job.with_own_ids(map(json.loads, content.splitlines()))
+        if job.table and job.output:
+            job.joined = handle.to_table()
         job.collected = True
         for kind in ("input", "output", "error"):
             if file_id := job.batch[f"{kind}_file_id"]:
@@ -162,6 +171,22 @@ class Users:
         }
         job.batch = self.call("POST", "/v1/batches", headers=once, json=wanted).json()
 
+    def _submit_table(self, job):
+        """The SDK repeats what fails by itself, once the service has answered it."""
+        options = {"name": job.name, "endpoint": job.endpoint, "queue_class": job.queue_class}
+        options |= job.table_options()
+        while True:
+            url = self._urls[next(self._calls) % len(self._urls)]
+            try:
+                handle = submit_table(job.table, "{text}", base_url=url, **options)
+            except SlackwaterError as error:
+                if error.status_code not in (None, 503):
+                    raise
+                self._pause()
+            else:
+                job.batch = self.call("GET", f"/v1/batches/{handle.id}").json()
+                return handle
+
     def _poll(self, job):
         batch_id = job.batch["id"]
         job.batch = self.call("GET", f"/v1/batches/{batch_id}").json()
@@ -176,4 +201,4 @@ class Users:
         elif job.batch["request_counts"]["completed"] > len(job.feed) + 5:
             wanted = {"order": "finished", "cursor": len(job.feed)}
             page = self.call("GET", f"/slackwater/v1/batches/{batch_id}/results", params=wanted)
-            job.feed += page.json()["data"]
+            job.feed += job.with_own_ids(page.json()["data"])

@@ -8,10 +8,14 @@ import multiprocessing
 import os
 import signal
 import subprocess
+import threading
+from multiprocessing import connection
 
 _PR_SET_PDEATHSIG = 1
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["slackwater._cli", "workers.cli.serve", "pytest"])
+_context.set_forkserver_preload(["slackwater._cli", "workers.cli.serve", "psycopg", "pytest"])
+# A start polls all other processes, and of two threads that poll one, the second reads code 255.
+_polling = threading.Lock()
 
 
 class Forked:
@@ -19,21 +23,20 @@ class Forked:
 
     def __init__(self, words, *, cwd, env, log):
         self._process = _context.Process(target=_run, args=([*map(str, words)], cwd, env, log))
-        self._process.start()
+        with _polling:
+            self._process.start()
         self.pid = self._process.pid
 
-    @property
-    def returncode(self):
-        return self._process.exitcode
-
     def poll(self):
-        return self.returncode
+        with _polling:
+            return self._process.exitcode
+
+    returncode = property(poll)
 
     def wait(self, timeout):
-        self._process.join(timeout)
-        if self.returncode is None:
+        if self.poll() is None and not connection.wait([self._process.sentinel], timeout):
             raise subprocess.TimeoutExpired("slackwater", timeout)
-        return self.returncode
+        return self.poll()
 
 
 def _run(words, cwd, env, log):

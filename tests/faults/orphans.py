@@ -10,7 +10,7 @@ _A_DAY_PASSES = "UPDATE files SET expires_at = expires_at - 86400 WHERE NOT read
 _TABLES = ("files", "lanes", "requests", "suspects")
 
 
-def wait_until_tidy(service, seconds=60):
+def wait_until_none_is_stored(service, seconds=60):
     def remains():
         rows = {table: service.ask(f"SELECT count(*) FROM {table}") for table in _TABLES}
         counted = [f"{found} rows of {table}" for table, found in rows.items() if found != [(0,)]]

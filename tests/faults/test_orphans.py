@@ -1,6 +1,5 @@
-"""The search for orphans finds one of each kind, and nothing in a service that is tidy."""
+"""The search for orphans finds one of each kind, and nothing in a service that has none."""
 
-import os
 import shutil
 import subprocess
 from contextlib import closing
@@ -10,7 +9,7 @@ import pytest
 from app.files.service import Draft
 from app.infra.services import Services
 from app.settings import Settings
-from tests.faults import leftovers, processes
+from tests.faults import orphans
 from tests.faults.aiming import Stuck
 from tests.faults.stacks import Embedded
 from tests.faults.volume import Volume
@@ -24,26 +23,27 @@ def service(tmp_path, empty_data_dir):
 
 
 def test_a_file_in_the_store_is_found(service, tmp_path):
-    leftovers.wait_until_tidy(service, seconds=0)
+    orphans.wait_until_none_is_stored(service, seconds=0)
     (tmp_path / "volume/data/store/results/batch_1").mkdir(parents=True)
     with pytest.raises(Stuck, match="store/results/batch_1"):
-        leftovers.wait_until_tidy(service, seconds=0)
+        orphans.wait_until_none_is_stored(service, seconds=0)
 
 
 def test_a_row_is_found(service, tmp_path):
     with closing(Services.open(Settings(data_dir=tmp_path / "volume/data"))) as services:
         Draft(services, "default")
     with pytest.raises(Stuck, match="rows of files"):
-        leftovers.wait_until_tidy(service, seconds=0)
+        orphans.wait_until_none_is_stored(service, seconds=0)
 
 
 def test_a_process_of_the_run_is_found_and_ended_and_no_other(tmp_path):
-    complaints, marked = [], {**os.environ, processes.MARK: str(tmp_path)}
+    complaints = []
     with (
-        subprocess.Popen(["cat"], cwd=tmp_path, stdin=subprocess.PIPE, env=marked) as orphan,
+        (tmp_path / "serve.log").open("w") as log,
+        subprocess.Popen(["cat"], cwd=tmp_path, stdin=subprocess.PIPE, stderr=log) as orphan,
         subprocess.Popen(["cat"], cwd=tmp_path, stdin=subprocess.PIPE) as bystander,
     ):
-        leftovers.end_processes(tmp_path, complaints.append, seconds=0)
+        orphans.end_processes(tmp_path, complaints.append, seconds=0)
         assert (orphan.wait(30), bystander.poll()) == (-9, None)
     assert complaints == [f"Process {orphan.pid} outlived the service: ['cat']"]
 
