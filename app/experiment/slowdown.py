@@ -136,6 +136,8 @@ class _Table:
         self.control_chats, self.batch_chats = chats.sum(axis=0).tolist()
         self._blocks = np.count_nonzero(chats, axis=0).min()
         self._up_to = sums.cumsum(axis=-1)
+        self._chances: dict[tuple[int, int, int], float] = {}
+        """Intervals of several widths try the same shifts, and each is dear."""
 
     def compare(
         self, percent: int, tail: float, slowdown: float | None, most_s: float | None
@@ -148,8 +150,10 @@ class _Table:
         for sign in (-1, 1):
 
             def is_ruled_out(distance: int, sign: int = sign) -> bool:
-                real, *drawn = sign * self._differences(nearest + sign * distance, percent)
-                return bool(np.mean(np.array(drawn) <= real + 1e-9) <= tail)
+                if (key := (percent, sign, distance)) not in self._chances:
+                    found = sign * self._differences(nearest + sign * distance, percent)
+                    self._chances[key] = float(np.mean(found[1:] <= found[0] + 1e-9))
+                return self._chances[key] <= tail
 
             distance = 1
             while not is_ruled_out(distance):
@@ -167,16 +171,17 @@ class _Table:
         """Batch less control for each draw, had the real control windows been so much slower."""
         control, batch = self._up_to
         lower, higher = (batch, control) if shift > 0 else (control, batch)
-        up_to = np.pad(lower, [(0, 0), (0, 0), (0, abs(shift))], mode="edge")
+        up_to = np.concatenate([lower, lower[..., -1:].repeat(abs(shift), axis=-1)], axis=-1)
         up_to[..., abs(shift) :] += higher
-        found = _percentile(up_to[:, (up_to[..., -1] > 1e-9).all(axis=0)], percent)
+        has_chats = (up_to[..., -1] > 1e-9).all(axis=0)
+        found = _percentile(up_to if has_chats.all() else up_to[:, has_chats], percent)
         return np.asarray(found[1] - found[0])
 
 
 def _percentile(up_to: np.ndarray, percent: int) -> np.ndarray:
     """The bin of each cumulative histogram, with a fraction."""
     rank = up_to[..., -1:] * percent / 100
-    index = (up_to < rank).sum(axis=-1, keepdims=True)
+    index = (up_to >= rank).argmax(axis=-1, keepdims=True)
     below = np.where(index > 0, np.take_along_axis(up_to, index - 1, -1), 0.0)
     share = (rank - below) / (np.take_along_axis(up_to, index, -1) - below)
     return np.asarray(index + share - 0.5)[..., 0]
