@@ -88,6 +88,3 @@ class PacingStatus:
     pauses: int
     """How many requests have been closed, to start again later."""
     allowance: float = 1.0
-
-
-Status = PacingStatus  # MOVING

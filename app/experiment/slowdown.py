@@ -185,6 +185,3 @@ def _percentile(up_to: np.ndarray, percent: int) -> np.ndarray:
     below = np.where(index > 0, np.take_along_axis(up_to, index - 1, -1), 0.0)
     share = (rank - below) / (np.take_along_axis(up_to, index, -1) - below)
     return np.asarray(index + share - 0.5)[..., 0]
-
-
-Comparison = BlockComparison  # MOVING

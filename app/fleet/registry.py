@@ -118,9 +118,3 @@ def forget(session: Session, target: Backend | Group) -> None:
     if isinstance(target, Backend):
         revoke(session, target)
     session.delete(target)
-
-
-def remove(db: Database, name: str) -> None:  # MOVING
-    with db.write() as session:
-        for target in Roster.lock(session).chosen(name):
-            forget(session, target)

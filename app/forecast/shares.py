@@ -148,6 +148,3 @@ def _by_priority(streams: list[tuple[float, _Positions]]) -> _Positions:
         left = [(share, its, done + rate * span) for (share, its, done), rate in phase if its]
         total += span
     return sorted(found, key=itemgetter(0))
-
-
-Job = QueuedJob  # MOVING

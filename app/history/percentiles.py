@@ -31,7 +31,3 @@ def percentile(up_to: list[float], percent: int) -> float | None:
     low, high = BUCKET_SECONDS[index - 1 : index + 1]
     share = (rank - up_to[index - 1]) / (up_to[index] - up_to[index - 1])
     return float(low * (high / low) ** share)
-
-
-def counts_by_backend(*old: object) -> Sums:  # MOVING
-    return Sums()

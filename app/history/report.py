@@ -1,7 +1,5 @@
 """The impact report: what batch work gained, and what it cost chat."""
 
-from typing import Any  # MOVING
-
 from sqlalchemy.orm import Session
 
 from app.backends.costs import engine_seconds
@@ -45,10 +43,7 @@ def impact_report(session: Session, since: str, tenant: str | None = None) -> Im
     return report
 
 
-def backend_impact(
-    session: Session, span: Span, backend: str, activity: Any, *old: Any
-) -> Impact:  # MOVING
-    activity = activities(session, span, backend)[backend] if old else activity  # MOVING
+def backend_impact(session: Session, span: Span, backend: str, activity: Activity) -> Impact:
     impact = _impact(backend, activity)
     impact.slowdown = measure(blocks_of(session, backend, span.start))
     impact.used_hours = _hours(session, backend, impact.input_tokens, impact.output_tokens)
@@ -116,7 +111,3 @@ def _chat(sums: Sums) -> ChatImpact:
         tpot_p50_seconds=percentile(tpot, 50),
         tpot_p95_seconds=percentile(tpot, 95),
     )
-
-
-def Part(*old: Any) -> int:  # MOVING
-    return 0

@@ -21,7 +21,7 @@ class ClassDepth(BaseModel):
     requests: int
     tokens: int
     """Of the prompts, estimated from their size."""
-    flex: flex_queues.Depth
+    flex: flex_queues.FlexDepth
 
 
 def queue_depths(session: Session, contract: Contract) -> list[ClassDepth]:
@@ -47,6 +47,3 @@ def unfinished_by_tenant(session: Session) -> Counter[str]:
     for tenant, depth in flex_queues.depths_by(session, FlexQueue.tenant).items():
         found[tenant] += depth.requests
     return found
-
-
-Depth = ClassDepth  # MOVING

@@ -1,3 +1,0 @@
-from app.backends.engines import Gauges
-
-__all__ = ["Gauges"]
