@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
 
-from app.files.schemas import ExpiresAfter, Timestamp
+from app.files.schemas import ExpiresAfter
 from app.forecast.schemas import Forecast
-from app.http.shapes import Name
+from app.http.shapes import Name, UnixSeconds
 from app.ledger.lifecycle import Status
 from slackwater._shared.reading.problems import Problem
 from slackwater._shared.results.validity import LONGEST_MESSAGE
@@ -113,7 +113,7 @@ class Progress(BaseModel):
     paused_by: list[Literal["owner", "operator"]]
     models: list[str]
     requests_per_second: float | None = Field(description="Over about the last minute.")
-    deadline: Timestamp = Field(
+    deadline: UnixSeconds = Field(
         description="When the results are needed. By default, `expires_at`."
     )
     forecast: Forecast | None = Field(description="Null unless it runs and its pace can be told.")
@@ -173,12 +173,12 @@ class _BatchFigures(BaseModel):
     id: str
     endpoint: str
     status: Status
-    created_at: Timestamp
-    expires_at: Timestamp
-    completed_at: Timestamp | None
-    failed_at: Timestamp | None
-    expired_at: Timestamp | None
-    cancelled_at: Timestamp | None
+    created_at: UnixSeconds
+    expires_at: UnixSeconds
+    completed_at: UnixSeconds | None
+    failed_at: UnixSeconds | None
+    expired_at: UnixSeconds | None
+    cancelled_at: UnixSeconds | None
     request_counts: RequestCounts
     usage: Usage
 
@@ -191,9 +191,9 @@ class BatchObject(_BatchFigures):
     errors: BatchErrors | None
     output_file_id: str | None
     error_file_id: str | None
-    in_progress_at: Timestamp | None
-    finalizing_at: Timestamp | None
-    cancelling_at: Timestamp | None
+    in_progress_at: UnixSeconds | None
+    finalizing_at: UnixSeconds | None
+    cancelling_at: UnixSeconds | None
     metadata: dict[str, str] | None
     slackwater: Additions
 

@@ -1,13 +1,10 @@
-from math import floor
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, Field
 
 from app.files.models import UploadStatus
-from app.http.shapes import Cursor, Name
+from app.http.shapes import Cursor, Name, UnixSeconds
 
-Timestamp = Annotated[int, BeforeValidator(floor)]
-"""Rows hold fractions of a second, and OpenAI's objects do not."""
 Purpose = Literal["batch", "assistants", "fine-tune", "vision", "user_data", "evals"]
 
 
@@ -40,8 +37,8 @@ class FileObject(_FromRow):
     id: str
     object: Literal["file"] = "file"
     bytes: int
-    created_at: Timestamp
-    expires_at: Timestamp
+    created_at: UnixSeconds
+    expires_at: UnixSeconds
     filename: str
     purpose: str
     status: Literal["processed"] = "processed"
@@ -73,8 +70,8 @@ class UploadObject(_FromRow):
     filename: str
     purpose: str
     status: UploadStatus
-    created_at: Timestamp
-    expires_at: Timestamp
+    created_at: UnixSeconds
+    expires_at: UnixSeconds
     file: FileObject | None = None
 
 
@@ -82,4 +79,4 @@ class PartObject(_FromRow):
     id: str
     object: Literal["upload.part"] = "upload.part"
     upload_id: str
-    created_at: Timestamp
+    created_at: UnixSeconds
