@@ -79,6 +79,10 @@ class Site:
             found[job] = Prospect(Ends(earliest, None, None, cause), False, job.work)
         return found
 
+    def output_of(self, requests: float, limit: float | None) -> float:
+        """The tokens that some requests will generate, whose limits add up to `limit`."""
+        return min(self.answer_tokens * requests, math.inf if limit is None else limit)
+
 
 def read_sites(session: Session, contract: Contract, now: float) -> defaultdict[str, Site]:
     """By model. One that nothing is known to serve has a site without backends."""
@@ -134,8 +138,7 @@ def _job(row: Any, site: Site) -> QueuedJob:
     if row.answers and row.input_tokens:
         work = work_of(row.input_tokens, row.output_tokens) / row.answers * row.unfinished
     elif row.total:
-        limit = math.inf if row.max_output_tokens is None else row.max_output_tokens
-        output = min(site.answer_tokens * row.total, limit)
+        output = site.output_of(row.total, row.max_output_tokens)
         work = work_of(row.estimated_tokens, output) / row.total * row.unfinished
     else:
         output = row.estimated_tokens * _ASSUMED_ANSWER_TOKENS / _ASSUMED_PROMPT_TOKENS
