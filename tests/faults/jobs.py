@@ -87,7 +87,8 @@ def quick_job(number, random):
 
 def table_job(number, random):
     model, endpoint = random.choice([MODEL, QUICK_MODEL]), random.choice([CHAT, EMBEDDINGS])
-    job = Job(f"job-{number}", endpoint, random.choice(list(PRIORITIES)), {}, table=[])
+    # In a lower class, few tables would get a turn between the faults.
+    job = Job(f"job-{number}", endpoint, "review", {}, table=[])
     for row in range(random.randint(2, 16 if model == MODEL else 100)):
         custom_id = f"{number}.{row}"
         # The proxy refuses a whole pack of embeddings for one such row.

@@ -14,7 +14,7 @@ from tests.faults.jobs import bulk_job, ordinary_job, quick_job, table_job
 from tests.support.stack import ENDED, jsonl
 
 _AT_ONCE = 6
-_TABLES_AT_ONCE = 2
+_TABLES_AT_ONCE = 3
 _QUICK_AT_ONCE = 4
 _POLL_SECONDS = 0.7
 

@@ -11,9 +11,12 @@ import subprocess
 import threading
 from multiprocessing import connection
 
+from slackwater._cli import main
+from slackwater._cli.registry import COMMANDS
+
 _PR_SET_PDEATHSIG = 1
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["slackwater._cli", "workers.cli.serve", "psycopg", "pytest"])
+_context.set_forkserver_preload([__name__, COMMANDS["serve"].module, "psycopg", "pytest"])
 # A start polls all other processes, and of two threads that poll one, the second reads code 255.
 _polling = threading.Lock()
 
@@ -40,8 +43,6 @@ class Forked:
 
 
 def _run(words, cwd, env, log):
-    from slackwater._cli import main
-
     os.setsid()
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     output = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
