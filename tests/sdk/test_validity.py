@@ -12,7 +12,7 @@ import pytest
 from aiohttp import web
 from pydantic import BaseModel, Field, field_validator
 
-from app.batches.asking_again import asked_again
+from app.batches.retries import asked_again
 from app.ledger.validity import fault_of
 from slackwater import get_batch, submit_batch, submit_table
 from slackwater._shared.results.result import prompt_of

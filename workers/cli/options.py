@@ -29,19 +29,18 @@ FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _DEFAULTS = asdict(Settings())
 
 
-class _Repeatable(click.Option):
-    """Its variable holds a list with commas."""
+class _Listed(click.types.FuncParamType[str, Any]):
+    """The type of a repeatable flag, whose variable holds a list with commas."""
 
-    def value_from_envvar(self, ctx: click.Context) -> list[str] | None:
-        values = (self.resolve_envvar_value(ctx) or "").split(",")
-        return [value.strip() for value in values if value.strip()] or None
+    def split_envvar_value(self, rv: str) -> list[str]:
+        return [value.strip() for value in rv.split(",") if value.strip()]
 
 
 def setting(flag: str, field: str | None = None, **details: Any) -> Function:
     """A flag, and the variable of the same name. The default is that of the field of `Settings`."""
     name = flag.removeprefix("--").replace("-", "_")
     if details.get("multiple"):
-        details["cls"] = _Repeatable
+        details["type"] = _Listed(details["type"])
     else:
         details = {"default": _DEFAULTS.get(field or name), "show_default": True, **details}
     variable = f"SLACKWATER_{name.upper()}"
