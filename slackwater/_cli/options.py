@@ -41,11 +41,6 @@ def reports_errors(function: Function) -> Function:
     return command
 
 
-client_options = stacked(
-    click.option("--url", envvar="SLACKWATER_URL"),
-    click.option("--json", "as_json", is_flag=True),
-    reports_errors,
-)
 json_option = click.option(
     "--json",
     is_flag=True,

@@ -38,13 +38,9 @@ def wants_json() -> bool:
 def show(document: object, *blocks: Block, err: bool = False) -> None:
     """A command's outcome: `document` with --json, and otherwise `blocks`."""
     if wants_json():
-        print_json(document)
+        click.echo(json.dumps(document, indent=2))
     else:
         echo(*blocks, err=err)
-
-
-def print_json(document: object) -> None:
-    click.echo(json.dumps(document, indent=2))
 
 
 def print_table(rows: Rows) -> None:

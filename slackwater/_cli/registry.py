@@ -46,7 +46,8 @@ SECTIONS = {
         "tenants": Entry(CONTROLS, "See and stop any tenant's batches."),
         "suspects": Entry(CONTROLS, "Deal with requests that may crash an engine."),
         "report": Entry("workers.cli.report", "Show what batch work gained and cost."),
-        "contract": Entry("workers.cli.contract", "Show or change the scheduling contract."),
+        # The benchmark has the whole group, since it adds `contract validate`.
+        "contract": Entry("bench.commands.validate", "Show or change the scheduling contract."),
         "keys": Entry("workers.cli.access", "Manage API keys."),
         "audit": Entry("workers.cli.access", "Show who did what."),
         "doctor": Entry("workers.cli.doctor", "Examine a backend."),

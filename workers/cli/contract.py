@@ -1,8 +1,7 @@
-"""`slackwater contract`. The benchmark adds `validate`, which needs its engines."""
+"""`slackwater contract`. `bench.commands.validate` adds `validate`, which needs its engines."""
 
 import getpass
 import logging
-import pkgutil
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ from slackwater._cli.output import show, wants_json
 from slackwater._http.connection import Connection
 from slackwater._shared.text import printable_lines
 from workers.cli.contract_output import describe_history, describe_sections, describe_version
-from workers.cli.options import FILE as FILE
+from workers.cli.options import FILE
 
 log = logging.getLogger(__name__)
 
@@ -34,20 +33,7 @@ _STARTER = Caller(name="serve --contract", operator=True)
 reason_option = click.option("-m", "--reason", default="", help="Kept with the version.")
 
 
-class _Commands(click.Group):
-    """`validate` runs the benchmark, which builds on the workers. So it is loaded only by name."""
-
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted([*super().list_commands(ctx), "validate"])
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name != "validate":
-            return super().get_command(ctx, cmd_name)
-        command: click.Command = pkgutil.resolve_name("bench.commands.validate:validate")
-        return command
-
-
-@click.group(cls=_Commands)
+@click.group()
 def contract() -> None:
     """Show or change the scheduling contract."""
 

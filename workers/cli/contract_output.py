@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from app.contract.measurements import HARVEST, SLOWDOWN, TPOT, TTFT
 from app.contract.reports import Report
 from app.contract.schemas import Version, VersionDetail
-from slackwater._cli.output import Block, Bold, echo
+from slackwater._cli.output import Block, Bold
 from slackwater._shared.text import local_time
 
 _WIDTH = 96
@@ -49,10 +49,6 @@ def describe_history(versions: Sequence[Version]) -> Iterator[Block]:
     ]
     yield [("VERSION", "APPLIED", "AUTHOR", "EVIDENCE", "REASON"), *rows]
     yield from _measured(versions, versions[0].regressions)
-
-
-def print_report(report: Report) -> None:
-    echo(*describe_validation(report))
 
 
 def describe_validation(report: Report) -> list[Block]:

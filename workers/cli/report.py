@@ -6,7 +6,7 @@ import click
 
 from app.history.schemas import ChatImpact, FlexUsage, Impact, ImpactReport, TenantUsage
 from slackwater._cli.options import pass_api
-from slackwater._cli.output import Block, Bold, echo, show
+from slackwater._cli.output import Block, Bold, show
 from slackwater._cli.slowdown import describe_slowdown, milliseconds
 from slackwater._http.connection import Connection
 from slackwater._shared.text import duration, local_time
@@ -21,10 +21,6 @@ def report(api: Connection, since: str) -> None:
     """Show what batch work gained, and what it cost chat."""
     found = api.get("/slackwater/v1/report", since=since)
     show(found, *describe_report(ImpactReport.model_validate(found)))
-
-
-def print_impact_report(whole: ImpactReport) -> None:
-    echo(*describe_report(whole))
 
 
 def describe_report(whole: ImpactReport) -> Iterator[Block]:

@@ -1,2 +1,0 @@
-from workers.cli.controls import hold as hold
-from workers.cli.controls import release as release

@@ -1,1 +1,0 @@
-from workers.cli.service import migrate as migrate
