@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -13,6 +14,7 @@ from slackwater._http.connection import Connection, given
 from slackwater._http.errors import SlackwaterError, ignoring
 from slackwater._jobs.deadline import Deadline, as_sent, resolve, window_for
 from slackwater._jobs.upload import discard, upload
+from slackwater._shared.requests.identity import Digest, canonical
 from slackwater._shared.requests.inputs import RequestFile
 from slackwater._shared.requests.rows import endpoint_of
 from slackwater._shared.results.status import Status, is_total_loss, metadata_of, parse_status
@@ -125,8 +127,18 @@ def _metadata(requests: RequestFile, options: BatchOptions) -> dict[str, str]:
     if options.queue_class:
         own["queue_class"] = options.queue_class
     if options.name:
-        own[DIGEST_KEY] = hashlib.file_digest(requests.file, "sha256").hexdigest()  # type: ignore[call-overload]
+        own[DIGEST_KEY] = _digest(requests)
     return own | requests.metadata
+
+
+def _digest(requests: RequestFile) -> str:
+    """The order in which keywords were added to each body makes no difference."""
+    if not requests.is_ours:
+        return str(hashlib.file_digest(requests.file, "sha256").hexdigest())  # type: ignore[call-overload]
+    digest = Digest()
+    for request in map(json.loads, filter(bytes.strip, requests.file)):
+        digest.add(sorted((request | {"body": canonical(request["body"])}).items()))
+    return str(digest)
 
 
 def _gives_up_its_name(batch: Status) -> bool:

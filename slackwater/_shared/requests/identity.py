@@ -1,4 +1,4 @@
-"""When two requests are the same. Reuse and the join of a table both go by this."""
+"""When two requests are the same. Reuse, named batches and the join of a table all go by this."""
 
 import hashlib
 import json

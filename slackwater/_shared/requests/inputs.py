@@ -51,8 +51,6 @@ class Template:
                 schema = AnswerSchema.of(params.pop("response_format"))
         sets_limit = any(name in options for names in TOKEN_LIMITS.values() for name in names)
         raised_limit = None if sets_limit else self.raised_limit
-        # In one order, so that the same keywords make the same file, by which a name attaches.
-        params = {name: params[name] for name in ("model", *sorted(params)) if name in params}
         return Template(params, endpoint, schema, prompt, system, raised_limit)
 
 
@@ -63,6 +61,8 @@ class RequestFile:
     file: IO[bytes]
     name: str
     metadata: dict[str, str]
+    is_ours: bool
+    """Whether the SDK wrote it, as opposed to passing a user's file on."""
 
 
 @contextmanager
@@ -77,12 +77,12 @@ def request_file(
         template.params or template.schema or template.raised_limit or first
     ):
         with open_file(source) as file:
-            yield RequestFile(file, name, {})
+            yield RequestFile(file, name, {}, is_ours=False)
         return
     with tempfile.TemporaryFile() as lines:
         metadata = write_requests(source, template, first, lines.write)
         lines.seek(0)
-        yield RequestFile(lines, name, metadata)
+        yield RequestFile(lines, name, metadata, is_ours=True)
 
 
 def write_requests(
