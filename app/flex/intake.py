@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from app.access.caller import Caller
-from app.contract import guard
 from app.contract.document import Contract, QueueClass
+from app.contract.guard import guard_body, limit_output
 from app.contract.permissions import class_is_full, permitted_class
 from app.flex.queues import FlexDepth
 from app.flex.requests import CLASS_HEADER, AdmissionOutcome, FlexRequest, QueueKey
@@ -66,12 +66,9 @@ class Intake:
             self.router.count_refusal(caller.tenant, name)
             raise
         own = self.contract.classes[key.queue_class]
-        try:
-            # The dispatcher applies both. This only spares the caller a wait for the refusal.
-            guard.guard_body(self.contract.requests, caller.tenant, line.body)
-            guard.limit_output(own.limits, endpoint, line.body)
-        except guard.Refusal as refusal:
-            raise InvalidRequest(refusal.message, code=refusal.code, param=refusal.param) from None
+        # The dispatcher applies both. This only spares the caller a wait for the refusal.
+        guard_body(self.contract.requests, caller.tenant, line.body)
+        limit_output(own.limits, endpoint, line.body)
         return FlexRequest(
             queue=key,
             # orjson's bytes keep the whole of a buffer that can be many times their length.

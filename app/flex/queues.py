@@ -26,9 +26,6 @@ class FlexDepth:
     longest_wait_seconds: float = 0.0
 
 
-Depth = FlexDepth
-
-
 def publish(session: Session, owner: str, depths: Mapping[QueueKey, FlexDepth]) -> None:
     merged: defaultdict[tuple[str, str, str], FlexDepth] = defaultdict(FlexDepth)
     for key, depth in depths.items():

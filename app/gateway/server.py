@@ -15,7 +15,6 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from app.access.local import is_loopback
-from app.contract.guard import Refusal
 from app.flex import links
 from app.flex.service import FlexService
 from app.gateway.directory import Directory
@@ -142,8 +141,6 @@ def _session() -> aiohttp.ClientSession:
 async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    except Refusal as refusal:
-        return web.json_response(refusal.body, status=400)
     except ApiError as refusal:
         error = refusal
     except web.RequestPayloadError:

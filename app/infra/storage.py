@@ -4,7 +4,7 @@ import errno
 import io
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from math import ceil
@@ -70,16 +70,6 @@ class Storage:
         self._make_area(key)
         obstore.put(self._store, key, content, use_multipart=False)
         self._sync(key)
-
-    def put_stream(self, key: str, chunks: Iterable[bytes]) -> int:
-        """Store an object durably, in bounded memory, and return its size.
-
-        If `chunks` raises, the same exception comes out and nothing is stored.
-        """
-        writer = self.writer(key)
-        for chunk in chunks:
-            writer.write(chunk)
-        return writer.finish()
 
     def writer(self, key: str, size: int | None = None) -> "Writer":
         """Give the object's size, or more, if it may be larger than `largest_bytes`."""
@@ -151,7 +141,7 @@ class Storage:
 
 
 class Writer:
-    """Builds an object piece by piece. It does not exist until `finish`."""
+    """Builds an object in bounded memory. It does not exist until `finish` has made it durable."""
 
     def __init__(self, storage: Storage, key: str, part_bytes: int) -> None:
         self._storage = storage

@@ -228,9 +228,10 @@ def test_a_disconnect_frees_the_engine_and_only_counts_are_kept(stack, engine):
 
     def counted():
         flex = ok(stack.http.get("/slackwater/v1/report"))["flex"]
-        return [u for u in flex if u["withdrawn"] and u["output_tokens"] >= 5]
+        # The withdrawal may be saved a second before the answer is.
+        return [u for u in flex if u["withdrawn"] and u["input_tokens"] >= tokens["prompt_tokens"]]
 
-    assert wait_until(counted)[0]["input_tokens"] >= tokens["prompt_tokens"]
+    assert wait_until(counted)[0]["output_tokens"] >= 5
     files = (path for path in stack.folder.rglob("*") if path.is_file())
     assert not any(b"private matter" in path.read_bytes() for path in files)
 
