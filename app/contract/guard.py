@@ -49,23 +49,10 @@ _OUTPUT_FIELDS = {**TOKEN_LIMITS, "/v1/messages": ("max_tokens",)}
 _COMPLETIONS_DEFAULT_MAX_TOKENS = 16
 
 
-class _Body(dict[str, Any]):  # MOVING
-    def __call__(self) -> Body:
-        return dict(self)
-
-
-class Refusal(InvalidRequest):  # MOVING
-    code: str
-
-    @property
-    def body(self) -> _Body:
-        return _Body(super().body())
-
-
 def guard_body(rules: RequestRules, cache_owner: str, body: Body) -> Body:
     """Refuse forbidden media URLs and engine fields, and add the owner's salt. Changes nothing."""
     if SKIP_FIELD in body:
-        raise Refusal(str(body[SKIP_FIELD]), code="skipped", param=SKIP_FIELD)
+        raise InvalidRequest(str(body[SKIP_FIELD]), code="skipped", param=SKIP_FIELD)
     for field in ENGINE_FIELDS.intersection(body):
         if body[field]:
             _check_field(rules, field, field)
@@ -79,7 +66,7 @@ def guard_body(rules: RequestRules, cache_owner: str, body: Body) -> Body:
             _check_media_url(rules, url, field)
     if str(body.get("cache_salt")).startswith(SALT_PREFIX):
         message = f"A cache_salt that starts with '{SALT_PREFIX}' is reserved for the service."
-        raise Refusal(message, code="field_not_allowed", param="cache_salt")
+        raise InvalidRequest(message, code="field_not_allowed", param="cache_salt")
     if rules.cache_salt == "shared":
         return body
     # A salt of the user's own still divides their cache, but can never equal another tenant's.
@@ -104,7 +91,7 @@ def limit_output(limits: Limits, endpoint: str, body: Body) -> Body:
     for field in given:
         # vLLM reads "500" as a number too, so anything that is not plainly one is refused.
         if largest and not (isinstance(body[field], int | float) and body[field] <= largest):
-            raise Refusal(
+            raise InvalidRequest(
                 f"`{field}` must be a number of at most {largest} in this queue class.",
                 code="max_tokens_exceeded",
                 param=field,
@@ -119,7 +106,7 @@ def limit_output(limits: Limits, endpoint: str, body: Body) -> Body:
 
 def check_prompt(limits: Limits, prompt_tokens: int) -> None:
     if limits.prompt_tokens is not None and prompt_tokens > limits.prompt_tokens:
-        raise Refusal(
+        raise InvalidRequest(
             f"The prompt has about {prompt_tokens} tokens, and this queue class allows "
             f"{limits.prompt_tokens}.",
             code="prompt_tokens_exceeded",
@@ -148,7 +135,7 @@ def _special_parts(body: Body) -> Iterator[tuple[str, str, Any]]:
 
 def _check_field(rules: RequestRules, name: str, param: str) -> None:
     if name not in rules.engine_fields:
-        raise Refusal(
+        raise InvalidRequest(
             f"`{name}` controls the engine, and the contract does not allow it. "
             "An operator can list it under `requests.engine_fields`.",
             code="field_not_allowed",
@@ -169,7 +156,7 @@ def _check_media_url(rules: RequestRules, url: str, param: str) -> None:
             f"The contract does not allow media from {match[1][:255]}. Send the content as a "
             "data: URL, or have an operator list the host under `requests.media_hosts`."
         )
-    raise Refusal(cause, code="media_url_not_allowed", param=param)
+    raise InvalidRequest(cause, code="media_url_not_allowed", param=param)
 
 
 def _covers(pattern: str, host: str) -> bool:
