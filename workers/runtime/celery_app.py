@@ -9,7 +9,8 @@ import warnings
 from collections.abc import Callable
 
 from celery import Celery, signals
-from celery.exceptions import CPendingDeprecationWarning, SecurityWarning
+from celery import Task as CeleryTask
+from celery.exceptions import SecurityWarning
 
 from app.infra.broker import Task, create_celery
 from app.infra.services import Services
@@ -35,8 +36,6 @@ def run_worker(settings: Settings, store: StoreWatch, queue: str, slots: int) ->
     signals.setup_logging.connect(lambda **_: None, weak=False)
     # Its warning about root concerns pickle, which is not accepted here.
     warnings.simplefilter("ignore", SecurityWarning)
-    # This one, at each loss of the broker, concerns late acknowledgement, which is not used.
-    warnings.simplefilter("ignore", CPendingDeprecationWarning)
     # It announces its shutdown on standard output, which belongs to the command's own results.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
@@ -63,36 +62,28 @@ def _with_tasks(settings: Settings, stopping: Callable[[], bool]) -> Celery:
     """A task that is dropped because of `stopping` is asked for again by the reconciler."""
     # Opened by the first task of each process, and so after the fork.
     services = functools.cache(lambda: Services.open(settings))
+    tasks: dict[Task, Callable[..., None]] = {
+        Task.INGEST: functools.partial(ingest, stopping=stopping),
+        Task.DISPATCH: functools.partial(_dispatch_if_needed, stopping=stopping),
+        Task.FINALIZE: functools.partial(finalize, stopping=stopping),
+        Task.CLEAN_UP: functools.partial(clean_up, stopping=stopping),
+        Task.NOTIFY: notify,
+        Task.FIND_MODELS: look_for_lost_models,
+    }
+
+    def run(task: "CeleryTask[..., None]", *arguments: str) -> None:
+        if not stopping():
+            tasks[Task(task.name)](services(), *arguments)
 
     celery = create_celery(settings)
-
-    @celery.task(name=Task.INGEST.value)
-    def ingest_batch(batch_id: str) -> None:
-        if not stopping():
-            ingest(services(), batch_id, stopping)
-
-    @celery.task(name=Task.DISPATCH.value)
-    def dispatch_to(backend: str) -> None:
-        # A turn lasts a second even without work, and repeated wake-ups would each take one.
-        if not stopping() and needs_dispatcher(services(), backend):
-            dispatch(services(), backend, stopping)
-
-    @celery.task(name=Task.FINALIZE.value)
-    def finalize_batch(batch_id: str) -> None:
-        if not stopping():
-            finalize(services(), batch_id, stopping)
-
-    @celery.task(name=Task.NOTIFY.value)
-    def deliver_webhooks() -> None:
-        notify(services())
-
-    @celery.task(name=Task.CLEAN_UP.value)
-    def remove_expired() -> None:
-        if not stopping():
-            clean_up(services(), stopping)
-
-    @celery.task(name=Task.FIND_MODELS.value)
-    def find_models() -> None:
-        look_for_lost_models(services())
-
+    # No task of ours is acknowledged late, so this only ends a warning at each loss of the broker.
+    celery.conf.worker_cancel_long_running_tasks_on_connection_loss = True
+    for name in tasks:
+        celery.task(name=name.value, bind=True)(run)
     return celery
+
+
+def _dispatch_if_needed(services: Services, backend: str, stopping: Callable[[], bool]) -> None:
+    # A turn lasts a second even without work, and repeated wake-ups would each take one.
+    if needs_dispatcher(services, backend):
+        dispatch(services, backend, stopping)

@@ -23,13 +23,13 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 # Enough for a dispatcher to commit and release. Whatever is cut off is recovered at the next start.
 _GRACE_SECONDS = 3.0
-_HEALTHY_AFTER_SECONDS = 30.0
-_LONGEST_RESTART_WAIT = 10.0
+# A program that fails as it starts is tried no more often than this.
+_RESTART_SECONDS = 3.0
 _PR_SET_PDEATHSIG = 1
 
 
-@dataclass(eq=False)
-class Part:
+@dataclass(frozen=True)
+class Program:
     name: str
     run: Callable[[], None]
     """Blocks until SIGTERM."""
@@ -37,13 +37,13 @@ class Part:
 
 
 class Child:
-    """A part's process. It leads a process group, and on Linux it dies with its parent."""
+    """A program's process. It leads a process group, and on Linux it dies with its parent."""
 
-    def __init__(self, part: Part) -> None:
-        self.part = part
+    def __init__(self, program: Program) -> None:
+        self.program = program
         self.started_at = time.monotonic()
         self.process: BaseProcess = multiprocessing.get_context("fork").Process(
-            target=self._main, args=(os.getpid(),), name=part.name
+            target=self._main, args=(os.getpid(),), name=program.name
         )
         # Held back until the child has dropped the parent's handlers.
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -53,7 +53,7 @@ class Child:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     def _main(self, parent: int) -> None:
-        # Out of reach of the terminal's Ctrl-C, so that the parts can be stopped in order.
+        # Out of reach of the terminal's Ctrl-C, so that the programs can be stopped in order.
         os.setsid()
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -63,10 +63,10 @@ class Child:
         if os.getppid() != parent:
             return
         try:
-            self.part.run()
+            self.program.run()
         except Exception:
             # Python's own report would bypass the log's format, and could quote a prompt.
-            log.exception("The %s failed", self.part.name)
+            log.exception("The %s failed", self.program.name)
             sys.exit(1)
 
     def kill(self) -> None:
@@ -78,10 +78,10 @@ class Child:
         self.process.join()
 
 
-def stop(children: Sequence[Child], grace: float) -> None:
+def stop(children: Sequence[Child], grace_s: float) -> None:
     for child in children:
         child.process.terminate()
-    deadline = time.monotonic() + grace
+    deadline = time.monotonic() + grace_s
     # Not `join`, which would wait for grandchildren too: they inherit the pipe that it watches.
     while time.monotonic() < deadline and any(child.process.is_alive() for child in children):
         time.sleep(0.02)
@@ -97,29 +97,27 @@ def stop_requested() -> Callable[[], bool]:
     return lambda: bool(caught)
 
 
-def supervise(parts: Sequence[Part]) -> None:
+def supervise(programs: Sequence[Program]) -> None:
     """Run until SIGINT or SIGTERM. It forks, so no thread or SQL connection may be open."""
     stopping = stop_requested()
     # Or each child's collector would touch, and so copy, every page that it shares.
     gc.freeze()
-    children: dict[Part, Child] = {}
-    start_at = dict.fromkeys(parts, 0.0)
-    waits = dict.fromkeys(parts, 0.0)
+    children: list[Child] = []
     try:
+        children += map(Child, programs)
         while not stopping():
-            for part in parts:
-                child, moment = children.get(part), time.monotonic()
-                if child is None and moment >= start_at[part]:
-                    children[part] = Child(part)
-                elif child and not child.process.is_alive():
-                    children.pop(part).kill()
-                    again = moment - child.started_at < _HEALTHY_AFTER_SECONDS
-                    waits[part] = min(2 * waits[part] + 0.1, _LONGEST_RESTART_WAIT) if again else 0
-                    start_at[part] = moment + waits[part]
-                    code = child.process.exitcode
-                    log.error("The %s ended with code %s, and is being restarted", part.name, code)
+            for index, child in enumerate(children):
+                code, age_s = child.process.exitcode, time.monotonic() - child.started_at
+                if code is not None and age_s > _RESTART_SECONDS:
+                    child.kill()
+                    name = child.program.name
+                    log.error("The %s ended with code %s, and is being restarted", name, code)
+                    children[index] = Child(child.program)
             # Not a wait on their sentinels: the broker's closes at its `exec`, as if it had died.
             time.sleep(0.2)
     finally:
-        stop([child for part, child in children.items() if not part.stops_last], _GRACE_SECONDS)
-        stop([child for part, child in children.items() if part.stops_last], 0.3)
+        stop([child for child in children if not child.program.stops_last], _GRACE_SECONDS)
+        stop([child for child in children if child.program.stops_last], 0.3)
+
+
+Part = Program
