@@ -13,6 +13,7 @@ from tests.plugin.real.building import build, config_for, request_for
 from tests.plugin.real.runner import Runner, answer_to
 
 _GRAMMAR = SimpleNamespace(validate_tokens=lambda tokens: tokens)
+_RUNNING, _LOADING = RequestStatus.RUNNING, RequestStatus.WAITING_FOR_REMOTE_KVS
 _MOST_STEPS = 8000
 # With admission only, blocks may come free late, and a KV load has to run before it can go.
 _MOST_STEPS_BEHIND_BATCH = 4
@@ -140,20 +141,21 @@ class Engine:
         """Autoscalers go by the stats, and the balancer of data-parallel ranks by the counts."""
         waiting = stats.num_waiting_reqs + getattr(stats, "num_skipped_waiting_reqs", 0)
         assert waiting == self.scheduler.get_request_counts()[1]
+        # This runs at every step for hundreds of held requests, so the quickest tests come first.
         loading = sum(
-            one.status.name == "WAITING_FOR_REMOTE_KVS"
-            or (one.status != RequestStatus.RUNNING and one.num_computed_tokens > 0)
-            for name, one in self.scheduler.requests.items()
-            if self.is_batch(name) and not one.is_finished()
+            self.is_batch(name) and not request.is_finished()
+            for name, request in self.scheduler.requests.items()
+            if request.status is _LOADING
+            or (request.num_computed_tokens > 0 and request.status is not _RUNNING)
         )
         assert waiting == len(self._waiting_chats()) + loading
 
     def _waiting_chats(self):
         return [
             request
-            for name, request in self.scheduler.requests.items()
-            if not self.is_batch(name)
-            and request.status != RequestStatus.RUNNING
+            for request in self.scheduler.requests.values()
+            if request.priority < self.batch_priority
+            and request.status is not _RUNNING
             and not request.is_finished()
         ]
 

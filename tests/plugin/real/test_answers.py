@@ -1,5 +1,6 @@
 """A whole vLLM on the CPU, with tiny models of random weights: pacing changes no answer."""
 
+import gc
 import random
 import sysconfig
 from importlib.util import find_spec
@@ -73,6 +74,8 @@ def engine(request, tmp_path, monkeypatch):
         "GLOO_SOCKET_IFNAME": "lo",
     }.items():
         monkeypatch.setenv(name, value)
+    # An engine that stops would have every later collection walk through torch and vLLM again.
+    monkeypatch.setattr(gc, "unfreeze", lambda: None)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     weights = transformers.AutoModelForCausalLM.from_config(MODELS[model]())
