@@ -11,13 +11,10 @@ from operator import attrgetter
 from bench.engine.profiles import Profile
 from bench.engine.scheduler import Engine, Step
 from bench.engine.sequence import Sequence, State
-from slackwater_vllm.policy import KV_RESERVE, Candidate, Load, Pacer, Passing
+from slackwater_vllm.policy import KV_RESERVE, BatchCandidate, Pacer, Passing, StepLoad
 from slackwater_vllm.report import BUCKET_SECONDS
 from workers.engines.vllm.plugin_metrics import plugin_sample
 from workers.governor.signals import EngineSample, Histogram, PluginSample
-
-# vLLM sleeps for so long whenever it has had nothing to schedule, as when it waits out a step.
-_SLEEP_SECONDS = 0.001
 
 _rank = attrgetter("rank")
 
@@ -98,13 +95,13 @@ class PluginEngine(Engine):
         if self._sleeps:
             self._sleeps, self._empty = False, True
             self._serve([])
-            return _SLEEP_SECONDS
+            return self.profile.sleep_seconds
         self._schedules += 1
         self._make_room_for_chat()
         decoding = [one for one in self._chats if one.state is State.DECODING]
         prefills = [one for one in self._chats if one.state in (State.WAITING, State.PREFILLING)]
         context = sum(one.length for one in decoding)
-        wanted = Load(len(decoding), sum(one.length for one in prefills), context)
+        wanted = StepLoad(len(decoding), sum(one.length for one in prefills), context)
         most = self.profile.max_step_tokens
         work = self.pacer.plan(now, wanted, self._candidates(now), most - int(wanted.tokens))
 
@@ -115,12 +112,14 @@ class PluginEngine(Engine):
 
         self._empty = not (tokens or self._decoding)
         if self._empty:
-            return _SLEEP_SECONDS
+            return self.profile.sleep_seconds
         # Chat's prefill and batch work are never in one step.
-        prefill = Load(0, tokens, 0, self._attended)
-        chat = Load(len(decoding), 0, context)
-        batch = Load(len(self._decoding) - len(decoding), 0, self._context - context)
-        chat, batch = (chat, batch.plus(prefill)) if work.chosen else (chat.plus(prefill), Load())
+        prefill = StepLoad(0, tokens, 0, self._attended)
+        chat = StepLoad(len(decoding), 0, context)
+        batch = StepLoad(len(self._decoding) - len(decoding), 0, self._context - context)
+        chat, batch = (
+            (chat, batch.plus(prefill)) if work.chosen else (chat.plus(prefill), StepLoad())
+        )
         self.pacer.step_began(now, chat, batch, len(self._served), overlapped)
         self._sleeps = self.profile.asynchronous and self.pacer.steps_singly
         profile, sequences = self.profile, len(self._decoding) + len(self._prefilling)
@@ -130,7 +129,7 @@ class PluginEngine(Engine):
     def _prefill(self, sequence: Sequence, budget: int) -> int:
         return super()._prefill(sequence, min(budget, self._pieces.get(sequence, budget)))
 
-    def _candidates(self, now: float) -> Iterator[Candidate]:
+    def _candidates(self, now: float) -> Iterator[BatchCandidate]:
         cache, taken = self._cache, len(self._resident) + len(self._chats)
         free = cache.free - KV_RESERVE * cache.blocks
         if self._resident:
@@ -144,7 +143,7 @@ class PluginEngine(Engine):
                     queued = chain([sequence], level)
                     break
                 if sequence.state is State.DECODING or self._is_held_decode(sequence):
-                    yield Candidate(sequence, 1, sequence.length, decodes=True)
+                    yield BatchCandidate(sequence, 1, sequence.length, decodes=True)
                 else:
                     started.append(sequence)
             # It reads `free` as that is when the next one is asked for.
@@ -158,7 +157,7 @@ class PluginEngine(Engine):
                         free = -inf
                         continue
                     taken, computed = taken + 1, cache.look_up(sequence)[0]
-                yield Candidate(sequence, sequence.length - computed, computed, decodes=False)
+                yield BatchCandidate(sequence, sequence.length - computed, computed, decodes=False)
 
     @staticmethod
     def _tokens_left(sequence: Sequence) -> int:

@@ -36,6 +36,8 @@ class Profile:
     """The standard deviation of a step's time, as a share of it."""
     plugin: bool = False
     """The policy of `slackwater_vllm` paces batch work."""
+    sleep_seconds: float = 0.001
+    """vLLM sleeps for so long whenever the plugin has given it nothing to schedule."""
     plugin_step_seconds: float = 0.0
     plugin_sequence_seconds: float = 0.0
     """The plugin's own time, for a step and for each sequence in it. No overlap hides it."""

@@ -24,7 +24,7 @@ class Mode(IntEnum):
 
 
 @dataclass
-class Report:
+class PluginReport:
     gauges: dict[str, float]
     """By their names in `GAUGES`."""
     latencies: dict[str, list[float]] = field(default_factory=dict)

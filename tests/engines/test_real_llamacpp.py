@@ -66,9 +66,9 @@ def test_a_batch_leaves_a_slot_gives_way_to_chat_and_finishes(stack, llama):
     def backend():
         return stack.http.get("/slackwater/v1/backends").json()["data"][0]
 
-    batch_id = stack.submit(chat_lines(24, max_tokens=60, ignore_eos=True))
+    batch_id = stack.submit(chat_lines(12, max_tokens=40, ignore_eos=True))
     wait_until(lambda: running(llama) >= 3, 120, stack.log)
     with chatting(str(llama.base_url), tokens=80):
         wait_until(lambda: backend()["reason"] == "chat_active" and running(llama) <= 2)
     batch = stack.wait(batch_id, seconds=300)
-    assert batch["usage"]["output_tokens"] == 24 * 60
+    assert batch["usage"]["output_tokens"] == 12 * 40

@@ -75,7 +75,7 @@ def run_without_a_cost(seed, seconds=900):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
+@pytest.mark.simulation
 def test_with_no_cost_the_interval_covers_one_and_the_allowance_does_not_decay():
     found, allowances = zip(*map(run_without_a_cost, range(200)), strict=True)
     for figure in ("tpot_p50", "tpot_p95"):

@@ -16,10 +16,10 @@ from bench.workloads import SMALL_BATCH, chat_workload
 from tests.governor.watching import SMALL_GPU, watch
 from workers.experiment import Switchback
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.simulation]
 
 # An engine in slow motion has fewer steps to simulate.
-GPU = replace(SMALL_GPU, step_seconds=3 * H100.step_seconds)
+GPU = replace(SMALL_GPU, step_seconds=3 * H100.step_seconds, sleep_seconds=0.005)
 
 
 def world_with(seconds, rate=1, plugin=False, **how):

@@ -13,7 +13,7 @@ from bench.virtual import Fixed, NoBatch, World, full_rate, simulate
 from bench.workloads import LARGE_BATCH, SMALL_BATCH, chat_workload
 from tests.governor.watching import SMALL_GPU, Limited, watch
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.simulation]
 
 BOUND = 1.25
 

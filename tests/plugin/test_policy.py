@@ -10,14 +10,14 @@ from bench.engine.sequence import State
 from bench.results import percentile, worst_slowdown
 from bench.virtual import Fixed, NoBatch, World, full_rate, simulate
 from bench.workloads import LARGE_BATCH, SMALL_BATCH, ChatRequest, chat_workload
-from slackwater_vllm.policy import NOTHING, Candidate, Load, Pacer
-from slackwater_vllm.policy.bound import Bound
-from slackwater_vllm.policy.costs import Costs
-from slackwater_vllm.policy.timing import Sample
+from slackwater_vllm.policy import NOTHING, BatchCandidate, Pacer, StepLoad
+from slackwater_vllm.policy.bound import StepLimits
+from slackwater_vllm.policy.costs import CostModel
+from slackwater_vllm.policy.timing import ChatLatency
 from slackwater_vllm.report import Mode
 from slackwater_vllm.settings import Settings
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.simulation]
 
 BOUND = 1.25
 
@@ -120,8 +120,8 @@ def test_what_it_takes_for_chat_alone_is_close_to_the_truth():
 
 def test_the_allowance_scales_what_a_step_may_be_stretched_by():
     def stretch(permille):
-        bound = Bound(settings := Settings(allowance_permille=permille))
-        bound.tpot.append(Sample(0.012, 0.01))
+        bound = StepLimits(settings := Settings(allowance_permille=permille))
+        bound.tpot.append(ChatLatency(0.012, 0.01))
         bound.refresh(settings)
         return bound.stretch
 
@@ -129,24 +129,24 @@ def test_the_allowance_scales_what_a_step_may_be_stretched_by():
 
 
 def test_costs_are_learned_through_a_slow_start_and_stalls():
-    costs, rng = Costs(), random.Random(0)
+    costs, rng = CostModel(), random.Random(0)
     for number in range(3000):
-        load = Load(rng.randint(1, 100), rng.choice([0, 0, 64, 500]))
+        load = StepLoad(rng.randint(1, 100), rng.choice([0, 0, 64, 500]))
         seconds = (0.007 + 5e-5 * load.decode_tokens + 2e-5 * load.prefill_tokens) * rng.gauss(
             1, 0.05
         )
         costs.observe(load, True, seconds + 3.0 * (number % 500 == 0))
-    assert costs.step(Load(10)) == pytest.approx(0.0075, rel=0.05)
-    assert costs.step(Load(10, 400)) == pytest.approx(0.0155, rel=0.05)
+    assert costs.step(StepLoad(10)) == pytest.approx(0.0075, rel=0.05)
+    assert costs.step(StepLoad(10, 400)) == pytest.approx(0.0155, rel=0.05)
 
 
 def test_what_batch_work_costs_the_step_after_it_is_not_taken_for_chat_alone():
-    pacer, now, chat, earlier = Pacer(0.0), 0.0, Load(1), 0
+    pacer, now, chat, earlier = Pacer(0.0), 0.0, StepLoad(1), 0
     pacer.chat_arrived("chat", now, now, 1)
-    waiting = [Candidate(n, 1, 0, True) for n in range(32)]
+    waiting = [BatchCandidate(n, 1, 0, True) for n in range(32)]
     for _ in range(3000):
         tokens = pacer.plan(now, chat, waiting, 512).tokens
-        pacer.step_began(now, chat, Load(tokens), tokens, overlapped=False)
+        pacer.step_began(now, chat, StepLoad(tokens), tokens, overlapped=False)
         now += 0.030 + 0.002 * tokens + 0.006 * bool(earlier and not tokens)
         pacer.step_ended(now)
         earlier = tokens
@@ -162,17 +162,17 @@ def test_a_prompt_that_cannot_be_cut_runs_but_rarely():
         now += 0.005 + 1e-4 * chat.plus(batch).tokens
         pacer.step_ended(now)
 
-    whole = Candidate(None, 2000, 0, decodes=False, least_tokens=2000)
+    whole = BatchCandidate(None, 2000, 0, decodes=False, least_tokens=2000)
     for number in range(100):
         pacer.chat_arrived(number, now, now, 20)
-        step(Load(0, 20), NOTHING)
+        step(StepLoad(0, 20), NOTHING)
         pacer.chat_answered(number, now)
         pacer.chat_ended(number, now, 0)
         until = now + 1
         while now < until:
             began = now
             if pacer.plan(now, NOTHING, [whole], 8192).tokens == 2000:
-                step(NOTHING, Load(0, 2000))
+                step(NOTHING, StepLoad(0, 2000))
                 busy += now - began
             now += 0.005
     assert 0.01 < busy / now < 0.05

@@ -24,7 +24,7 @@ from tests.support.servers import find_program
 from tests.support.stack import free_port
 from workers.engines.vllm.client import Client
 from workers.engines.vllm.plugin_metrics import parse_plugin
-from workers.engines.vllm.replicas import ListedReplicas
+from workers.engines.vllm.replicas import Replicas
 from workers.governor.signals import EngineSample, Load, PluginSample
 from workers.governor.work import Ending, Work
 from workers.pacing import Pacing
@@ -113,7 +113,7 @@ def test_a_plugin_that_stops_leaves_the_batch_to_be_paced_from_outside(services,
         rig.until(
             lambda: 'off in vLLM 9.0.0, because it lacks "this"' in "".join(rig.status["warnings"])
         )
-        rig.assert_answered(rig.finish(batch_id), bodies)
+        rig.assert_answered(rig.finish(batch_id, skip_s=0.2), bodies)
         assert rig.status["figures"]["sight"] == "metrics"
         assert set(rig.attempts(batch_id)) == {0}
 
@@ -238,7 +238,7 @@ def test_behind_a_router_a_replica_without_the_plugin_is_not_flooded(services, t
 
 async def plugin_behind(url, shown, declared):
     async with Client(url) as client:
-        (replicas := ListedReplicas()).follow([client])
+        (replicas := Replicas()).follow([client])
         return await replicas.plugin(shown, declared)
 
 

@@ -10,7 +10,7 @@ from app.backends.engines import Engine, Gauges
 from workers.engines.vllm.client import Client
 from workers.engines.vllm.metrics import WHOLE_PAGE, Scraper, parse_metrics
 from workers.engines.vllm.page import find_series
-from workers.engines.vllm.replicas import Balancer, ListedReplicas
+from workers.engines.vllm.replicas import Balancer, Replicas
 from workers.governor.reserves import KV_ADMIT
 from workers.governor.signals import EngineSample, Load
 
@@ -19,8 +19,8 @@ _STACK_ROUTER = "vllm:num_requests_running{server="
 # A replica may run so many times what its page shows, which is a step behind the router.
 _UNSHOWN = 1.25
 _MOST_REQUESTS = 10**9
-WORKERS_ROUTE = "/workers"
-"""`vllm-router` lists its replicas here, and passes `/metrics` on to one of them."""
+# `vllm-router` lists its replicas here, and passes `/metrics` on to one of them.
+_WORKERS_ROUTE = "/workers"
 
 
 class Reading(NamedTuple):
@@ -34,7 +34,7 @@ class LoadReader:
         self.is_vllm_router = is_vllm_router  # None until it has been asked.
         self._scraper, self._replicas, self._balancer = (
             Scraper(client),
-            ListedReplicas(),
+            Replicas(),
             Balancer(),
         )
         self._questions_ended = 0  # This is as of the reading before.
@@ -47,7 +47,7 @@ class LoadReader:
         ended, self._questions_ended = self._questions_ended, client.questions_ended
         # This comes first, since the router counts a reading of /metrics as a request too.
         if self.is_vllm_router is not False:
-            workers = await client.page(WORKERS_ROUTE, absent_on_error=True)
+            workers = await client.page(_WORKERS_ROUTE, absent_on_error=True)
         questions = client.questions_asked - ended
         reading = parse_page(await self._scraper.page(), engine)
         load = parse_workers(workers, reading.sample)
@@ -56,7 +56,7 @@ class LoadReader:
             return Reading(self._balancer.add(time.monotonic(), reading.sample))
         if load is None or load.replicas < 2:
             return reading
-        self._replicas.follow(client.replicas(worker_urls(workers)))
+        self._replicas.follow(client.replicas(_worker_urls(workers)))
         if (sample := reading.sample) and sample.plugin:
             plugin = await self._replicas.plugin(sample.plugin, plugin_declared)
             sample = replace(sample, plugin=plugin)
@@ -95,7 +95,7 @@ def parse_workers(text: str, one_replica: EngineSample | None) -> Load | None:
     return replace(load, waiting=max(one_replica.waiting, unstarted, int(is_full)))
 
 
-def worker_urls(text: str) -> list[str]:
+def _worker_urls(text: str) -> list[str]:
     """Those of the healthy replicas, from a page that `parse_workers` has taken."""
     workers = [worker for worker in json.loads(text)["workers"] if worker["is_healthy"]]
     # The router lists each data-parallel rank, as `URL@RANK`.

@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 from slackwater_vllm.engine.selection import Selector, is_prefill
-from slackwater_vllm.policy import Candidate, Load
+from slackwater_vllm.policy import BatchCandidate, StepLoad
 
 
 class AdmissionSelector(Selector):
@@ -21,7 +21,7 @@ class AdmissionSelector(Selector):
             self._remember_running()
         super().end(output)
 
-    def _choose(self, chat: Load, arriving: list[Any]) -> list[Any]:
+    def _choose(self, chat: StepLoad, arriving: list[Any]) -> list[Any]:
         tracker, batch, now = self.tracker, self._batch, self.tracker.clock()
         self._pieces = {}
         if tracker.held.paused:
@@ -33,7 +33,7 @@ class AdmissionSelector(Selector):
         context = sum(request.num_tokens for request in tracker.held.requests[:1])
         if running.tokens:
             context = running.context_tokens / (len(batch) - len(prompts))
-        each = Load(1 + self.scheduler.num_spec_tokens, 0, context)
+        each = StepLoad(1 + self.scheduler.num_spec_tokens, 0, context)
         most_running, most_started = tracker.pacer.running_limits(now, chat, each)
         while self._generates and len(batch) > most_running:
             self._preempt(batch[-1])
@@ -48,7 +48,7 @@ class AdmissionSelector(Selector):
             tracker.held.release(candidate.request)
         return batch
 
-    def _give_way(self, chat: Load, arriving: list[Any]) -> None:
+    def _give_way(self, chat: StepLoad, arriving: list[Any]) -> None:
         batch, kv = self._batch, self._kv
         was_full, self._was_full = self._was_full, False
         if chat.prefill_tokens:
@@ -64,14 +64,16 @@ class AdmissionSelector(Selector):
         while batch and kv.free + kv.freed_soon < needed:
             self._preempt(batch[-1])
 
-    def _candidates(self, now: float) -> Iterator[Candidate]:
+    def _candidates(self, now: float) -> Iterator[BatchCandidate]:
         admission, settings = self._open_admission(), self.tracker.pacer.settings
         waiting = admission.ready(self.tracker.held.requests)
         for _, prompts in groupby(waiting, attrgetter("priority")):
             for request in self._passing.order(now, prompts, settings):
                 if (cached := admission.admit(request)) is not None:
                     tokens = request.num_tokens - cached
-                    yield Candidate(request, tokens, cached, decodes=False, least_tokens=tokens)
+                    yield BatchCandidate(
+                        request, tokens, cached, decodes=False, least_tokens=tokens
+                    )
 
     def _free_blocks_for(self, request: Any) -> bool:
         # vLLM may have put any running request in the step by now, so victims wait for the next.

@@ -14,9 +14,9 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 from slackwater_vllm.engine.pieces import CUT_FLAG, CUT_METHOD, Pieces
-from slackwater_vllm.engine.selection import Admission, Selector, drafts_of, is_prefill, patch
+from slackwater_vllm.engine.selection import AdmissionRoom, Selector, drafts_of, is_prefill, patch
 from slackwater_vllm.engine.tracker import Tracker
-from slackwater_vllm.policy import Candidate, Load
+from slackwater_vllm.policy import BatchCandidate, StepLoad
 
 # Decodes are priced in groups of this size, since one by one they would be most of our time.
 _DECODE_GROUP = 128
@@ -49,7 +49,7 @@ class FullSelector(Selector):
         elif self._pieces:
             self._stalls += 1
 
-    def _choose(self, chat: Load, arriving: list[Any]) -> list[Any]:
+    def _choose(self, chat: StepLoad, arriving: list[Any]) -> list[Any]:
         scheduler, tracker = self.scheduler, self.tracker
         if chat.prefill_tokens and any(map(_reads_media, [*self._chats, *arriving])):
             self._free_encoder_cache(spared=None)
@@ -96,7 +96,7 @@ class FullSelector(Selector):
         patch(self.scheduler, CUT_FLAG, True, self._undo)
         patch(self.scheduler, CUT_METHOD, cut, self._undo)
 
-    def _candidates(self, now: float) -> Iterator[Candidate]:
+    def _candidates(self, now: float) -> Iterator[BatchCandidate]:
         """By priority. Within one, decodes come before prompts."""
         running, waiting = self._batch, self.tracker.held.requests
         admission, ran, waited = None, 0, 0
@@ -113,14 +113,18 @@ class FullSelector(Selector):
                     group = list(filterfalse(is_prefill, group))
                 if load.tokens:
                     each = ceil(load.tokens / len(group))
-                    yield Candidate(group, each * len(group), int(load.context_tokens), True, each)
+                    yield BatchCandidate(
+                        group, each * len(group), int(load.context_tokens), True, each
+                    )
             if started or (waits > waited and self._slots > 0):
                 admission = admission or self._open_admission()
                 ready = admission.ready(islice(waiting, waited, waits))
                 yield from self._prompts(now, iter(heapq.merge(started, ready)), admission)
             ran, waited = runs, waits
 
-    def _prompts(self, now: float, prompts: Iterator[Any], room: Admission) -> Iterator[Candidate]:
+    def _prompts(
+        self, now: float, prompts: Iterator[Any], room: AdmissionRoom
+    ) -> Iterator[BatchCandidate]:
         budget = self.scheduler.max_num_scheduled_tokens
         for request in self._passing.order(now, prompts, self.tracker.pacer.settings):
             cached = 0 if request.status == RequestStatus.RUNNING else room.admit(request)
@@ -128,7 +132,7 @@ class FullSelector(Selector):
                 computed = request.num_computed_tokens + cached
                 tokens = request.num_tokens - computed
                 least = self._cutter.cut(request, 1, min(tokens, budget), cached)
-                yield Candidate(request, tokens, computed, False, max(least, 1))
+                yield BatchCandidate(request, tokens, computed, False, max(least, 1))
 
     def _hidden(self) -> list[Any]:
         return list(filterfalse(set(self._shown).__contains__, self._batch))

@@ -16,7 +16,7 @@ from slackwater_vllm.report import (
     METRIC_PREFIX,
     REPORT_PREFIX,
     VERSION,
-    Report,
+    PluginReport,
 )
 
 log = logging.getLogger("vllm.slackwater")
@@ -34,12 +34,12 @@ class StatLogger(StatLoggerBase):  # type: ignore[misc]
         self._lifted = [0, 0]
         try:
             if "slackwater_vllm" in str(vllm_config.scheduler_config.scheduler_cls):
-                self._publish(Report({"active": -1}))
+                self._publish(PluginReport({"active": -1}))
                 self._enabled = True
                 # Of several API servers, each gets only some of the reports.
                 self._expects_report = needs.api_servers(vllm_config) == 1
                 if obstacle := needs.obstacle(vllm_config, in_api_server=True):
-                    self._publish(Report({"active": 0}, reason=obstacle))
+                    self._publish(PluginReport({"active": 0}, reason=obstacle))
                     self._enabled = False
         except Exception:
             log.exception("Slackwater's plugin cannot publish its metrics.")
@@ -53,13 +53,13 @@ class StatLogger(StatLoggerBase):  # type: ignore[misc]
             carrier = scheduler_stats.waiting_lora_adapters
             for key in [key for key in carrier if key.startswith(REPORT_PREFIX)]:
                 del carrier[key]
-                report = Report(**json.loads(key.removeprefix(REPORT_PREFIX)))
+                report = PluginReport(**json.loads(key.removeprefix(REPORT_PREFIX)))
                 self._lift_queue_limits(report)
                 self._publish(report)
                 self._expects_report = False
             if self._expects_report and iteration_stats:
                 # A scheduler that paces reports with its first step.
-                self._publish(Report({"active": 0}, reason="it failed to start"))
+                self._publish(PluginReport({"active": 0}, reason="it failed to start"))
                 self._expects_report = False
         except Exception:
             log.exception("Slackwater's plugin cannot publish its metrics.")
@@ -67,7 +67,7 @@ class StatLogger(StatLoggerBase):  # type: ignore[misc]
     def log_engine_initialized(self) -> None:
         """vLLM requires this method, and we have nothing to say then."""
 
-    def _lift_queue_limits(self, report: Report) -> None:
+    def _lift_queue_limits(self, report: PluginReport) -> None:
         """The API server counts held batch work against its limits, and would refuse chat."""
         config, gauges = self._config.scheduler_config, report.gauges
         held = [int(gauges.get(name, 0)) for name in ("batch_requests", "batch_queued_tokens")]
@@ -76,7 +76,7 @@ class StatLogger(StatLoggerBase):  # type: ignore[misc]
                 setattr(config, name, limit + now - before)
         self._lifted = held
 
-    def _publish(self, report: Report) -> None:
+    def _publish(self, report: PluginReport) -> None:
         for name, value in report.gauges.items():
             _gauge(name).labels(self._rank).set(value)
         if report.reason != self._reason:

@@ -19,7 +19,7 @@ from slackwater_vllm.engine.full import FullSelector
 from slackwater_vllm.engine.held import restore_queues
 from slackwater_vllm.engine.selection import Selector, patch
 from slackwater_vllm.engine.tracker import Tracker
-from slackwater_vllm.report import REPORT_PREFIX, Report
+from slackwater_vllm.report import REPORT_PREFIX, PluginReport
 
 log = logging.getLogger("vllm.slackwater")
 
@@ -37,7 +37,7 @@ def start_pacing(scheduler: Any, config: Any) -> None:
 
     # Python lets an object change its class only if the first base has the same layout.
     stock = type(scheduler)
-    scheduler.__class__ = type("Scheduler", (type("Layout", (stock,), {}), Pacing, stock), {})
+    scheduler.__class__ = type("Scheduler", (type("Layout", (stock,), {}), PacingMixin, stock), {})
     scheduler.tracker, scheduler.selector, scheduler.reason = tracker, selector, limitation or ""
     scheduler.reports, scheduler.queue_limits = reports, queue_limits
     scheduler.evict_batch_first()
@@ -50,7 +50,7 @@ def start_pacing(scheduler: Any, config: Any) -> None:
         )
 
 
-class Pacing(Stock):  # type: ignore[misc]
+class PacingMixin(Stock):  # type: ignore[misc]
     """Goes in front of `Scheduler` or `AsyncScheduler`. Arguments pass through unread."""
 
     tracker: Tracker | None
@@ -134,7 +134,7 @@ class Pacing(Stock):  # type: ignore[misc]
         # The fault has to be reported first, and not every step has statistics to carry that.
         if self._settled(self.tracker) is None and (_has_stats(outputs) or not self.reports):
             try:
-                self._attach(Report({"active": 0}, reason=self.reason), outputs)
+                self._attach(PluginReport({"active": 0}, reason=self.reason), outputs)
             except Exception:
                 log.exception("Slackwater's plugin cannot report its fault.")
             self._step_aside()
@@ -171,7 +171,7 @@ class Pacing(Stock):  # type: ignore[misc]
             self._report_at = time.monotonic() + _REPORT_SECONDS
             self._reported_queue = self._queue()
 
-    def _attach(self, report: Report, outputs: dict[int, Any]) -> None:
+    def _attach(self, report: PluginReport, outputs: dict[int, Any]) -> None:
         for output in outputs.values() if self.reports else ():
             if stats := output.scheduler_stats:
                 # The stats have fixed fields. This takes any key, and our logger reads it first.
@@ -197,7 +197,7 @@ class Pacing(Stock):  # type: ignore[misc]
         """Calls now go straight to vLLM. The class stays, since others may hold a bound method."""
         self._unpatch.close()
         stock = type(self).__bases__[-1]
-        for name, member in vars(Pacing).items():
+        for name, member in vars(PacingMixin).items():
             if isfunction(member) and hasattr(stock, name):
                 setattr(type(self), name, getattr(stock, name))
 

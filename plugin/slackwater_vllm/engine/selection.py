@@ -18,7 +18,7 @@ from vllm.v1.request import RequestStatus
 
 from slackwater_vllm.engine.kv_cache import KvCache
 from slackwater_vllm.engine.tracker import Tracker
-from slackwater_vllm.policy import KV_RESERVE, NOTHING, Load, Passing
+from slackwater_vllm.policy import KV_RESERVE, NOTHING, Passing, StepLoad
 
 # So many waiting requests may be passed over in one step, for a grammar or an adapter.
 _MOST_SKIPPED = 32
@@ -65,7 +65,7 @@ class Selector(ABC):
         decodes, prompts = self._split(self._chats)
         prefill = sum([r.num_tokens - r.num_computed_tokens for r in prompts])
         prefill += sum([request.num_tokens for request in arriving])
-        chat = Load(decodes.decode_tokens, prefill, decodes.context_tokens)
+        chat = StepLoad(decodes.decode_tokens, prefill, decodes.context_tokens)
         batch = self._choose(chat, arriving)
         # Tokens are handed out from the start of this list, and victims are taken from its end.
         scheduler.running = self._chats + batch
@@ -78,7 +78,7 @@ class Selector(ABC):
             self.tracker.held.hold_returned()
 
     @abstractmethod
-    def _choose(self, chat: Load, arriving: list[Any]) -> list[Any]:
+    def _choose(self, chat: StepLoad, arriving: list[Any]) -> list[Any]:
         """Offer waiting batch requests to vLLM, and return the running ones that it is to see."""
 
     @abstractmethod
@@ -168,7 +168,7 @@ class Selector(ABC):
         self._held_blocks = None
         self.tracker.held.hold(request)
 
-    def _split(self, running: list[Any]) -> tuple[Load, list[Any]]:
+    def _split(self, running: list[Any]) -> tuple[StepLoad, list[Any]]:
         """About what the decodes have to compute, and the requests that are in their prompts."""
         prompts = list(filter(is_prefill, running))
         decodes = list(filterfalse(is_prefill, running)) if prompts else running
@@ -178,12 +178,14 @@ class Selector(ABC):
         sample = decodes[:: 1 + len(decodes) // _SAMPLE]
         scale = len(decodes) / len(sample)
         drafts = sum(map(len, map(drafts_of, sample))) if self.scheduler.num_spec_tokens else 0
-        return Load(len(decodes) + scale * drafts, 0, scale * sum(map(_computed, sample))), prompts
+        return StepLoad(
+            len(decodes) + scale * drafts, 0, scale * sum(map(_computed, sample))
+        ), prompts
 
-    def _open_admission(self) -> "Admission":
+    def _open_admission(self) -> "AdmissionRoom":
         held, free = self.tracker.held, self._kv.free - KV_RESERVE * self._kv.size
         closed = held.paused or self.tracker.schedules < self._closed_until
-        return Admission(
+        return AdmissionRoom(
             self._kv,
             slots=0 if closed else self._slots,
             blocks=min(free, self._spare_blocks()) if held.released else free,
@@ -198,7 +200,7 @@ class Selector(ABC):
 
 
 @dataclass(slots=True)
-class Admission:
+class AdmissionRoom:
     """The room that one step has for batch requests to start in."""
 
     kv: KvCache

@@ -11,7 +11,7 @@ from typing import Any
 
 from slackwater_vllm.engine.held import HeldQueue
 from slackwater_vllm.engine.kv_cache import BatchFirstEviction
-from slackwater_vllm.policy import NOTHING, Load, Pacer
+from slackwater_vllm.policy import NOTHING, Pacer, StepLoad
 from slackwater_vllm.settings import Settings, SettingsVerifier, operator_key
 
 log = logging.getLogger("vllm.slackwater")
@@ -93,7 +93,7 @@ class Tracker:
                 sum(compress(context, is_batch)),
                 {key: before for key, before in prefills.items() if key in self.batch},
             )
-            chat = Load(*map(sub, chat, batch))
+            chat = StepLoad(*map(sub, chat, batch))
         overlapped = bool(self._in_flight)
         self._in_flight.append((output, self._began_at))
         self.pacer.step_began(self._began_at, chat, batch, served, overlapped)
@@ -165,10 +165,10 @@ class Tracker:
                 self._track(request)
 
 
-def _load(tokens: dict[str, int], total: int, context: int, prefills: dict[str, int]) -> Load:
+def _load(tokens: dict[str, int], total: int, context: int, prefills: dict[str, int]) -> StepLoad:
     """`prefills` has what each prompt had computed before the step."""
     prefill = attended = 0
     for key, before in prefills.items():
         prefill += tokens[key]
         attended += tokens[key] * (before + tokens[key] // 2)
-    return Load(total - prefill, prefill, context, attended)
+    return StepLoad(total - prefill, prefill, context, attended)

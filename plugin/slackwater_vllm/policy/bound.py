@@ -9,7 +9,7 @@ from collections import deque
 from math import ceil, inf
 from typing import NamedTuple
 
-from slackwater_vllm.policy.timing import Sample
+from slackwater_vllm.policy.timing import ChatLatency
 from slackwater_vllm.settings import Settings
 
 _RECENT_CHATS = 400
@@ -33,7 +33,7 @@ class _Limit(NamedTuple):
     slack_seconds: float
 
 
-class Bound:
+class StepLimits:
     broken: bool
     """Chat alone breaks an absolute bound."""
     stretch: float
@@ -42,8 +42,8 @@ class Bound:
     """The longest steps that may follow each other while the engine has no chat."""
 
     def __init__(self, settings: Settings) -> None:
-        self.ttft: deque[Sample] = deque(maxlen=_RECENT_CHATS)
-        self.tpot: deque[Sample] = deque(maxlen=_RECENT_CHATS)
+        self.ttft: deque[ChatLatency] = deque(maxlen=_RECENT_CHATS)
+        self.tpot: deque[ChatLatency] = deque(maxlen=_RECENT_CHATS)
         self.refresh(settings)
 
     def refresh(self, settings: Settings) -> None:
@@ -72,7 +72,9 @@ class Bound:
         return min((tail.rarity(step_seconds) for tail in self._tails), default=1.0)
 
 
-def _limits(samples: deque[Sample], settings: Settings, most_seconds: float | None) -> list[_Limit]:
+def _limits(
+    samples: deque[ChatLatency], settings: Settings, most_seconds: float | None
+) -> list[_Limit]:
     """Those on TTFT or TPOT, by the recent chats. There are none before the first."""
     alone = sorted(sample.seconds_alone for sample in samples)
     bounds = [(share, settings.slowdown, inf) for share in _PERCENTILES if settings.slowdown]
@@ -88,7 +90,7 @@ def _limits(samples: deque[Sample], settings: Settings, most_seconds: float | No
 class _Tail:
     """The recent chats that a longer wait would push beyond one limit on TTFT."""
 
-    def __init__(self, samples: deque[Sample], limit: _Limit) -> None:
+    def __init__(self, samples: deque[ChatLatency], limit: _Limit) -> None:
         self._slack = max(0.0, limit.slack_seconds * _TTFT_MARGIN)
         most = limit.seconds_alone + self._slack
         within = [sample for sample in samples if sample.seconds_alone <= most]

@@ -26,7 +26,7 @@ _SPEED_DRIFT, _SHAPE_DRIFT = 3e-5, 3e-7
 _WIDE_STEP, _MOST_SKIPS = 32, 3
 
 
-class Load(NamedTuple):
+class StepLoad(NamedTuple):
     """The content of a step, or of a part of one."""
 
     decode_tokens: float = 0
@@ -36,18 +36,20 @@ class Load(NamedTuple):
     attended: float = 0
     """Pairs of a prompt token and an earlier token."""
 
-    def plus(self, other: "Load") -> "Load":
-        return Load(self[0] + other[0], self[1] + other[1], self[2] + other[2], self[3] + other[3])
+    def plus(self, other: "StepLoad") -> "StepLoad":
+        return StepLoad(
+            self[0] + other[0], self[1] + other[1], self[2] + other[2], self[3] + other[3]
+        )
 
     @property
     def tokens(self) -> float:
         return self.decode_tokens + self.prefill_tokens
 
 
-NOTHING = Load()
+NOTHING = StepLoad()
 
 
-class Costs:
+class CostModel:
     """All times are seconds."""
 
     fixed: float
@@ -67,11 +69,11 @@ class Costs:
         self._covariance: list[list[float]] = []
         self._start(0.02)
 
-    def step(self, load: Load, overlapped: bool = True) -> float:
+    def step(self, load: StepLoad, overlapped: bool = True) -> float:
         """`overlapped` says that the step was prepared while the one before it ran."""
         return sum(map(mul, self._terms, _features(load, overlapped)), 0.0)
 
-    def observe(self, load: Load, overlapped: bool, seconds: float) -> None:
+    def observe(self, load: StepLoad, overlapped: bool, seconds: float) -> None:
         if self._repeats(load):
             return
         features, seconds = _features(load, overlapped), max(seconds, _LEAST[0])
@@ -106,7 +108,7 @@ class Costs:
         error /= variance
         self._adopt([term + lever * error for term, lever in zip(terms, leverage, strict=True)])
 
-    def _repeats(self, load: Load) -> bool:
+    def _repeats(self, load: StepLoad) -> bool:
         similar = abs(load.decode_tokens - self._last_decodes) * _WIDE_STEP < load.decode_tokens
         if similar and load.decode_tokens >= _WIDE_STEP and not load.prefill_tokens and self._skips:
             self._skips -= 1
@@ -132,7 +134,7 @@ class Costs:
         self.mixing, self.batching = self._terms[5:7]
 
 
-def _features(load: Load, overlapped: bool) -> tuple[float, ...]:
+def _features(load: StepLoad, overlapped: bool) -> tuple[float, ...]:
     # After the load come three costs that are not linear in it: any prefill at all rules out a
     # whole CUDA graph, a CPU has a quicker way with one token than with two, and preparing a step
     # shows only if nothing runs meanwhile.

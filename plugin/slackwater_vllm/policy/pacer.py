@@ -12,12 +12,12 @@ from itertools import islice, takewhile
 from math import inf
 from typing import NamedTuple
 
-from slackwater_vllm.policy.bound import Bound
-from slackwater_vllm.policy.costs import NOTHING, Costs, Load
-from slackwater_vllm.policy.packing import Candidate, Packing, pack
+from slackwater_vllm.policy.bound import StepLimits
+from slackwater_vllm.policy.costs import NOTHING, CostModel, StepLoad
+from slackwater_vllm.policy.packing import BatchCandidate, Packing, pack
 from slackwater_vllm.policy.prefill import sliced
-from slackwater_vllm.policy.timing import ChatTimer, Sample, Step
-from slackwater_vllm.report import Mode, Report
+from slackwater_vllm.policy.timing import ChatLatency, ChatTimer, EndedStep
+from slackwater_vllm.report import Mode, PluginReport
 from slackwater_vllm.settings import Settings
 
 NO_WORK = Packing([], 0, 0.0)
@@ -55,8 +55,8 @@ _SERVED_SECONDS = 5.0
 
 class _Begun(NamedTuple):
     at: float
-    chat: Load
-    batch: Load
+    chat: StepLoad
+    batch: StepLoad
     overlapped: bool
     paid_seconds: float
 
@@ -64,9 +64,9 @@ class _Begun(NamedTuple):
 class Pacer:
     def __init__(self, now: float, settings: Settings | None = None) -> None:
         self.settings = settings or Settings()
-        self.costs = Costs()
+        self.costs = CostModel()
         self.mode = Mode.NO_CHAT
-        self._bound = Bound(self.settings)
+        self._bound = StepLimits(self.settings)
         self._timer = ChatTimer()
         self._in_flight: deque[_Begun] = deque()
         self._plans = self._running = 0
@@ -117,7 +117,7 @@ class Pacer:
             self._timed(now, "tpot", self._bound.tpot, sample)
 
     def plan(
-        self, now: float, chat: Load, candidates: Iterable[Candidate], most_tokens: int
+        self, now: float, chat: StepLoad, candidates: Iterable[BatchCandidate], most_tokens: int
     ) -> Packing:
         """The batch work for the next step. `chat` is all that chat has to compute."""
         self._refresh_if_due(now)
@@ -144,7 +144,7 @@ class Pacer:
             self._long_prompt_at = now + seconds / max(self._bound.rarity(seconds), _LEAST_DUTY)
         return work
 
-    def running_limits(self, now: float, chat: Load, request: Load) -> tuple[float, float]:
+    def running_limits(self, now: float, chat: StepLoad, request: StepLoad) -> tuple[float, float]:
         """For an engine on which no request may sit a step out. `request` is one's part of a step.
 
         Returns how many batch requests may go on running, and up to how many more may start.
@@ -167,7 +167,7 @@ class Pacer:
         return self.mode is Mode.BETWEEN_CHATS and not self._timer
 
     def step_began(
-        self, now: float, chat: Load, batch: Load, batch_requests: int, overlapped: bool
+        self, now: float, chat: StepLoad, batch: StepLoad, batch_requests: int, overlapped: bool
     ) -> None:
         """Tell of each step that is not empty, with what the engine really put in it."""
         self._in_flight.append(_Begun(now, chat, batch, overlapped, self._paid_seconds))
@@ -205,19 +205,19 @@ class Pacer:
             # A rest that running requests do not let the engine take is owed.
             self._rest_until = max(now, self._rest_until + seconds) + rest
         self._timer.stepped(
-            Step(now, seconds, batch_seconds, least, chat.tokens > 0, chat.prefill_tokens)
+            EndedStep(now, seconds, batch_seconds, least, chat.tokens > 0, chat.prefill_tokens)
         )
         if not follows_batch:
             costs.observe(chat.plus(batch), overlapped, seconds)
 
-    def report(self, now: float, batch_requests: int, schedules: int) -> Report:
+    def report(self, now: float, batch_requests: int, schedules: int) -> PluginReport:
         served = self._served
         while served and served[0][0] < now - _SERVED_SECONDS:
             served.popleft()
         self._refresh_if_due(now)
         gauges = {name: value or 0 for name, value in asdict(self.settings).items()} | {
             "active": 1,
-            "mode": int(self._mode(now, Load(len(self._timer)))),
+            "mode": int(self._mode(now, StepLoad(len(self._timer)))),
             "chat_requests": len(self._timer),
             "batch_requests": batch_requests,
             "batch_running": min(self._running, batch_requests),
@@ -231,9 +231,9 @@ class Pacer:
             name: [seconds.popleft() for _ in range(len(seconds))]
             for name, seconds in self._unreported.items()
         }
-        return Report(gauges, latencies)
+        return PluginReport(gauges, latencies)
 
-    def _mode(self, now: float, chat: Load) -> Mode:
+    def _mode(self, now: float, chat: StepLoad) -> Mode:
         if 0 <= now - self._hold_from < self.settings.hold_seconds:
             return Mode.CONTROL_WINDOW
         if not chat.tokens and now - self._chat_seen_at >= self._gone_after_seconds:
@@ -242,20 +242,20 @@ class Pacer:
             return Mode.CHAT_OVER_BOUND
         return Mode.BESIDE_CHAT if chat.tokens else Mode.BETWEEN_CHATS
 
-    def _is_overlong(self, candidate: Candidate) -> bool:
+    def _is_overlong(self, candidate: BatchCandidate) -> bool:
         """Whether even the least piece of a prompt is too long for an arriving chat."""
         longest = max(self._bound.idle_step_seconds, _SHORTEST_IDLE_STEP * self.costs.fixed)
         seconds = self.costs.fixed + self.costs.prefill * candidate.least_tokens
         return not candidate.decodes and candidate.least_tokens > 1 and seconds > longest
 
-    def _without_chat(self, candidates: Iterable[Candidate], most_tokens: int) -> Packing:
+    def _without_chat(self, candidates: Iterable[BatchCandidate], most_tokens: int) -> Packing:
         if self._plans % (4 * _BASELINE_PERIOD) == 1:
             candidates, most_tokens = islice(candidates, 1), 1
         seconds = self._idle_step_seconds() - self.costs.step(NOTHING, not self.steps_singly)
         return pack(candidates, seconds, self.costs, NOTHING, most_tokens)
 
     def _beside_chat(
-        self, chat: Load, candidates: Iterable[Candidate], most_tokens: int
+        self, chat: StepLoad, candidates: Iterable[BatchCandidate], most_tokens: int
     ) -> Packing:
         costs, bound = self.costs, self._bound
         least = self._least_step(chat) * self._chat_bias
@@ -282,7 +282,7 @@ class Pacer:
     def _share_seconds(self, step_seconds: float) -> float:
         return max(0.0, self._bound.stretch * step_seconds - _OWN_SECONDS)
 
-    def _least_step(self, chat: Load) -> float:
+    def _least_step(self, chat: StepLoad) -> float:
         context = chat.context_tokens / max(1.0, chat.decode_tokens)
         return self.costs.fixed + self.costs.decode + self.costs.context * context
 
@@ -295,7 +295,9 @@ class Pacer:
             longest = min(_LONGEST_IDLE_STEP * fixed, self._bound.idle_step_seconds)
         return max(longest, _SHORTEST_IDLE_STEP * fixed)
 
-    def _timed(self, now: float, latency: str, samples: deque[Sample], sample: Sample) -> None:
+    def _timed(
+        self, now: float, latency: str, samples: deque[ChatLatency], sample: ChatLatency
+    ) -> None:
         samples.append(sample)
         self._unreported[latency].append(sample.seconds)
         # Each of the first few chats changes the picture.

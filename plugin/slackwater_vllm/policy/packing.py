@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from slackwater_vllm.policy.costs import Costs, Load
+from slackwater_vllm.policy.costs import CostModel, StepLoad
 
 # Batch work is let in only while this share of the KV cache stays free, for running requests to
 # grow into. Otherwise most steps of a full engine would preempt something.
 KV_RESERVE = 0.04
 
 
-class Candidate(NamedTuple):
+class BatchCandidate(NamedTuple):
     """A batch request that could be in the step, or several that decode."""
 
     request: Any
@@ -23,7 +23,7 @@ class Candidate(NamedTuple):
 
 
 class Packing(NamedTuple):
-    chosen: list[Candidate]
+    chosen: list[BatchCandidate]
     """Each has the tokens that it gets, which for the last may be fewer than it asked for."""
     tokens: int
     seconds: float
@@ -31,15 +31,15 @@ class Packing(NamedTuple):
 
 
 def pack(
-    candidates: Iterable[Candidate],
+    candidates: Iterable[BatchCandidate],
     seconds: float,
-    costs: Costs,
-    chat: Load,
+    costs: CostModel,
+    chat: StepLoad,
     most_tokens: int,
     least_prefill_seconds: float = 0.0,
 ) -> Packing:
     """Take candidates in order while they fit. The first is taken even if it does not."""
-    chosen: list[Candidate] = []
+    chosen: list[BatchCandidate] = []
     left = seconds - costs.batching / max(1.0, chat.tokens)
     room, mixing = most_tokens, costs.mixing
     for candidate in candidates:

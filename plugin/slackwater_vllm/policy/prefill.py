@@ -5,7 +5,7 @@ from itertools import chain, islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from slackwater_vllm.policy.packing import Candidate
+from slackwater_vllm.policy.packing import BatchCandidate
 from slackwater_vllm.settings import Settings
 
 # Only so many prompts at the head of the queue are compared, which keeps a step cheap.
@@ -14,7 +14,7 @@ _LOOK_AHEAD = 16
 _LONG_RATIO = 4
 
 
-def sliced(candidates: Iterable[Candidate], settings: Settings) -> Iterator[Candidate]:
+def sliced(candidates: Iterable[BatchCandidate], settings: Settings) -> Iterator[BatchCandidate]:
     """The candidates, of which none asks for more than the largest piece of a long prompt."""
     most = settings.slice_tokens
     for candidate in candidates:

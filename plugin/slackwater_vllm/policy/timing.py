@@ -10,7 +10,7 @@ from typing import NamedTuple
 _TRANSIT_CHATS = 50
 
 
-class Sample(NamedTuple):
+class ChatLatency(NamedTuple):
     """One chat's TTFT or TPOT."""
 
     seconds: float
@@ -20,7 +20,7 @@ class Sample(NamedTuple):
     """It arrived when the engine had no other chat."""
 
 
-class Step(NamedTuple):
+class EndedStep(NamedTuple):
     """A step that has ended."""
 
     ended_at: float = -inf
@@ -49,7 +49,7 @@ class _Chat:
 
 class ChatTimer:
     def __init__(self) -> None:
-        self.last_step = Step()
+        self.last_step = EndedStep()
         self._chats: dict[Hashable, _Chat] = {}
         self._unanswered = 0
         self._lags: deque[tuple[float, float]] = deque(maxlen=_TRANSIT_CHATS)
@@ -61,7 +61,7 @@ class ChatTimer:
     def __len__(self) -> int:
         return len(self._chats)
 
-    def stepped(self, step: Step) -> None:
+    def stepped(self, step: EndedStep) -> None:
         self.last_step = step
         self._batch_seconds += step.batch_seconds
         self._least_seconds += step.least_seconds
@@ -85,7 +85,7 @@ class ChatTimer:
         )
         self._unanswered += 1
 
-    def answered(self, key: Hashable, now: float) -> Sample:
+    def answered(self, key: Hashable, now: float) -> ChatLatency:
         chat, step = self._chats[key], self.last_step
         ttft = now - chat.sent_at
         delay = max(0.0, self._batch_seconds - chat.batch_seconds)
@@ -105,9 +105,9 @@ class ChatTimer:
         self._unanswered -= 1
         chat.answered_at = now
         chat.batch_seconds, chat.least_seconds = self._batch_seconds, self._least_seconds
-        return Sample(ttft, alone, chat.first)
+        return ChatLatency(ttft, alone, chat.first)
 
-    def ended(self, key: Hashable, now: float, output_tokens: int) -> Sample | None:
+    def ended(self, key: Hashable, now: float, output_tokens: int) -> ChatLatency | None:
         chat = self._chats.pop(key)
         self._unanswered -= chat.answered_at is None
         least = self._least_seconds - chat.least_seconds
@@ -117,4 +117,4 @@ class ChatTimer:
         # part of a step that is always there stretches the whole of it by the same ratio.
         stretch = 1 + max(0.0, self._batch_seconds - chat.batch_seconds) / least
         tpot = (now - chat.answered_at) / (output_tokens - 1)
-        return Sample(tpot, tpot / stretch)
+        return ChatLatency(tpot, tpot / stretch)

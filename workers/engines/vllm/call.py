@@ -7,7 +7,7 @@ from typing import Protocol
 from app.backends.engines import Engine
 from app.infra.jsonlines import dump_line
 from app.ledger.outcomes import Answer
-from workers.engines.vllm import control, shaping
+from workers.engines.vllm import shaping
 from workers.engines.vllm.client import REQUEST_ID, Client, new_request_id
 from workers.engines.vllm.failures import Failure, check_answer, check_whole
 from workers.engines.vllm.shaping import CHAT, RESPONSES, Body
@@ -41,9 +41,6 @@ class Call:
 
     async def _send(self, priority: int | None, headers: Mapping[str, str]) -> Answer:
         return await self.client.answer(self.path, self.body, priority, headers)
-
-    async def send_control(self, priority: int | None) -> None:
-        await control.send_control(self.client, self.path, self.body["model"], priority)
 
 
 def call_for(client: Client, engine: Engine, path: str, body: Body, context: int | None) -> Call:

@@ -22,8 +22,6 @@ from workers.engines.vllm.connections import ConnectionPool, HttpConnection
 from workers.engines.vllm.failures import Failure, Kind, check_answer, check_whole, from_reply
 from workers.engines.vllm.shaping import RESPONSES, Body, ends_answer, ends_response
 
-__all__ = ["REQUEST_ID", "Body", "Client", "new_request_id"]
-
 # For routes that the API server answers by itself, without waiting for the engine.
 _QUICK_SECONDS = 10.0
 # Compressing each scrape would cost the API server time that chat is waiting for.
@@ -77,11 +75,10 @@ class Client:
         path: str,
         body: Body,
         priority: int | None,
-        headers: Mapping[str, str] | str,
+        headers: Mapping[str, str],
         on_event: Callable[[Body], None],
     ) -> None:
         """Hand over each event up to `[DONE]`. The stream always says how many tokens it took."""
-        headers = {REQUEST_ID: headers} if isinstance(headers, str) else headers
         usage = {} if path == RESPONSES else {"stream_options": {"include_usage": True}}
         is_done = is_finished = False
         with await self._infer(path, body | usage | {"stream": True}, priority, headers) as reply:

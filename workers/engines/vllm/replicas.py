@@ -43,7 +43,7 @@ class _Replica(Scraper):
         self.check_at = time.monotonic() + (_RECHECK_SECONDS if self.plugin else _RETRY_SECONDS)
 
 
-class ListedReplicas:
+class Replicas:
     """Asks those that a router lists."""
 
     def __init__(self) -> None:
@@ -80,15 +80,6 @@ class ListedReplicas:
         # One that has yet to make a step has the defaults.
         told = {r.plugin.settings if r.plugin.active else Settings() for r in replicas if r.plugin}
         return shown if told <= {shown.settings} else replace(shown, settings=None)
-
-
-class Replicas:
-    """The doctor is moving to `LoadReader`."""
-
-    async def plugin(self, urls: list[str], shown: PluginSample, declared: bool) -> PluginSample:
-        async with Client("") as router:
-            (replicas := ListedReplicas()).follow(router.replicas(urls))
-            return await replicas.plugin(shown, declared)
 
 
 class Balancer:

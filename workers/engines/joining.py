@@ -1,5 +1,0 @@
-"""This has moved."""
-
-from workers.engines.vllm.call import call_for
-
-__all__ = ["call_for"]

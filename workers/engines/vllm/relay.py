@@ -1,5 +1,0 @@
-"""This has moved."""
-
-from workers.engines.vllm.call import StreamedCall
-
-__all__ = ["StreamedCall"]
