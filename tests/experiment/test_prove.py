@@ -26,6 +26,8 @@ from tests.support.stack import Stack, clean_environment, wait_until
 
 PROOFS = "/slackwater/v1/proofs"
 SHORT = "evidence: {workload: {chat_output_tokens: 8, batch_output_tokens: 12}}"
+# Windows are a few times as long as an answer, so short answers give a real interval sooner.
+TOKENS, RATE = 4, 1.0
 
 
 def started_earlier(http, services, seconds=300):
@@ -111,32 +113,37 @@ def chat_until(stop, url, timings):
 
     def chat(number):
         messages = [{"role": "user", "content": f"Count on from {number}."}]
-        body = {"model": "test-model", "messages": messages, "max_tokens": 6, "ignore_eos": True}
+        body = {
+            "model": "test-model",
+            "messages": messages,
+            "max_tokens": TOKENS,
+            "ignore_eos": True,
+        }
         sent_at = time.time()
         with http.stream(
             "POST", f"{url}/v1/chat/completions", json=body | {"stream": True}
         ) as reply:
             times = [time.time() for line in reply.iter_lines() if line.startswith("data: {")]
-        timings.append((sent_at, (times[-1] - times[0]) / 5))
+        timings.append((sent_at, (times[-1] - times[0]) / (TOKENS - 1)))
 
     with httpx2.Client(timeout=60, trust_env=False) as http, ThreadPoolExecutor(16) as pool:
-        while not stop.wait(rng.expovariate(0.7)):
+        while not stop.wait(rng.expovariate(RATE)):
             pool.submit(chat, rng.randrange(1000))
 
 
 @pytest.mark.real_vllm
 @pytest.mark.timeout(700)
 def test_on_a_real_engine_it_agrees_with_an_independent_client(tmp_path, vllm_url):
-    sizes = "chat_prompt_tokens: 6, chat_output_tokens: 6, batch_prompt_tokens: 16"
+    sizes = f"chat_prompt_tokens: 6, chat_output_tokens: {TOKENS}, batch_prompt_tokens: 16"
     contract = tmp_path / "contract.yaml"
-    contract.write_text(f"evidence: {{workload: {{{sizes}, batch_output_tokens: 6}}}}")
+    contract.write_text(f"evidence: {{workload: {{{sizes}, batch_output_tokens: {TOKENS}}}}}")
     stop, timings = threading.Event(), []
     with Stack(tmp_path, vllm_url, "--contract", contract) as stack, ThreadPoolExecutor() as pool:
         chatting = pool.submit(chat_until, stop, vllm_url, timings)
         try:
-            proof = ok(stack.http.post(PROOFS, json={"duration": "9m", "chats_per_second": 0.7}))
+            proof = ok(stack.http.post(PROOFS, json={"duration": "9m", "chats_per_second": RATE}))
             while proof["running"] and not proof["backends"][0]["tpot_p50"]:
-                time.sleep(3)
+                time.sleep(1)
                 proof = ok(stack.http.post(f"{PROOFS}/{proof['id']}/renew"))
         finally:
             stop.set()

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import httpx2
 import pytest
+from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
 
 from app.backends.pacing import Reason
 from app.contract.document import RequestRules
@@ -14,7 +15,7 @@ from app.contract.policy import Policy
 from app.http.errors import InvalidRequest
 from bench.engine import H100, INSTANT, Engine, PluginEngine
 from bench.throughput.router import vllm_router
-from slackwater_vllm.report import Mode
+from slackwater_vllm.report import BUCKET_SECONDS, METRIC_PREFIX, Mode
 from slackwater_vllm.settings import KEY_VARIABLE, Settings
 from tests.doctor.test_doctor import examine
 from tests.support.calls import chat
@@ -113,7 +114,8 @@ def test_a_plugin_that_stops_leaves_the_batch_to_be_paced_from_outside(services,
         rig.until(
             lambda: 'off in vLLM 9.0.0, because it lacks "this"' in "".join(rig.status["warnings"])
         )
-        rig.assert_answered(rig.finish(batch_id, skip_s=0.2), bodies)
+        engine.slowness = 0.2
+        rig.assert_answered(rig.finish(batch_id), bodies)
         assert rig.status["figures"]["sight"] == "metrics"
         assert set(rig.attempts(batch_id)) == {0}
 
@@ -280,3 +282,18 @@ def test_every_rank_has_to_pace(second, active):
     )
     plugin = parse_plugin(page)
     assert (plugin.active, plugin.batch_served) == (active, 10 if active else 0)
+
+
+def test_the_page_of_the_released_plugin_is_read():
+    """It has fewer gauges and no `info`, and histograms that have gone since."""
+    made = {"labelnames": ["engine"], "registry": CollectorRegistry()}
+    for name, value in {"active": 1, "batch_priority": 8, "slowdown": 1.25, "mode": 2}.items():
+        Gauge(METRIC_PREFIX + name, "", **made).labels("0").set(value)
+    for name, seconds in (("ttft", 0.5), ("ttft_alone", 0.25)):
+        name = f"{METRIC_PREFIX}chat_{name}_seconds"
+        Histogram(name, "", buckets=BUCKET_SECONDS, **made).labels("0").observe(seconds)
+    plugin = parse_plugin(generate_latest(made["registry"]).decode())
+    assert (plugin.mode, plugin.ttft.count, plugin.ttft.seconds) == (Mode.BESIDE_CHAT, 1, 0.5)
+    pacing = Pacing(Policy())
+    pacing.saw_metrics(0, EngineSample(0, 0, plugin=plugin), 0)
+    assert pacing.by_plugin and pacing.decide(0, works(1))

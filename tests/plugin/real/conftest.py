@@ -6,6 +6,8 @@ import pytest
 
 # Compiling vLLM's search for n-grams takes far longer than running it on these few tokens.
 os.environ["NUMBA_DISABLE_JIT"] = "1"
+# Numba would give the model a thread for each core again, and those spin on a busy machine.
+os.environ["NUMBA_NUM_THREADS"] = "1"
 
 
 def pytest_collection_finish():
