@@ -13,8 +13,8 @@ from app.infra.db import Database
 from app.infra.schema import migrate as upgrade
 from app.infra.schema import require_current
 from workers.cli.backends import backends
-from workers.cli.options import job_options, service_options
-from workers.cli.service import api, listen, migrate
+from workers.cli.options import job_options, service_options, take_settings
+from workers.cli.service import api, gateway, listen, migrate, serve
 
 
 def call(command, *words, **env):
@@ -70,6 +70,12 @@ def test_each_setting_is_a_flag_and_a_variable(tmp_path):
     assert settings.webhook_allowed_networks == (ip_network("10.0.0.0/8"),)
     assert settings.operator_key == "secret"
     assert "secret" not in repr(settings)
+
+
+@pytest.mark.parametrize("command", [serve, api, gateway])
+def test_each_process_that_takes_flex_requests_can_be_told_its_address(command):
+    with command.make_context(command.name, ["--advertised-host", "pod-1"]) as context:
+        assert take_settings(context.params).advertised_host == "pod-1"
 
 
 @pytest.mark.parametrize(

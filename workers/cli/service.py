@@ -13,6 +13,7 @@ from app.backends.repository import list_backends
 from app.gateway.server import GatewayError, require_redis, run_gateway
 from app.main import run_api
 from app.settings import Settings
+from slackwater._cli.options import stacked
 from workers.cli import options
 from workers.cli.options import check_storage, opened, setting, start_logging
 from workers.cli.startup import prepared, register_all
@@ -27,7 +28,15 @@ log = logging.getLogger(__name__)
 _GATEWAY_DRAIN_SECONDS = 25.0
 
 _PORT = click.IntRange(1, 65535)
-_host_option = setting("--host", help="Where to listen.")
+_host_options = stacked(
+    setting("--host", help="Where to listen."),
+    setting(
+        "--advertised-host",
+        metavar="HOST",
+        help="Where workers reach this process, for flex requests.  "
+        "[default: --host, or this machine's address]",
+    ),
+)
 _port_option = setting("--port", type=_PORT)
 _dispatchers_option = setting(
     "--dispatchers",
@@ -39,7 +48,7 @@ _dispatchers_option = setting(
 
 @click.command()
 @options.backend_option
-@_host_option
+@_host_options
 @_port_option
 @options.contract_option
 @setting(
@@ -73,7 +82,7 @@ def serve(
 
 
 @click.command()
-@_host_option
+@_host_options
 @_port_option
 @options.service_options
 @options.job_options
@@ -106,7 +115,7 @@ def worker(settings: Settings, addresses: tuple[str, ...], dispatchers: int | No
 
 
 @click.command()
-@_host_option
+@_host_options
 @setting("--gateway-port", type=_PORT, default=8081)
 @options.service_options
 def gateway(settings: Settings, gateway_port: int) -> None:
