@@ -71,7 +71,8 @@ def simulated_profile(declared: Declaration, learned: dict[str, Any] | None) -> 
         max_sequences=slots,
         max_step_tokens=declared.max_num_batched_tokens or profile.max_step_tokens,
         prefix_caching=declared.enable_prefix_caching is not False,
-        priority_scheduling=declared.engine == "vllm" and declared.scheduling_policy != "fcfs",
+        priority_scheduling=declared.assumed_engine == "vllm"
+        and declared.scheduling_policy != "fcfs",
     )
 
 
@@ -91,9 +92,9 @@ def run_simulated(
     for contract in contracts:
         sender = Governed(
             trial.batch,
-            contract.governor_policy(backend, ENGINES[declared.engine]),
+            contract.governor_policy(backend, ENGINES[declared.assumed_engine]),
             gateway=workload.gateway,
-            metrics=declared.engine == "vllm",
+            metrics=declared.assumed_engine == "vllm",
             control_windows=False,
         )
         run = simulate(profile, trial.chats, sender, trial.seconds)

@@ -24,7 +24,7 @@ def unchecked(declared: Declaration, observed: Declaration) -> list[str]:
 
 def launch_command(declared: Declaration) -> str | None:
     """The command line that would make the declaration true."""
-    if declared.engine not in ("vllm", "tgi"):
+    if declared.assumed_engine not in ("vllm", "tgi"):
         return None
     if declared.engine == "tgi":
         command = ["text-generation-launcher", "--model-id", "MODEL"]

@@ -150,7 +150,7 @@ class TgiSettings(Section):
 class Declaration(Section):
     """What the operator declares about an engine, under vLLM's names. Slackwater cannot set it."""
 
-    engine: Literal["vllm", "sglang", "tgi", "llamacpp", "other"] = "vllm"
+    engine: Literal["vllm", "sglang", "tgi", "llamacpp", "other"] | None = None
     """If left out, it is recognised by its list of models. Only vLLM gets a `priority` field."""
     bound: Bound | None = None
     """Takes the place of the contract's whole `bound` on this backend."""
@@ -175,6 +175,11 @@ class Declaration(Section):
     max_long_partial_prefills: Count | None = None
     """Only older versions of vLLM have this setting."""
     tgi: TgiSettings | None = None
+
+    @property
+    def assumed_engine(self) -> str:
+        """For where there is no backend to recognise."""
+        return self.engine or VLLM.name
 
 
 class Prefill(Section):
@@ -274,8 +279,7 @@ class Contract(Section):
         return next((self.backends[name] for name in names if name in self.backends), _UNDECLARED)
 
     def engine(self, backend: str, models: Mapping[str, Any] | None) -> Engine:
-        declared = self.declaration(backend)
-        return recognise(models, declared.engine if "engine" in declared.model_fields_set else None)
+        return recognise(models, self.declaration(backend).engine)
 
     def weights(self, backend: str, cards: Cards, model: str) -> str:
         """New weights at the old path look the same, so a declared revision counts too."""

@@ -107,7 +107,7 @@ def _prefill(contract: Contract) -> Iterator[str]:
 
 
 def _engine_prefill(declared: Declaration) -> str:
-    if declared.engine != "vllm":
+    if declared.assumed_engine != "vllm":
         return "the engine's own scheduler decides"
     if declared.enable_chunked_prefill is False:
         return "yes: chunked prefill is off, so everyone waits for a whole prompt"
@@ -184,7 +184,7 @@ def _engines(contract: Contract) -> Iterator[str]:
             yield f"Start {label} with: {command}"
         if count := declared.open_requests:
             yield f"Where its costs cannot be learned, {label} has {count:,} requests open."
-        if declared.engine != "vllm":
+        if declared.assumed_engine != "vllm":
             yield f"No priority is sent to {label}, since it is not vLLM."
         elif declared.scheduling_policy == "fcfs":
             yield f"Under fcfs, {label} ignores priority: only the governor protects chat."

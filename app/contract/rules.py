@@ -36,7 +36,7 @@ def breaches(contract: Contract) -> Iterator[Breach]:
     for name, declared in contract.backends.items():
         if declared.tgi is not None and declared.engine != "tgi":
             yield ("backends", name, "tgi"), "these settings need `engine: tgi`"
-        if declared.engine != "vllm" and declared.scheduling_policy == "priority":
+        if declared.assumed_engine != "vllm" and declared.scheduling_policy == "priority":
             yield ("backends", name, "scheduling_policy"), "only vLLM schedules by priority"
     for index, field in enumerate(contract.requests.engine_fields):
         if field not in ALLOWABLE_FIELDS:

@@ -38,6 +38,7 @@ def test_a_report_that_a_release_stored_still_names_its_contract(request, scaled
         with db.read() as session:
             contract = contract_of(live_version(session))
             assert contract == parse_contract(RELEASED["text"])
+            assert contract.declaration("a").engine is None
             assert standing(session, contract)[0] == "passed"
             resized = parse_contract(RELEASED["text"].replace("seqs: 8", "seqs: 9"))
             assert standing(session, resized)[0] == "stale"

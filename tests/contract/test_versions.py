@@ -58,6 +58,12 @@ def test_apply_stores_a_version_that_other_processes_see(api, services):
     assert ok(api.apply("bound:\n  slowdown: 2.0", base_version=0)) == {"version": 1, "changes": []}
 
 
+def test_a_stored_declaration_makes_no_engine_vllm_unless_it_says_so(api, services):
+    ok(api.apply("backends: {a: {open_requests: 4}, b: {engine: vllm}}"))
+    stored, models = LiveContract(services.db).current(), {"m": {"id": "m", "owned_by": "openai"}}
+    assert [stored.engine(name, models).name for name in "ab"] == ["other", "vllm"]
+
+
 def test_of_applies_at_once_one_wins_and_the_others_are_told(api):
     with ThreadPoolExecutor(4) as pool:
         texts = [f"bound: {{slowdown: {number}}}" for number in (2, 3, 4, 5)]
