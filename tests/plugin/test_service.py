@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import httpx2
 import pytest
-from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from app.backends.pacing import Reason
 from app.contract.document import RequestRules
@@ -285,13 +285,13 @@ def test_every_rank_has_to_pace(second, active):
 
 
 def test_the_page_of_the_released_plugin_is_read():
-    """It has fewer gauges and no `info`, and histograms that have gone since."""
+    """It has fewer gauges and no `info`, and counters that have gone since."""
     made = {"labelnames": ["engine"], "registry": CollectorRegistry()}
     for name, value in {"active": 1, "batch_priority": 8, "slowdown": 1.25, "mode": 2}.items():
         Gauge(METRIC_PREFIX + name, "", **made).labels("0").set(value)
-    for name, seconds in (("ttft", 0.5), ("ttft_alone", 0.25)):
-        name = f"{METRIC_PREFIX}chat_{name}_seconds"
-        Histogram(name, "", buckets=BUCKET_SECONDS, **made).labels("0").observe(seconds)
+    stem = f"{METRIC_PREFIX}chat_ttft"
+    Histogram(f"{stem}_seconds", "", buckets=BUCKET_SECONDS, **made).labels("0").observe(0.5)
+    Counter(f"{stem}_alone_seconds", "", **made).labels("0").inc(0.25)
     plugin = parse_plugin(generate_latest(made["registry"]).decode())
     assert (plugin.mode, plugin.ttft.count, plugin.ttft.seconds) == (Mode.BESIDE_CHAT, 1, 0.5)
     pacing = Pacing(Policy())
