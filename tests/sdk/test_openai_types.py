@@ -23,7 +23,7 @@ def test_a_batch_in_each_state(stack, engine):
     expired = stack.submit(chat_lines(1), completion_window="2s")
     failed = stack.submit(b"oops", endpoint=CHAT)
 
-    ended = [check_batch(stack, one, ChatCompletion)[0] for one in (cancelled, expired, failed)]
+    ended = [check_batch(stack, id, ChatCompletion)[0] for id in (cancelled, expired, failed)]
     assert [batch.status for batch in ended] == ["cancelled", "expired", "failed"]
 
 

@@ -14,7 +14,7 @@ from slackwater._shared.text import printable
 from workers.cli.contract import read_contract
 from workers.cli.options import FILE
 from workers.doctor import checks
-from workers.doctor.findings import Finding, Level, Report
+from workers.doctor.findings import Diagnosis, Finding, Level
 from workers.doctor.probe import LONGEST_SECONDS, probe, wake_plugin
 from workers.engines.load import LoadReader
 from workers.engines.vllm.client import Client
@@ -54,52 +54,54 @@ def doctor(backend: tuple[str, str], probing: bool, contract_file: Path | None) 
         message = "give one replica's own URL, which `slackwater backends` lists"
         raise click.BadParameter(message, param_hint="--backend")
     declared = read_contract(contract_file)[1].declaration(name) if contract_file else None
-    report = Report()
-    asyncio.run(_examine(url, probing, declared, report))
+    diagnosis = Diagnosis()
+    asyncio.run(_examine(url, probing, declared, diagnosis))
     click.echo(f"Slackwater {version('slackwater')}")
-    for finding in report.findings:
+    for finding in diagnosis.findings:
         _print(finding)
-    if any(finding.level is Level.PROBLEM for finding in report.findings):
+    if any(finding.level is Level.PROBLEM for finding in diagnosis.findings):
         raise SystemExit(1)
 
 
-async def _examine(url: str, probing: bool, declared: Declaration | None, report: Report) -> None:
+async def _examine(
+    url: str, probing: bool, declared: Declaration | None, diagnosis: Diagnosis
+) -> None:
     try:
         async with checks.connect(url) as client:
-            if not (cards := await checks.check_models(client, report)):
+            if not (cards := await checks.check_models(client, diagnosis)):
                 return
-            if probing and not report.engine.gauges:
+            if probing and not diagnosis.engine.gauges:
                 await wake_plugin(client, cards[0])
             plugin_declared = bool(declared and declared.scheduler_cls)
-            reading = await LoadReader(client).read(report.engine, plugin_declared)
-            if report.engine.gauges:
-                checks.check_gauges(reading, report)
-            elif not checks.check_router(reading, report):
-                await _examine_vllm(client, cards[0], probing, report)
+            reading = await LoadReader(client).read(diagnosis.engine, plugin_declared)
+            if diagnosis.engine.gauges:
+                checks.check_gauges(reading, diagnosis)
+            elif not checks.check_router(reading, diagnosis):
+                await _examine_vllm(client, cards[0], probing, diagnosis)
         if declared:
-            report.compare(declared)
+            diagnosis.compare(declared)
     except Failure as failure:
-        report.unanswered(url, failure)
+        diagnosis.unanswered(url, failure)
 
 
 async def _examine_vllm(
-    client: Client, card: dict[str, Any], probing: bool, report: Report
+    client: Client, card: dict[str, Any], probing: bool, diagnosis: Diagnosis
 ) -> None:
-    sample = await checks.check_metrics(client.url, report)
-    if report.has_plugin:
+    sample = await checks.check_metrics(client.url, diagnosis)
+    if diagnosis.has_plugin:
         if probing:
-            report.add(Level.NOTE, _NOT_PROBED)
+            diagnosis.add(Level.NOTE, _NOT_PROBED)
         return
-    await checks.check_tokenizer(client, card["id"], report)
+    await checks.check_tokenizer(client, card["id"], diagnosis)
     if probing:
         click.echo(
             f"The probe fills every slot of {client.url} for up to {LONGEST_SECONDS} s, and chat "
             "waits meanwhile. Ctrl-C frees them.\n"
         )
-        await probe(client, card, sample is not None, report)
+        await probe(client, card, sample is not None, diagnosis)
     else:
         text = "Only --probe can tell whether priority works and how many slots there are."
-        report.add(Level.NOTE, text)
+        diagnosis.add(Level.NOTE, text)
 
 
 def _print(finding: Finding) -> None:

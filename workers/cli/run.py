@@ -17,8 +17,8 @@ from slackwater._shared.tables.places import is_single_file
 from workers.cli import options as flags
 from workers.cli.service import address_of, listen
 from workers.cli.startup import prepared
-from workers.runtime.stack import stack_parts
-from workers.runtime.supervisor import Child, Part, stop, supervise
+from workers.runtime.processes import stack_programs
+from workers.runtime.supervisor import Child, Program, stop, supervise
 
 _STOP_SECONDS = 4.5
 
@@ -52,8 +52,8 @@ def run(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     with prepared(settings, addresses, contract) as backends, listen(settings.host, 0) as listener:
-        parts = stack_parts(settings, listener, backends, dispatchers=backends)
-        service, finished = Child(Part("service", partial(supervise, parts))), False
+        programs = stack_programs(settings, listener, backends, dispatchers=backends)
+        service, finished = Child(Program("service", partial(supervise, programs))), False
         try:
             run_file(address_of(listener), file, output, **options)
             finished = True

@@ -18,8 +18,7 @@ from workers.cli import options
 from workers.cli.options import check_storage, opened, setting, start_logging
 from workers.cli.startup import prepared, register_all
 from workers.runtime import embedded
-from workers.runtime.processes import worker_parts
-from workers.runtime.stack import stack_parts
+from workers.runtime.processes import stack_programs, worker_programs
 from workers.runtime.supervisor import supervise
 
 log = logging.getLogger(__name__)
@@ -74,10 +73,10 @@ def serve(
     ):
         if gateway_port:
             listen(settings.host, gateway_port, "--gateway-port").close()
-        parts = stack_parts(settings, listener, backends, dispatchers, gateway_port)
+        programs = stack_programs(settings, listener, backends, dispatchers, gateway_port)
         url = address_of(listener)
         log.info("Slackwater is at %s, with its data in %s", url, settings.data_dir)
-        supervise(parts)
+        supervise(programs)
     log.info("Stopped. Unfinished batches carry on at the next start")
 
 
@@ -111,7 +110,7 @@ def worker(settings: Settings, addresses: tuple[str, ...], dispatchers: int | No
         with services.db.read() as session:
             backends = len(list_backends(session))
     _warn_if_unshared(settings)
-    supervise(worker_parts(settings, backends, dispatchers))
+    supervise(worker_programs(settings, backends, dispatchers))
 
 
 @click.command()

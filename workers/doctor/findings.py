@@ -25,7 +25,7 @@ class Finding:
 
 
 @dataclass(slots=True)
-class Report:
+class Diagnosis:
     findings: list[Finding] = field(default_factory=list)
     observed: dict[str, Any] = field(default_factory=dict)
     """The fields of a `Declaration` that were really seen."""
@@ -51,3 +51,6 @@ class Report:
             self.add(Level.OK, "Nothing seen contradicts the contract.")
         if unseen := unchecked(declared, observed):
             self.add(Level.NOTE, f"Declared, but not seen from here: {', '.join(unseen)}.")
+
+
+Report = Diagnosis

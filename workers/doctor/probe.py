@@ -10,7 +10,7 @@ from typing import Any
 
 from app.ledger.outcomes import Answer
 from workers.doctor.checks import read_sample
-from workers.doctor.findings import Level, Report
+from workers.doctor.findings import Diagnosis, Level
 from workers.engines.vllm.client import REQUEST_ID, Client, new_request_id
 from workers.engines.vllm.failures import Failure
 from workers.governor.signals import EngineSample
@@ -37,21 +37,21 @@ async def wake_plugin(client: Client, card: dict[str, Any]) -> None:
             await _Filler(client, card).ask(_HOLDER_PRIORITY)
 
 
-async def probe(client: Client, card: dict[str, Any], sees: bool, report: Report) -> None:
+async def probe(client: Client, card: dict[str, Any], sees: bool, diagnosis: Diagnosis) -> None:
     """`sees` says whether `/metrics` describes the one server that takes the requests."""
     load = _Filler(client, card)
     try:
         async with asyncio.timeout(LONGEST_SECONDS):
-            await _examine(load, sees, report)
+            await _examine(load, sees, diagnosis)
     except TimeoutError:
-        report.add(Level.WARNING, f"The probe gave up after {LONGEST_SECONDS} s.")
+        diagnosis.add(Level.WARNING, f"The probe gave up after {LONGEST_SECONDS} s.")
     except _Inconclusive as cause:
-        report.add(Level.WARNING, f"The probe could not finish: {cause}.")
+        diagnosis.add(Level.WARNING, f"The probe could not finish: {cause}.")
     finally:
         await load.release()
 
 
-async def _examine(load: "_Filler", sees: bool, report: Report) -> None:
+async def _examine(load: "_Filler", sees: bool, diagnosis: Diagnosis) -> None:
     try:
         await load.ask(_HOLDER_PRIORITY)
     except Failure as failure:
@@ -63,15 +63,17 @@ async def _examine(load: "_Filler", sees: bool, report: Report) -> None:
     full = await load.fill()
     if full.kv_usage > 0.95:
         raise _Inconclusive(f"the KV cache filled before the slots, at {full.running} sequences")
-    report.observed["max_num_seqs"] = slots = full.running // full.ranks
-    report.add(Level.OK, f"The engine has {slots} slots{' in each rank' * (full.ranks > 1)}.")
+    diagnosis.observed["max_num_seqs"] = slots = full.running // full.ranks
+    diagnosis.add(Level.OK, f"The engine has {slots} slots{' in each rank' * (full.ranks > 1)}.")
     if await load.urgent_request_passes():
-        report.observed["scheduling_policy"] = "priority"
-        report.add(Level.OK, "Priority works: an urgent request passed earlier ones in the queue.")
+        diagnosis.observed["scheduling_policy"] = "priority"
+        diagnosis.add(
+            Level.OK, "Priority works: an urgent request passed earlier ones in the queue."
+        )
     else:
-        report.observed["scheduling_policy"] = "fcfs"
+        diagnosis.observed["scheduling_policy"] = "fcfs"
         text = "The backend ignores priority: an urgent request waited behind earlier ones."
-        report.add(Level.WARNING, text, "Start vLLM with --scheduling-policy priority.")
+        diagnosis.add(Level.WARNING, text, "Start vLLM with --scheduling-policy priority.")
 
 
 class _Filler:
