@@ -76,9 +76,7 @@ def _load(
     server: Server, arm: Arm, plan: Plan, runs: dict[Arm, Run], folder: Path
 ) -> AbstractAsyncContextManager[loads.Load]:
     more = {"response_format": _LONG_LIST} if arm.kind == "plugin-schema" else {}
-    bodies: Iterator[loads.Body] = (
-        server.body(*row) | more for row in plan.batch.lines(plan.seed)
-    )
+    bodies: Iterator[loads.Body] = (server.body(*row) | more for row in plan.batch.lines(plan.seed))
     if arm.kind not in OURS:
         return loads.direct(server, arm, bodies)
     if arm.kind in FLEX:
