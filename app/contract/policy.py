@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from app.experiment.blocks import Bounds
-from slackwater_vllm.settings import MOST_TOKENS, Settings
+from slackwater_vllm.settings import MOST_TOKENS, PluginSettings
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +24,7 @@ class Policy:
     """Prompts up to this length do not count as long."""
     passing_seconds: float = 10.0
     """How long later requests may pass one that does not fit yet. Zero forbids passing."""
-    batch_priority: int | None = Settings().batch_priority
+    batch_priority: int | None = PluginSettings().batch_priority
     """That of the most urgent job class. None where requests are sent with no priority."""
     open_requests: int | None = None
     """The operator's limit, for where the cost of a request cannot be learned."""
@@ -39,10 +39,10 @@ class Policy:
         return Bounds(self.slowdown, self.ttft_seconds, self.tpot_seconds)
 
     @property
-    def plugin_settings(self) -> Settings | None:
+    def plugin_settings(self) -> PluginSettings | None:
         if self.batch_priority is None:
             return None
-        return Settings(
+        return PluginSettings(
             batch_priority=self.batch_priority,
             slowdown=self.slowdown,
             ttft_seconds=self.ttft_seconds,

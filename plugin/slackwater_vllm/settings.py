@@ -30,7 +30,7 @@ def operator_key() -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class PluginSettings:
     """The defaults are those of the default contract. Each bound that is set has to hold."""
 
     batch_priority: int = 8
@@ -51,7 +51,7 @@ class Settings:
     """A control window, in which no batch work runs. It begins by the signer's Unix time."""
 
     @classmethod
-    def from_numbers(cls, numbers: Mapping[str, float]) -> "Settings":
+    def from_numbers(cls, numbers: Mapping[str, float]) -> "PluginSettings":
         """From the fields by name, where 0 stands for None."""
         return cls(
             batch_priority=int(numbers.get("batch_priority", 0)),
@@ -66,7 +66,7 @@ class Settings:
             hold_seconds=int(numbers.get("hold_seconds", 0)),
         )
 
-    def protects_like(self, other: "Settings") -> bool:
+    def protects_like(self, other: "PluginSettings") -> bool:
         """Whether these hold back all that `other` calls batch work, at least as strictly."""
         return self.batch_priority <= other.batch_priority and all(
             (getattr(self, bound) or inf) <= (getattr(other, bound) or inf)
@@ -84,7 +84,7 @@ class SettingsVerifier:
     def __init__(self, key: str) -> None:
         self._key, self.signed_at = key, -inf
 
-    def read(self, salt: str | None, unix_time: float) -> Settings | None:
+    def read(self, salt: str | None, unix_time: float) -> PluginSettings | None:
         if not (self._key and salt and salt.startswith(SALT_PREFIX)):
             return None
         try:
@@ -98,7 +98,9 @@ class SettingsVerifier:
         if signed_at < self.signed_at or abs(unix_time - signed_at) > _FRESH_SECONDS:
             return None
         self.signed_at = signed_at
-        return Settings.from_numbers(dict(zip(Settings.__match_args__, values, strict=True)))
+        return PluginSettings.from_numbers(
+            dict(zip(PluginSettings.__match_args__, values, strict=True))
+        )
 
 
 def _signature(key: str, payload: bytes) -> bytes:

@@ -8,7 +8,7 @@ import pytest
 
 from bench.engine import H100
 from bench.throughput.router import vllm_router
-from slackwater_vllm.settings import KEY_VARIABLE, Settings
+from slackwater_vllm.settings import KEY_VARIABLE, PluginSettings
 from tests.doctor.test_doctor import examine
 from tests.support.dispatching import Rig, chats, is_line
 from tests.support.engine import SimEngine, chatting, error
@@ -126,7 +126,9 @@ def test_with_the_plugin_every_replica_gets_the_bound_and_is_filled(
         rig.seed(chats(200, **LONG))
         rig.start()
         rig.until(lambda: min(lines_at(*engines)) >= SMALL.max_sequences)
-        assert {engine.live.core.pacer.settings for engine in engines} == {Settings(slowdown=1.1)}
+        assert {engine.live.core.pacer.settings for engine in engines} == {
+            PluginSettings(slowdown=1.1)
+        }
 
 
 @pytest.mark.scaled_out

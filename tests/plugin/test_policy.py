@@ -15,7 +15,7 @@ from slackwater_vllm.policy.bound import StepLimits
 from slackwater_vllm.policy.costs import CostModel
 from slackwater_vllm.policy.timing import ChatLatency
 from slackwater_vllm.report import Mode
-from slackwater_vllm.settings import Settings
+from slackwater_vllm.settings import PluginSettings
 
 pytestmark = [pytest.mark.slow, pytest.mark.simulation]
 
@@ -24,7 +24,7 @@ BOUND = 1.25
 
 def flooded(profile, chats, seconds, batch=LARGE_BATCH, settings=None):
     world = World(replace(profile, plugin=True), chats, Fixed(batch, 600), seconds)
-    world.engine.pacer.configure(settings or Settings())
+    world.engine.pacer.configure(settings or PluginSettings())
     return world, world.run()
 
 
@@ -70,21 +70,21 @@ def test_the_engine_fills_again_once_chat_has_gone():
 
 
 def test_an_absolute_bound_on_tpot_is_held_and_used(full):
-    settings = Settings(slowdown=None, tpot_seconds=0.025)
+    settings = PluginSettings(slowdown=None, tpot_seconds=0.025)
     _, run = flooded(H100, chat_workload("steady", 60), 60, settings=settings)
     assert 0.018 < run.latency("tpot", 95) <= 0.025
     assert run.batch_rate / full > 0.4
 
 
 def test_an_absolute_bound_on_ttft_is_held_and_used():
-    settings = Settings(slowdown=None, ttft_seconds=0.45)
+    settings = PluginSettings(slowdown=None, ttft_seconds=0.45)
     _, run = flooded(CPU, chat_workload("light", 600), 600, SMALL_BATCH, settings)
     assert 0.3 < run.latency("ttft", 95) <= 0.45
 
 
 @pytest.mark.parametrize("bound", [{"tpot_seconds": 0.006}, {"ttft_seconds": 0.02}], ids=str)
 def test_nothing_runs_while_chat_alone_breaks_an_absolute_bound(bound):
-    settings = Settings(slowdown=None, **bound)
+    settings = PluginSettings(slowdown=None, **bound)
     world, run = flooded(H100, chat_workload("steady", 20), 20, settings=settings)
     assert world.engine.pacer.mode is Mode.CHAT_OVER_BOUND
     assert not run.between(5, 20).finished
@@ -120,7 +120,7 @@ def test_what_it_takes_for_chat_alone_is_close_to_the_truth():
 
 def test_the_allowance_scales_what_a_step_may_be_stretched_by():
     def stretch(permille):
-        bound = StepLimits(settings := Settings(allowance_permille=permille))
+        bound = StepLimits(settings := PluginSettings(allowance_permille=permille))
         bound.tpot.append(ChatLatency(0.012, 0.01))
         bound.refresh(settings)
         return bound.stretch

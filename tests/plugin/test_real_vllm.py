@@ -14,7 +14,7 @@ import httpx2
 import pytest
 
 from slackwater import submit_batch
-from slackwater_vllm.settings import KEY_VARIABLE, SALT_PREFIX, Settings
+from slackwater_vllm.settings import KEY_VARIABLE, SALT_PREFIX, PluginSettings
 from tests.doctor.test_doctor import examine
 from tests.support.real_vllm import ROOT, real_vllm
 from tests.support.stack import Stack, chat_lines, jsonl, wait_until
@@ -150,9 +150,9 @@ def test_only_the_operator_s_key_changes_the_bound(server):
         wait_until(lambda: not server.gauge("slackwater_plugin_batch_requests"), 60, server.log)
         return server.gauge("slackwater_plugin_slowdown")
 
-    assert slowdown_after(Settings(slowdown=9), "a guess") == 1.25
-    assert slowdown_after(Settings(slowdown=9), KEY) == 9
-    assert slowdown_after(Settings(), KEY) == 1.25
+    assert slowdown_after(PluginSettings(slowdown=9), "a guess") == 1.25
+    assert slowdown_after(PluginSettings(slowdown=9), KEY) == 9
+    assert slowdown_after(PluginSettings(), KEY) == 1.25
 
 
 def test_schemas_tools_and_seeds_run_beside_chat_and_equal_the_direct_answers(

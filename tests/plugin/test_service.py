@@ -16,7 +16,7 @@ from app.http.errors import InvalidRequest
 from bench.engine import H100, INSTANT, Engine, PluginEngine
 from bench.throughput.router import vllm_router
 from slackwater_vllm.report import BUCKET_SECONDS, METRIC_PREFIX, Mode
-from slackwater_vllm.settings import KEY_VARIABLE, Settings
+from slackwater_vllm.settings import KEY_VARIABLE, PluginSettings
 from tests.doctor.test_doctor import examine
 from tests.support.calls import chat
 from tests.support.dispatching import Rig, chats, said
@@ -70,7 +70,7 @@ def test_the_plugin_is_given_the_live_contract(services, generates, key):
         rig.start()
         rig.until(lambda: rig.open)
         rig.apply("bound: {slowdown: 1.1, tpot_seconds: 0.05}\nprefill: {slice_tokens: 64}")
-        rig.until(lambda: engine.live.core.pacer.settings == Settings(8, 1.1, None, 0.05, 64))
+        rig.until(lambda: engine.live.core.pacer.settings == PluginSettings(8, 1.1, None, 0.05, 64))
         assert not any(seen.disconnected for seen in rig.sent)
 
 
@@ -143,12 +143,14 @@ def test_a_cancel_frees_the_engine(services):
 
 def test_users_cannot_send_settings():
     with pytest.raises(InvalidRequest, match="reserved"):
-        guard_body(RequestRules(), "tenant", {"cache_salt": Settings(slowdown=9).to_salt("key", 0)})
+        guard_body(
+            RequestRules(), "tenant", {"cache_salt": PluginSettings(slowdown=9).to_salt("key", 0)}
+        )
 
 
 def reading(**plugin):
     return EngineSample(
-        0, 0, plugin=PluginSample(**{"active": True, "settings": Settings(), **plugin})
+        0, 0, plugin=PluginSample(**{"active": True, "settings": PluginSettings(), **plugin})
     )
 
 
@@ -188,10 +190,10 @@ def test_nothing_is_sent_under_another_bound_and_in_the_end_it_paces_from_outsid
     pacing = Pacing(Policy(slowdown=1.1))
     pacing.saw_metrics(0, reading(), 0)
     assert pacing.by_plugin and not pacing.decide(0, works(1))
-    assert pacing.settings_to_send == Settings(slowdown=1.1)
+    assert pacing.settings_to_send == PluginSettings(slowdown=1.1)
     pacing.saw_metrics(11, reading(), 11)
     assert (pacing.by_plugin, pacing.warning) == (False, PLUGIN_UNCONFIGURED)
-    pacing.saw_metrics(12, reading(settings=Settings(slowdown=1.1)), 12)
+    pacing.saw_metrics(12, reading(settings=PluginSettings(slowdown=1.1)), 12)
     assert (pacing.by_plugin, pacing.warning) == (True, None)
 
 
@@ -254,7 +256,7 @@ def test_a_replica_that_cannot_be_asked_has_the_plugin_only_if_that_is_declared(
 def test_every_replica_that_can_be_asked_has_to_have_the_settings():
     with SimEngine(SMALL, api_key="secret") as engine:
         for slowdown, agree in ((1.25, True), (1.1, False)):
-            shown = reading(settings=Settings(slowdown=slowdown)).plugin
+            shown = reading(settings=PluginSettings(slowdown=slowdown)).plugin
             plugin = asyncio.run(plugin_behind(engine.url, shown, False))
             assert (plugin.active, plugin.settings is not None) == (True, agree)
 

@@ -18,6 +18,7 @@ from workers.governor.signals import EngineSample, Load
 _STACK_ROUTER = "vllm:num_requests_running{server="
 # A replica may run so many times what its page shows, which is a step behind the router.
 _UNSHOWN = 1.25
+# A count beyond this is nonsense.
 _MOST_REQUESTS = 10**9
 # `vllm-router` lists its replicas here, and passes `/metrics` on to one of them.
 _WORKERS_ROUTE = "/workers"
@@ -32,11 +33,7 @@ class LoadReader:
     def __init__(self, client: Client, is_vllm_router: bool | None = None) -> None:
         self.client = client
         self.is_vllm_router = is_vllm_router  # None until it has been asked.
-        self._scraper, self._replicas, self._balancer = (
-            Scraper(client),
-            Replicas(),
-            Balancer(),
-        )
+        self._scraper, self._replicas, self._balancer = Scraper(client), Replicas(), Balancer()
         self._questions_ended = 0  # This is as of the reading before.
 
     async def read(self, engine: Engine, plugin_declared: bool = False) -> Reading:

@@ -5,7 +5,7 @@ from itertools import zip_longest
 
 from app.backends.costs import Costs
 from slackwater_vllm.report import Mode
-from slackwater_vllm.settings import Settings
+from slackwater_vllm.settings import PluginSettings
 
 # This is twice the lead at which `vllm-router` by default turns to another replica.
 _ROUTER_IMBALANCE = 128
@@ -36,7 +36,7 @@ class PluginSample:
 
     active: bool | None = None
     """False once any rank has become the stock scheduler, and None until all have stepped."""
-    settings: Settings | None = None
+    settings: PluginSettings | None = None
     """None unless all ranks have the same."""
     mode: Mode = Mode.NO_CHAT
     chat_requests: int = 0

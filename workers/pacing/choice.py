@@ -8,7 +8,7 @@ from typing import Any
 from app.backends.pacing import PacingStatus
 from app.contract.policy import Policy
 from app.gateway.signals import ChatEvent
-from slackwater_vllm.settings import KEY_VARIABLE, Settings
+from slackwater_vllm.settings import KEY_VARIABLE, PluginSettings
 from workers.governor.governor import Governor
 from workers.governor.limiter import Limiter
 from workers.governor.reserves import Reserves
@@ -65,7 +65,7 @@ class Pacing:
         self._outside.limiter.policy = self._inside.policy = policy
 
     @property
-    def settings_to_send(self) -> Settings | None:
+    def settings_to_send(self) -> PluginSettings | None:
         """What the plugin has yet to be told."""
         listens = self._has_plugin and self._inside.plugin.active is not False
         return self.policy.plugin_settings if listens and not self._inside.is_configured else None

@@ -12,7 +12,7 @@ from typing import Any
 from slackwater_vllm.engine.held import HeldQueue
 from slackwater_vllm.engine.kv_cache import BatchFirstEviction
 from slackwater_vllm.policy import NOTHING, Pacer, StepLoad
-from slackwater_vllm.settings import Settings, SettingsVerifier, operator_key
+from slackwater_vllm.settings import PluginSettings, SettingsVerifier, operator_key
 
 log = logging.getLogger("vllm.slackwater")
 
@@ -153,7 +153,7 @@ class Tracker:
             if request and request.is_finished():
                 self._forget(request)
 
-    def _configure(self, settings: Settings) -> None:
+    def _configure(self, settings: PluginSettings) -> None:
         # Each control window is a change too, and is not worth a line.
         window = {"hold_from": settings.hold_from, "hold_seconds": settings.hold_seconds}
         if replace(self.pacer.settings, **window) != settings:

@@ -10,7 +10,7 @@ from math import ceil, inf
 from typing import NamedTuple
 
 from slackwater_vllm.policy.timing import ChatLatency
-from slackwater_vllm.settings import Settings
+from slackwater_vllm.settings import PluginSettings
 
 _RECENT_CHATS = 400
 # One percentile of a few hundred chats is partly chance, so a ratio is held at its neighbours too.
@@ -41,12 +41,12 @@ class StepLimits:
     idle_step_seconds: float
     """The longest steps that may follow each other while the engine has no chat."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: PluginSettings) -> None:
         self.ttft: deque[ChatLatency] = deque(maxlen=_RECENT_CHATS)
         self.tpot: deque[ChatLatency] = deque(maxlen=_RECENT_CHATS)
         self.refresh(settings)
 
-    def refresh(self, settings: Settings) -> None:
+    def refresh(self, settings: PluginSettings) -> None:
         """Work the limits out anew. This is too dear to do at every step."""
         ttft = _limits(self.ttft, settings, settings.ttft_seconds)
         tpot = _limits(self.tpot, settings, settings.tpot_seconds)
@@ -73,7 +73,7 @@ class StepLimits:
 
 
 def _limits(
-    samples: deque[ChatLatency], settings: Settings, most_seconds: float | None
+    samples: deque[ChatLatency], settings: PluginSettings, most_seconds: float | None
 ) -> list[_Limit]:
     """Those on TTFT or TPOT, by the recent chats. There are none before the first."""
     alone = sorted(sample.seconds_alone for sample in samples)

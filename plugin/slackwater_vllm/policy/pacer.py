@@ -18,7 +18,7 @@ from slackwater_vllm.policy.packing import BatchCandidate, Packing, pack
 from slackwater_vllm.policy.prefill import sliced
 from slackwater_vllm.policy.timing import ChatLatency, ChatTimer, EndedStep
 from slackwater_vllm.report import Mode, PluginReport
-from slackwater_vllm.settings import Settings
+from slackwater_vllm.settings import PluginSettings
 
 NO_WORK = Packing([], 0, 0.0)
 
@@ -62,8 +62,8 @@ class _Begun(NamedTuple):
 
 
 class Pacer:
-    def __init__(self, now: float, settings: Settings | None = None) -> None:
-        self.settings = settings or Settings()
+    def __init__(self, now: float, settings: PluginSettings | None = None) -> None:
+        self.settings = settings or PluginSettings()
         self.costs = CostModel()
         self.mode = Mode.NO_CHAT
         self._bound = StepLimits(self.settings)
@@ -86,7 +86,7 @@ class Pacer:
         self._served: deque[tuple[float, int]] = deque()
         self._unreported = {name: deque[float](maxlen=1000) for name in ("ttft", "tpot")}
 
-    def configure(self, settings: Settings, unix_offset: float = 0.0) -> None:
+    def configure(self, settings: PluginSettings, unix_offset: float = 0.0) -> None:
         """`unix_offset` turns our time into that of the settings."""
         self.settings, self._hold_from = settings, settings.hold_from - unix_offset
         self._bound.refresh(settings)

@@ -6,7 +6,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from slackwater_vllm.policy.packing import BatchCandidate
-from slackwater_vllm.settings import Settings
+from slackwater_vllm.settings import PluginSettings
 
 # Only so many prompts at the head of the queue are compared, which keeps a step cheap.
 _LOOK_AHEAD = 16
@@ -14,7 +14,9 @@ _LOOK_AHEAD = 16
 _LONG_RATIO = 4
 
 
-def sliced(candidates: Iterable[BatchCandidate], settings: Settings) -> Iterator[BatchCandidate]:
+def sliced(
+    candidates: Iterable[BatchCandidate], settings: PluginSettings
+) -> Iterator[BatchCandidate]:
     """The candidates, of which none asks for more than the largest piece of a long prompt."""
     most = settings.slice_tokens
     for candidate in candidates:
@@ -33,7 +35,7 @@ class Passing:
         self._tokens_left = tokens_left
         self._first_passed_at: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
 
-    def order(self, now: float, prompts: Iterator[Any], settings: Settings) -> Iterable[Any]:
+    def order(self, now: float, prompts: Iterator[Any], settings: PluginSettings) -> Iterable[Any]:
         """`prompts` are of one priority, and by arrival. Short ones go first, for a time."""
         head = list(islice(prompts, _LOOK_AHEAD))
         lengths = list(map(self._tokens_left, head))
@@ -47,5 +49,5 @@ class Passing:
                 long.append(prompt)
         return chain(short, long, prompts)
 
-    def _may_pass(self, now: float, prompt: Any, settings: Settings) -> bool:
+    def _may_pass(self, now: float, prompt: Any, settings: PluginSettings) -> bool:
         return now - self._first_passed_at.setdefault(prompt, now) < settings.passing_seconds

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from vllm.v1.request import RequestStatus
 
 from slackwater_vllm.engine.full import FullSelector
-from slackwater_vllm.settings import Settings
+from slackwater_vllm.settings import PluginSettings
 from tests.plugin.real.api_server import ApiServer
 from tests.plugin.real.building import build, config_for, request_for
 from tests.plugin.real.runner import Runner, answer_to
@@ -29,7 +29,7 @@ class Engine:
             self.scheduler.tracker.set_clocks(lambda: self.now, lambda: self.now)
         if setup.connector:
             self.scheduler.connector.offloaded = {ask.name: ask.offloaded for ask in asks}
-        self.batch_priority = Settings().batch_priority
+        self.batch_priority = PluginSettings().batch_priority
         self.steps, self.stats = [], []
         self.answers, self.ended, self.aborted = defaultdict(list), set(), set()
         self.token_times = defaultdict(list)

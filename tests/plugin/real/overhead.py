@@ -9,7 +9,7 @@ import logging
 from statistics import mean, median
 from time import thread_time
 
-from slackwater_vllm.settings import Settings
+from slackwater_vllm.settings import PluginSettings
 from tests.plugin.real.building import Ask, Setup, build, request_for
 from tests.plugin.real.runner import result_for
 
@@ -23,7 +23,7 @@ class Arm:
         if not stock:
             self.scheduler.tracker.set_clocks(lambda: self.now, lambda: self.now)
         # The bound is loose enough for all batch work to fit, so both do the same work.
-        loose = Settings(slowdown=10.0)
+        loose = PluginSettings(slowdown=10.0)
         for n in range(SEQUENCES + held):
             priority = 10 if n >= SEQUENCES - batch_requests else 0
             ask = Ask(f"r{n:05}", (n,) * 32, 2 * STEPS, priority, settings=None if n else loose)

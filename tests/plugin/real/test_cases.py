@@ -7,7 +7,7 @@ from statistics import median, quantiles
 import pytest
 
 from slackwater_vllm.policy import Pacer
-from slackwater_vllm.settings import SALT_PREFIX, Settings
+from slackwater_vllm.settings import SALT_PREFIX, PluginSettings
 from tests.plugin.real.building import HAS_PAUSE, HAS_QUEUE_LIMITS, KEY, RELEASE, Ask, Setup
 from tests.plugin.real.engine import Engine
 
@@ -21,7 +21,7 @@ def flood(count, prompt_tokens=40, answer_tokens=60, **more):
 
 
 def told(**settings):
-    return Ask("settings", (1,), 1, 10, settings=Settings(**settings))
+    return Ask("settings", (1,), 1, 10, settings=PluginSettings(**settings))
 
 
 def pieces(engine, name):
@@ -93,7 +93,7 @@ def test_between_chats_only_one_step_is_in_flight():
 def test_held_adapters_do_not_overfill_a_step_when_holding_ends(cause, monkeypatch):
     asks = [*flood(3, adapter=1), Ask("chat", (99,) * 20, 60, at=0.3, adapter=2)]
     if cause == "settings":
-        asks.append(Ask("settings", (1,), 1, at=0.5, settings=Settings(100)))
+        asks.append(Ask("settings", (1,), 1, at=0.5, settings=PluginSettings(100)))
     engine = Engine(Setup(adapters=1), asks)
     while engine.now < 0.45:
         engine.step()
@@ -207,16 +207,16 @@ def test_a_short_prompt_does_not_pass_a_more_urgent_one():
 @pytest.mark.parametrize(
     "salt",
     [
-        Settings(100, 50.0).to_salt("a guess", 0.0),
-        Settings(100, 50.0).to_salt("", 0.0),
-        Settings(1, 1.0, 1e-6, 1e-6, 1).to_salt("a guess", 0.0),
-        Settings(100, 50.0).to_salt(KEY, -1.0),
+        PluginSettings(100, 50.0).to_salt("a guess", 0.0),
+        PluginSettings(100, 50.0).to_salt("", 0.0),
+        PluginSettings(1, 1.0, 1e-6, 1e-6, 1).to_salt("a guess", 0.0),
+        PluginSettings(100, 50.0).to_salt(KEY, -1.0),
         SALT_PREFIX + "100,50.0,0,0",
     ],
 )
 def test_a_caller_cannot_change_the_settings(salt):
     engine = Engine(Setup(), [told(slowdown=1.1), Ask("caller", (1,), at=0.1, salt=salt)]).run()
-    assert engine.scheduler.tracker.pacer.settings == Settings(slowdown=1.1)
+    assert engine.scheduler.tracker.pacer.settings == PluginSettings(slowdown=1.1)
 
 
 @both_schedulers

@@ -4,7 +4,7 @@ import os
 import random
 from dataclasses import replace
 
-from slackwater_vllm.settings import Settings
+from slackwater_vllm.settings import PluginSettings
 from tests.plugin.real.building import BLOCK, HAS_PAUSE, HAS_QUEUE_LIMITS, RELEASE, Ask, Setup
 
 SEEDS = range(int(os.environ.get("TEST_PLUGIN_SEEDS", 8)))
@@ -40,7 +40,7 @@ def draw(kind, seed, batch_share=0.6):
     seconds = rng.choice([0.5, 2, 5])
     asks = [_ask(rng, setup, f"r{n}", seconds, rng.random() < batch_share) for n in range(30)]
     for n in range(rng.choice([0, 0, 3]) if batch_share else 0):
-        settings = Settings(
+        settings = PluginSettings(
             batch_priority=rng.choice([1, 8, 11, 100]),
             slowdown=rng.choice([None, 1.0, 1.25, 3.0]),
             ttft_seconds=rng.choice([None, 0.001, 0.5]),

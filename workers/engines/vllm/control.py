@@ -5,7 +5,7 @@ import secrets
 import time
 from contextlib import suppress
 
-from slackwater_vllm.settings import Settings, operator_key
+from slackwater_vllm.settings import PluginSettings, operator_key
 from workers.engines.vllm.client import REQUEST_ID, Client, new_request_id
 from workers.engines.vllm.failures import Failure, Kind
 from workers.engines.vllm.shaping import CHAT, COMPLETIONS, RESPONSES, Body
@@ -51,7 +51,7 @@ async def send_control(client: Client, path: str, model: str, priority: int | No
 
 
 async def send_settings(
-    client: Client, model: str, settings: Settings, ranks: int, replicas: int = 1
+    client: Client, model: str, settings: PluginSettings, ranks: int, replicas: int = 1
 ) -> None:
     """Only `/metrics` says whether they were taken, so no failure is raised.
 

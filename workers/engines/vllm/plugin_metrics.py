@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from app.backends.costs import Costs
 from slackwater_vllm.report import BUCKET_SECONDS, GAUGES, INFO, METRIC_PREFIX, Mode
-from slackwater_vllm.settings import Settings
+from slackwater_vllm.settings import PluginSettings
 from workers.engines.vllm.page import Point, find_series
 from workers.governor.signals import Histogram, PluginSample
 
@@ -53,7 +53,7 @@ def plugin_sample(ranks: list[dict[str, float]], ttft: Histogram, tpot: Histogra
     def total(name: str) -> int:
         return int(sum(gauges.get(name, 0) for gauges in ranks))
 
-    settings = set(map(Settings.from_numbers, ranks))
+    settings = set(map(PluginSettings.from_numbers, ranks))
     modes = [mode for mode in Mode if any(gauges.get("mode") == mode for gauges in ranks)]
     # Work goes on while any rank takes it.
     working = [mode for mode in modes if mode < Mode.CHAT_OVER_BOUND]

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from slackwater_vllm.settings import Settings
+from slackwater_vllm.settings import PluginSettings
 from workers.engines.vllm.client import Client
 from workers.engines.vllm.failures import Failure
 from workers.engines.vllm.metrics import Scraper, parse_metrics
@@ -78,7 +78,9 @@ class Replicas:
             if replica.plugin and replica.plugin.active is False:
                 return replica.plugin
         # One that has yet to make a step has the defaults.
-        told = {r.plugin.settings if r.plugin.active else Settings() for r in replicas if r.plugin}
+        told = {
+            r.plugin.settings if r.plugin.active else PluginSettings() for r in replicas if r.plugin
+        }
         return shown if told <= {shown.settings} else replace(shown, settings=None)
 
 
