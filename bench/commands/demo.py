@@ -8,7 +8,7 @@ from app.backends.addresses import parse_address
 from bench.demo import run
 from slackwater import SlackwaterError
 from workers.doctor.checks import check_models, connect
-from workers.doctor.findings import Report
+from workers.doctor.findings import Diagnosis
 
 
 @click.command()
@@ -32,7 +32,7 @@ def demo(backend: str | None, requests: int) -> None:
 
 async def _first_model(url: str) -> str:
     async with connect(url) as client:
-        cards = await check_models(client, report := Report())
+        cards = await check_models(client, report := Diagnosis())
     if not cards:
         raise click.ClickException(f"{report.findings[-1].text} {report.findings[-1].fix}")
     return str(cards[0]["id"])
