@@ -1,4 +1,4 @@
-"""`slackwater bench service`"""
+"""`python -m bench.throughput`"""
 
 import json
 import signal
@@ -71,3 +71,7 @@ def _line(figure: Figure) -> str:
         return line.rstrip()
     target = f"<= {figure.at_most:g}" if figure.at_least is None else f">= {figure.at_least:g}"
     return f"{line}{target:<8}{'met' if figure.met else 'MISSED'}"
+
+
+if __name__ == "__main__":
+    service()
