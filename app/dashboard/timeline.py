@@ -87,7 +87,8 @@ def timeline(session: Session, backend: str, since: str) -> Timeline:
 
     episodes, left_out = _episodes(session, own)
     recent = (ContractVersion.applied_at >= start) & (ContractVersion.version > 0)
-    changes = select(ContractVersion).where(recent).order_by(ContractVersion.version.desc())
+    changes = select(ContractVersion).where(recent)
+    changes = changes.order_by(ContractVersion.version.desc()).limit(_MOST_EVENTS)
     return Timeline(
         start=start,
         width=width,
@@ -96,7 +97,7 @@ def timeline(session: Session, backend: str, since: str) -> Timeline:
         shares={reason: list(map(_share, spent, points)) for reason, spent in seconds.items()},
         episodes=episodes,
         episodes_left_out=left_out,
-        changes=session.scalars(changes.limit(_MOST_EVENTS)).all(),
+        changes=list(map(ContractChange.model_validate, session.scalars(changes))),
         impact=backend_impact(session, span, backend, activities(session, span, backend)[backend]),
     )
 

@@ -10,6 +10,12 @@ from tests.support.engine import SimEngine
 from tests.support.stack import Stack
 
 PATIENCE_MS = 45_000
+# The pages still refresh by their own timers, but sooner. Toasts keep their time.
+SHORT_POLLS = """{
+    const schedule = setTimeout;
+    const isPoll = (ms) => (ms > 400 && ms <= 3000) || ms === 15000;
+    window.setTimeout = (call, ms, ...rest) => schedule(call, isPoll(ms) ? 400 : ms, ...rest);
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +28,9 @@ def browser():
     expect.set_options(timeout=PATIENCE_MS)
     quiet = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=find_program("chromium"), args=quiet)
+        # The whole browser spends more CPU on its own windows than on our pages.
+        shell = find_program("chromium-headless-shell")
+        yield playwright.chromium.launch(executable_path=shell, args=quiet)
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +66,7 @@ def page(browser, stack, complaints):
 
     with browser.new_context(base_url=stack.url) as context:
         context.set_default_timeout(PATIENCE_MS)
+        context.add_init_script(SHORT_POLLS)
         page = context.new_page()
         page.on("console", on_console)
         page.on("pageerror", lambda error: complaints.append(error.stack))

@@ -191,23 +191,53 @@ def test_what_goes_wrong_is_said_where_it_happens(page, stack, complaints):
     complaints.clear()
 
 
-def test_with_the_plugin_the_pages_say_so_and_show_percentiles(page, stack):
+@pytest.fixture(scope="module")
+def plugin_engine(stack):
     with (
         SimEngine(replace(CPU, plugin=True), model="other") as engine,
         closing(Database(stack.settings.database)) as db,
     ):
         register(db, f"inside={engine.url}")
-        page.goto("/#/?backend=inside")
-        expect(page.get_by_text("Paced inside vLLM, by the plugin")).to_be_visible()
-        measured(db, 1.5, "inside")
-        with chatting(engine.url, engine.model):
-            shown = re.compile(r"Per token, p501\.\d\d.1\.\d\d to 1\.\d\d")
-            expect(page.locator(".percentiles")).to_contain_text(shown)
-            expect(page.get_by_text("Beyond its bound")).to_be_visible()
-            page.get_by_role("link", name="Report").click()
-            shown = re.compile(r"first token, p95[\d.]+ m?s")
-            expect(region(page, "inside")).to_contain_text(shown, timeout=40_000)
+        yield engine
         remove_backend(db, "inside")
+
+
+def test_with_the_plugin_tokens_are_charted_evenly_and_a_hold_claims_no_zero_loss(
+    page, stack, plugin_engine
+):
+    answered = stack.submit(chat_lines(2, model="other", max_tokens=120, ignore_eos=True))
+    page.goto("/#/?backend=inside")
+    expect(page.get_by_text("Paced inside vLLM, by the plugin")).to_be_visible()
+    assert stack.wait(answered)["usage"]["output_tokens"] == 240
+    cut = stack.submit(chat_lines(2, model="other", max_tokens=4000, ignore_eos=True))
+    wait_until(lambda: len(plugin_engine.open) == 2)
+    page.get_by_role("switch", name="Hold inside").click()
+    wait_until(lambda: not plugin_engine.open)
+
+    expect(page.locator(".backend .pill")).to_have_text("Held")
+    figures = page.locator(".stats").first
+    expect(figures).to_contain_text("240 out")
+    expect(figures).not_to_contain_text(re.compile("wasted|closed"))
+    # The answers took about four seconds, and their tokens were all counted at their end.
+    chart = page.locator(".chart").nth(3)
+    expect(chart).to_have_attribute("data-empty", "")
+    rates = [rate for rate in chart.evaluate("chart => chart.data[0].y") if rate]
+    assert len(rates) >= 3 and max(rates) <= 240 / 3
+    ok(stack.http.post(f"/v1/batches/{cut}/cancel"))
+    ok(stack.http.post("/slackwater/v1/release", json={"backend": "inside"}))
+
+
+def test_with_the_plugin_the_pages_say_so_and_show_percentiles(page, db, plugin_engine):
+    page.goto("/#/?backend=inside")
+    expect(page.get_by_text("Paced inside vLLM, by the plugin")).to_be_visible()
+    measured(db, 1.5, "inside")
+    with chatting(plugin_engine.url, plugin_engine.model):
+        shown = re.compile(r"Per token, p501\.\d\d.1\.\d\d to 1\.\d\d")
+        expect(page.locator(".percentiles")).to_contain_text(shown)
+        expect(page.get_by_text("Beyond its bound")).to_be_visible()
+        page.get_by_role("link", name="Report").click()
+        shown = re.compile(r"first token, p95[\d.]+ m?s")
+        expect(region(page, "inside")).to_contain_text(shown)
 
 
 def test_with_10000_batches_and_a_week_pages_are_small_and_fit_a_dark_phone(page, stack, engine):

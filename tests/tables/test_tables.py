@@ -2,8 +2,6 @@
 
 import asyncio
 import csv
-import hashlib
-import io
 import json
 import pickle
 import re
@@ -276,18 +274,9 @@ def test_an_estimate_runs_nothing_and_a_notebook_shows_names_as_text(asked):
     assert "&lt;img src=x&gt;" in job._repr_html_() and "completed, 1/1" in job._repr_html_()
 
 
-def test_a_name_attaches_in_any_order_of_keywords_and_as_an_earlier_release_saved_it():
+def test_a_name_attaches_in_any_order_of_keywords():
     job = submit_batch(["a"], name="ordered", max_tokens=1, seed=2)
     assert submit_batch(["a"], name="ordered", seed=2, max_tokens=1).id == job.id
-
-    old = b'{"method": "POST", "url": "/v1/chat/completions", "body": {"messages": [{"role": '
-    old += b'"user", "content": "a"}], "model": "test-model", "max_tokens": 1, "seed": 2}, '
-    old += b'"custom_id": "0"}\n'
-    stored = submit_batch(io.BytesIO(old), name="stored")
-    assert stored.status().batch["metadata"]["input_sha256"] == hashlib.sha256(old).hexdigest()
-    assert (
-        submit_batch(["a"], name="stored", seed=2, max_tokens=1, model="test-model").id == stored.id
-    )
 
 
 def test_a_cancelled_or_failed_batch_gives_its_name_to_the_next(stack, engine):

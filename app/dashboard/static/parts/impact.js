@@ -41,10 +41,12 @@ export function impactStats(impact) {
   const chat = slowdown?.blocks
     ? [VERDICTS[slowdown.verdict], `by ${plural(slowdown.blocks, "control window")}`]
     : [NONE, slowdown ? "no control window yet" : "measured for each backend"];
+  // Those that a hold closes are not counted, so a zero would not mean that no work was lost.
+  const closed = impact.pauses > 0 && `${plural(impact.pauses, "request")} closed to give way`;
   return stats(
     ["Chat", ...chat],
     ["Engine-hours spare", hours(impact.spare_hours), `no chat, in ${duration(impact.watched_seconds)} watched`],
-    ["Engine-hours used", estimate(hours(impact.used_hours)), `${plural(impact.pauses, "request")} closed, to run again`],
+    ["Engine-hours used", estimate(hours(impact.used_hours)), closed],
     ["Tokens gained", count(input + output), `${count(input)} in, ${count(output)} out`],
   );
 }
