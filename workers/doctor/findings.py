@@ -51,6 +51,3 @@ class Diagnosis:
             self.add(Level.OK, "Nothing seen contradicts the contract.")
         if unseen := unchecked(declared, observed):
             self.add(Level.NOTE, f"Declared, but not seen from here: {', '.join(unseen)}.")
-
-
-Report = Diagnosis
