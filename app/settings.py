@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 
-from slackwater._shared.reading.limits import Limits
+from slackwater._shared.reading.limits import ReadLimits
 
-_LIMITS = Limits()
+_LIMITS = ReadLimits()
 
 
 def default_data_dir() -> Path:
@@ -48,8 +48,10 @@ class Settings:
     """The private networks that webhooks may reach."""
 
     @property
-    def limits(self) -> Limits:
-        return Limits(self.max_file_bytes, self.max_requests, self.max_line_bytes, self.max_depth)
+    def limits(self) -> ReadLimits:
+        return ReadLimits(
+            self.max_file_bytes, self.max_requests, self.max_line_bytes, self.max_depth
+        )
 
     @property
     def sqlite_file(self) -> Path:

@@ -19,7 +19,7 @@ from app.inputs.reading.envelope import Envelopes
 from app.ledger.models import BYTES_PER_TOKEN
 from app.ledger.outcomes import dig
 from app.settings import Settings
-from slackwater._shared.reading.problems import Problem, Refusal
+from slackwater._shared.reading.problems import InputProblem, Refusal
 from slackwater._shared.reading.values import parse
 
 # This is for one tenant at one process, where each request takes a connection.
@@ -42,7 +42,7 @@ class Intake:
         passed_on = _trace_headers(headers)
         check_value_count(raw)
         body = parse(raw.strip(), 1, self.settings.max_depth)
-        if isinstance(body, Problem):
+        if isinstance(body, InputProblem):
             raise InvalidRequest(f"The body, line {body.line}: {body.message}", code="invalid_body")
         if not isinstance(body, dict):
             raise InvalidRequest("The body must be a JSON object.", code="invalid_body")

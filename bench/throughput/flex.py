@@ -35,8 +35,8 @@ def flex(plan: Plan) -> Iterator[Figure]:
         ]
     yield Figure("One caller, direct, p50", direct, "ms")
     yield Figure("Flex adds", ours - direct, "ms", at_most=25)
-    yield Figure(f"{_CALLERS} callers, direct", median(one[0] for one in rounds), "requests/s")
-    yield Figure(f"{_CALLERS} callers, flex", median(one[1] for one in rounds), "requests/s")
+    yield Figure(f"{_CALLERS} callers, direct", median(rates[0] for rates in rounds), "requests/s")
+    yield Figure(f"{_CALLERS} callers, flex", median(rates[1] for rates in rounds), "requests/s")
     yield Figure("Flex against direct", median(b / a for a, b in rounds), "times", at_least=0.8)
 
 

@@ -8,14 +8,14 @@ import click
 
 from app.inputs.reading import read_requests
 from bench.throughput.usage import peak_megabytes
-from slackwater._shared.reading import Problem
+from slackwater._shared.reading import InputProblem
 
 
 def time_and_memory(path: Path, lines: int) -> tuple[float, float]:
     started, requests = time.monotonic(), 0
     with path.open("rb") as file:
         for item in read_requests(file, scratch=path.parent):
-            if isinstance(item, Problem):
+            if isinstance(item, InputProblem):
                 raise click.ClickException(item.message)
             requests += 1
     if requests != lines:

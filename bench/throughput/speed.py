@@ -85,7 +85,9 @@ def polling(plan: Plan) -> Iterator[Figure]:
             of_few += poll(few)
         if service.client.batches.retrieve(many).status != "in_progress":
             raise click.ClickException("The batch ended while it was polled. Raise --size.")
-    rest, beside, running = (quantiles(one, n=100)[-1] * 1e3 for one in (at_rest, of_few, of_many))
+    rest, beside, running = (
+        quantiles(times, n=100)[-1] * 1e3 for times in (at_rest, of_few, of_many)
+    )
     yield Figure("p99 for 10 lines, with nothing running", rest, "ms")
     yield Figure("p99 for 10 lines, beside the large batch", beside, "ms")
     yield Figure(f"p99 for {large.lines:,} lines, running", running, "ms")

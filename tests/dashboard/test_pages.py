@@ -179,7 +179,7 @@ def test_what_goes_wrong_is_said_where_it_happens(page, stack, complaints):
 
     page.goto("/#/batches/batch_missing")
     expect(page.get_by_text("No such batch")).to_be_visible()
-    assert [re.search(r"\d{3}", one)[0] for one in complaints] == ["400", "404"]
+    assert [re.search(r"\d{3}", item)[0] for item in complaints] == ["400", "404"]
 
     page.goto("/#/batches")
     expect(page.locator("tbody")).to_be_visible()
@@ -187,7 +187,7 @@ def test_what_goes_wrong_is_said_where_it_happens(page, stack, complaints):
     expect(page.locator("#outage")).to_contain_text("does not answer")
     page.context.set_offline(False)
     expect(page.locator("#outage")).to_be_hidden()
-    assert all("ERR_INTERNET_DISCONNECTED" in one for one in complaints[2:])
+    assert all("ERR_INTERNET_DISCONNECTED" in item for item in complaints[2:])
     complaints.clear()
 
 

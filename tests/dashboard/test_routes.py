@@ -59,7 +59,7 @@ def test_keys_and_tenants_apply_as_in_the_api(http):
 
     assert ok(http.get("/dashboard/viewer")) is None
     assert ok(owner.get("/dashboard/viewer"))["tenant"] == "a"
-    assert [one["id"] for one in ok(owner.get("/dashboard/batches"))["data"]] == [batch_id]
+    assert [item["id"] for item in ok(owner.get("/dashboard/batches"))["data"]] == [batch_id]
     assert ok(stranger.get("/dashboard/batches", search=batch_id))["data"] == []
     assert http.get("/dashboard/batches").status_code == 401
 
@@ -96,7 +96,7 @@ def test_the_timeline_has_latency_back_offs_and_changes_on_one_axis(http, servic
     # The point in which the two stretches meet takes a share of the tokens for all of its time.
     assert before["generated"] == pytest.approx(200, rel=0.01)
     assert set(after.values()) == {None}
-    assert [(one["version"], one["reason"]) for one in found["changes"]] == [(1, "Looser")]
+    assert [(item["version"], item["reason"]) for item in found["changes"]] == [(1, "Looser")]
 
 
 def test_tokens_are_charted_over_the_time_that_their_answers_ran(http, services):
@@ -119,7 +119,7 @@ def test_replies_stay_small_however_much_there_is(http, services):
 
     def names(**query):
         page = ok(http.get("/dashboard/batches", params=query))
-        return [one["slackwater"]["name"] for one in page["data"]], page["last_id"]
+        return [item["slackwater"]["name"] for item in page["data"]], page["last_id"]
 
     newest, last_id = names()
     assert newest == [f"job-{n}" for n in range(999, 974, -1)]

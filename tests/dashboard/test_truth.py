@@ -120,7 +120,7 @@ def test_a_start_or_a_dialog_happens_once_or_not_at_all(page, stack, complaints)
         else:
             assert (listed(stack, "files"), listed(stack)) == (files, batches)
     assert "never.jsonl" not in [file["filename"] for file in listed(stack, "files")]
-    assert all("ERR_FAILED" in one for one in complaints)
+    assert all("ERR_FAILED" in item for item in complaints)
     complaints.clear()
 
     page.goto("/#/contract")
@@ -160,7 +160,7 @@ def test_old_events_keep_their_times_and_the_report_is_exact(page, db):
     events = region(page, "Back-offs and changes")
     events.get_by_text("earlier").click()
     began = (datetime.fromtimestamp(now - 20 * DAY - 90 + late) for late in (0, 59))
-    times = "|".join(f"{one:%H:%M}" for one in began)
+    times = "|".join(f"{item:%H:%M}" for item in began)
     expect(events.locator("li").last).to_contain_text(
         re.compile(f"not answer.*({times}) for 1 min")
     )

@@ -168,4 +168,4 @@ def test_nothing_that_we_write_opens_as_a_formula():
     values, out = [*formulas, "-5", -1.5, "007", None, ["a"]], io.BytesIO()
     write_csv(["=x"], [{"=x": value} for value in values], out, tabs=False)
     cells = [cell for (cell,) in csv.reader(io.StringIO(out.getvalue().decode(), newline=""))]
-    assert cells == ["'=x", *(f"'{one}" for one in formulas), "-5", "-1.5", "007", "", '["a"]']
+    assert cells == ["'=x", *(f"'{item}" for item in formulas), "-5", "-1.5", "007", "", '["a"]']

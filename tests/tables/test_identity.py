@@ -41,7 +41,7 @@ def tables(draw, cells):
     assume(changed)
     padding = {f"a_long_column_name_{n}": 0 for n in range(draw(st.sampled_from([0, 30])))}
     holder = draw(st.sampled_from([list, lambda rows: pandas.DataFrame(rows, dtype=object)]))
-    return [open_table(holder([padding | row for row in one])) for one in (rows, changed)]
+    return [open_table(holder([padding | row for row in table])) for table in (rows, changed)]
 
 
 def sent(source, prompt=None):
@@ -109,9 +109,9 @@ def test_only_the_order_of_a_body_s_own_keys_may_differ_under_one_key(requests, 
     for url, body, weights in requests:
         flipped = json.loads(json.dumps(body), object_pairs_hook=lambda pairs: dict(pairs[::-1]))
         flipped["messages"] = body["messages"]
-        for one in (body, flipped):
-            meaning = url, {name: json.dumps(value) for name, value in one.items()}, weights
-            assert meanings.setdefault(_key(url, one, weights), meaning) == meaning
+        for variant in (body, flipped):
+            meaning = url, {name: json.dumps(value) for name, value in variant.items()}, weights
+            assert meanings.setdefault(_key(url, variant, weights), meaning) == meaning
         shuffled = dict(random.sample(list(body.items()), len(body)))
         shuffled["messages"] = [{"content": "a", "role": "user"}]
         assert _key(url, shuffled, weights) == _key(url, body, weights)

@@ -287,7 +287,7 @@ def test_a_cancelled_or_failed_batch_gives_its_name_to_the_next(stack, engine):
     first.wait()
     engine.stalls = None
     second = submit_batch(["quick", "slow"], name="again", max_tokens=1, seed=1)
-    assert [(one.error, one.reused) for one in second.results()] == [(None, True), (None, False)]
+    assert [(item.error, item.reused) for item in second.results()] == [(None, True), (None, False)]
     assert get_batch("again").id == second.id and first.status().name is None
 
     with pytest.raises(SlackwaterError, match="No backend serves"):

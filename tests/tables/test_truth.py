@@ -37,7 +37,7 @@ def asked(stack, engine, tmp_path, monkeypatch):
         if shape := seen.body.get("response_format"):
             fields = shape["json_schema"]["schema"]["properties"]
             text = json.dumps({name: str(n) for n, name in enumerate(fields)})
-        reason = next((one for one in ("length", "content_filter") if one in prompt), "stop")
+        reason = next((item for item in ("length", "content_filter") if item in prompt), "stop")
         choice = {"message": {"role": "assistant", "content": text}, "finish_reason": reason}
         if seen.body.get("logprobs") and "stingy" not in prompt:
             choice["logprobs"] = {"content": [{"logprob": -1.5}]}
@@ -64,7 +64,7 @@ def test_a_table_in_another_order_is_refused_however_its_batch_was_made():
     jobs = [ask(frame, prompt) for prompt in ("{tags}", "{day}", lambda row: row["x"])]
     for job in [*jobs, submit_batch(list(frame.x), tools=[])]:
         later = get_batch(job.id)
-        assert list(later.to_table(frame)["answer"]) == [one.text for one in job.results()]
+        assert list(later.to_table(frame)["answer"]) == [item.text for item in job.results()]
         with pytest.raises(ValueError, match="not in the same order"):
             later.to_table(frame[::-1])
 

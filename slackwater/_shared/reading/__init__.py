@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Protocol
 
 from slackwater._shared.reading.framing import Framer, Row
-from slackwater._shared.reading.limits import CHUNK_BYTES, Limits
-from slackwater._shared.reading.problems import Problem
+from slackwater._shared.reading.limits import CHUNK_BYTES, ReadLimits
+from slackwater._shared.reading.problems import InputProblem
 from slackwater._shared.reading.text import utf8_text
 from slackwater._shared.reading.unpacking import unpacked
 
-__all__ = ["ANY_SIZE", "CHUNK_BYTES", "Limits", "Problem", "Readable", "read_values"]
+__all__ = ["ANY_SIZE", "CHUNK_BYTES", "InputProblem", "ReadLimits", "Readable", "read_values"]
 
 # In the SDK, sizes are for the service to refuse, whose operator may have raised them.
-ANY_SIZE = Limits(max_file_bytes=sys.maxsize, max_line_bytes=sys.maxsize)
+ANY_SIZE = ReadLimits(max_file_bytes=sys.maxsize, max_line_bytes=sys.maxsize)
 
 
 class Readable(Protocol):
@@ -28,10 +28,10 @@ class Readable(Protocol):
 
 def read_values(
     stream: Readable,
-    limits: Limits,
+    limits: ReadLimits,
     scratch: Path | None = None,
     on_progress: Callable[[int], None] = lambda _: None,
-) -> Generator[Row | Problem, None, None]:
+) -> Generator[Row | InputProblem, None, None]:
     """Each value with its line, and each problem, in file order. Content never raises.
 
     `on_progress` is told the unpacked size so far, even where no value comes. It may raise.
@@ -49,3 +49,7 @@ def read_values(
     packed = reported(iter(lambda: bytes(stream.read(CHUNK_BYTES)), b""), counts=False)
     with closing(unpacked(packed, limits.max_file_bytes, scratch)) as content:
         yield from Framer(utf8_text(reported(content, counts=True)), limits).rows()
+
+
+Problem = InputProblem  # MOVING
+Limits = ReadLimits  # MOVING

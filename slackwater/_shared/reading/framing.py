@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from slackwater._shared.reading.limits import CHUNK_BYTES, MAX_CONTAINERS, Limits
-from slackwater._shared.reading.problems import Problem, Refusal
+from slackwater._shared.reading.limits import CHUNK_BYTES, MAX_CONTAINERS, ReadLimits
+from slackwater._shared.reading.problems import InputProblem, Refusal
 from slackwater._shared.reading.values import parse
 
 # Between values these hold no data: white space (Unicode's too), the byte-order marks of joined
@@ -29,44 +29,46 @@ Row = tuple[int, Any]
 class Framer:
     """The buffer always starts at the next unread byte, which is at `_line` and `_column`."""
 
-    def __init__(self, text: Iterator[bytes], limits: Limits) -> None:
+    def __init__(self, text: Iterator[bytes], limits: ReadLimits) -> None:
         self._text, self._limits = text, limits
         self._buffer = bytearray()
         self._line, self._column = 1, 0
 
-    def rows(self) -> Iterator[Row | Problem]:
+    def rows(self) -> Iterator[Row | InputProblem]:
         try:
             yield from self._arrays()
             while self._peek():
                 line = self._line
                 yield (row := self._whole_line() or self._value())
                 self._skip(b",")
-                if isinstance(row, Problem) and self._line == line:
+                if isinstance(row, InputProblem) and self._line == line:
                     self._drop(self._start_of_next(0))  # One problem is enough for a line.
         except Refusal as refusal:
             is_ours = refusal.code == "line_too_long"
             yield refusal.at(self._line + (0 if is_ours else self._buffer.count(b"\n")))
 
-    def _arrays(self) -> Iterator[Row | Problem]:
+    def _arrays(self) -> Iterator[Row | InputProblem]:
         """After a broken item the array's own end is uncertain, so nothing is said of it."""
         start, intact = 0, True
         while self._skip(b"["):
             start = last = self._line
             while (byte := self._peek()) not in (b"]", b""):
                 if byte == b",":
-                    yield Problem("invalid_json_line", "The array has an empty place.", self._line)
+                    yield InputProblem(
+                        "invalid_json_line", "The array has an empty place.", self._line
+                    )
                 else:
                     scalar = _SCALAR.match(self._buffer, 0, _LOOKAHEAD)
                     yield (row := self._take(scalar.end()) if scalar else self._value())
-                    intact = intact and not isinstance(row, Problem)
+                    intact = intact and not isinstance(row, InputProblem)
                 last = self._line
                 self._skip(b",")
             if not self._skip(b"]") and intact:
                 message = "The JSON array is not closed: the file was cut short after this."
-                yield Problem("invalid_json_line", message, last)
+                yield InputProblem("invalid_json_line", message, last)
         if start and intact and self._peek():
             message = f"More follows this JSON array, on line {self._line}. Use one array or none."
-            yield Problem("invalid_json_line", message, start)
+            yield InputProblem("invalid_json_line", message, start)
 
     def _whole_line(self) -> Row | None:
         """The quick way for plain JSONL. A line of one chunk cannot hold too many containers."""
@@ -74,21 +76,21 @@ class Framer:
         if not 1 < end <= self._limits.max_line_bytes:
             return None
         value = parse(self._buffer[:end], self._line, self._limits.max_depth)
-        if isinstance(value, Problem):
+        if isinstance(value, InputProblem):
             return None
         del self._buffer[: end + 1]
         self._line += 1
         return self._line - 1, value
 
-    def _value(self) -> Row | Problem:
+    def _value(self) -> Row | InputProblem:
         return self._take(self._end_of_brackets() or self._start_of_next(self._column))
 
-    def _take(self, end: int) -> Row | Problem:
+    def _take(self, end: int) -> Row | InputProblem:
         self._refuse_beyond(end)
         line = self._line
         value = parse(self._buffer[:end].rstrip(), line, self._limits.max_depth)
         self._drop(end)
-        return value if isinstance(value, Problem) else (line, value)
+        return value if isinstance(value, InputProblem) else (line, value)
 
     def _end_of_brackets(self) -> int | None:
         """Where the opening bracket is closed. None as soon as the value is plainly broken."""

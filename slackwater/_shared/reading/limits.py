@@ -9,7 +9,7 @@ MAX_CONTAINERS = 250_000
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
+class ReadLimits:
     max_file_bytes: int = 20 * 1024**3
     """Holds for the file as sent, and again after unpacking."""
     max_requests: int = 10_000_000
@@ -17,3 +17,6 @@ class Limits:
     """One request as UTF-8, however many lines it is printed on."""
     max_depth: int = 100
     """Objects and arrays inside each other, counting the request itself."""
+
+
+Limits = ReadLimits  # MOVING

@@ -9,7 +9,7 @@ _EXCERPT_CHARACTERS = 80
 
 
 @dataclass(frozen=True, slots=True)
-class Problem:
+class InputProblem:
     code: str
     message: str
     line: int | None = None
@@ -29,22 +29,22 @@ class Refusal(Exception):
         self.message = message
         self.param = param
 
-    def at(self, line: int | None) -> Problem:
-        return Problem(self.code, self.message, line, self.param)
+    def at(self, line: int | None) -> InputProblem:
+        return InputProblem(self.code, self.message, line, self.param)
 
 
 class ProblemList:
     """The earliest problems by line, in whatever order they were found, and the total."""
 
     def __init__(self, keep: int = 100) -> None:
-        self.first: list[Problem] = []
+        self.first: list[InputProblem] = []
         self.total = 0
         self._keep = keep
 
     def __bool__(self) -> bool:
         return self.total > 0
 
-    def add(self, problem: Problem) -> None:
+    def add(self, problem: InputProblem) -> None:
         self.total += 1
         insort(self.first, problem, key=lambda kept: kept.line or 0)
         del self.first[self._keep :]
@@ -54,7 +54,7 @@ class ProblemList:
         errors = [problem.as_error() for problem in self.first]
         if self.total > len(self.first):
             message = f"The file has {self.total} problems; the first {len(self.first)} are listed."
-            errors.append(Problem("too_many_errors", message).as_error())
+            errors.append(InputProblem("too_many_errors", message).as_error())
         return errors
 
 
@@ -64,3 +64,6 @@ def quoted(text: str) -> str:
     if not shown.isprintable():
         shown = "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in shown)
     return shown if len(text) <= _EXCERPT_CHARACTERS else f"{shown}..."
+
+
+Problem = InputProblem  # MOVING

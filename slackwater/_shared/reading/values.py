@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any, NoReturn
 
-from slackwater._shared.reading.problems import Problem, Refusal, quoted
+from slackwater._shared.reading.problems import InputProblem, Refusal, quoted
 
 _KINDS: dict[type, str] = {str: "a string", list: "an array", dict: "an object"}
 _HINTS = (
@@ -41,7 +41,7 @@ _DECODER = json.JSONDecoder(
 )
 
 
-def parse(source: bytes | bytearray, line: int, max_depth: int) -> Any | Problem:
+def parse(source: bytes | bytearray, line: int, max_depth: int) -> Any | InputProblem:
     """The value of `source`, which starts on `line`."""
     try:
         text = source.decode()
@@ -56,15 +56,15 @@ def parse(source: bytes | bytearray, line: int, max_depth: int) -> Any | Problem
             f"The byte 0x{source[error.start]:02X} is not UTF-8, and the file does not say which "
             "encoding it has. Save it as UTF-8."
         )
-        return Problem("invalid_encoding", message, line + source.count(b"\n", 0, error.start))
+        return InputProblem("invalid_encoding", message, line + source.count(b"\n", 0, error.start))
     except json.JSONDecodeError as error:
-        return Problem("invalid_json_line", _explain(error), line + error.lineno - 1)
+        return InputProblem("invalid_json_line", _explain(error), line + error.lineno - 1)
     except Refusal as refusal:
         return refusal.at(line)
     except RecursionError:
         return _too_deep(line, max_depth)
     except ValueError:
-        return Problem("invalid_json_line", "A number has thousands of digits.", line)
+        return InputProblem("invalid_json_line", "A number has thousands of digits.", line)
     return value
 
 
@@ -103,6 +103,6 @@ def _deeper_than(value: Any, max_depth: int) -> bool:
     return bool(level)
 
 
-def _too_deep(line: int, max_depth: int) -> Problem:
+def _too_deep(line: int, max_depth: int) -> InputProblem:
     message = f"The request is nested deeper than the limit of {max_depth} levels."
-    return Problem("nesting_too_deep", message, line)
+    return InputProblem("nesting_too_deep", message, line)

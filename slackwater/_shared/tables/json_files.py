@@ -44,17 +44,17 @@ class JsonTable(FileTable):
 
     def _records(self) -> Iterator[tuple[int, Record]]:
         # It loads every decompressor, which some Pythons lack.
-        from slackwater._shared.reading import CHUNK_BYTES, Limits, Problem, read_values
+        from slackwater._shared.reading import CHUNK_BYTES, InputProblem, ReadLimits, read_values
 
         with self.file.text() as text:
             pieces = iter(partial(text.read, CHUNK_BYTES), "")
             utf8 = ChunkStream(piece.encode(errors="surrogateescape") for piece in pieces)
-            for found in read_values(utf8, Limits(max_file_bytes=self.file.max_bytes)):
-                line, value = (found.line, found) if isinstance(found, Problem) else found
+            for found in read_values(utf8, ReadLimits(max_file_bytes=self.file.max_bytes)):
+                line, value = (found.line, found) if isinstance(found, InputProblem) else found
                 place = f"{self.file.name}, line {line}"
                 if isinstance(value, dict):
                     yield line or 0, value
-                elif not isinstance(value, Problem):
+                elif not isinstance(value, InputProblem):
                     raise BadFile(f"{place}: a record is a JSON object, and not {value!r:.40}.")
                 elif value.code == "invalid_encoding":
                     raise self.file.wrong_encoding(place)
