@@ -67,7 +67,7 @@ def _facts(impact: Impact) -> list[tuple[str, str]]:
     hours = f"{impact.spare_hours:,.2f} with no chat, {_hours(impact.used_hours)} used"
     return [
         ("tokens gained", f"{tokens}, in {impact.answers:,} answers"),
-        ("closed, to run again", f"{impact.pauses:,}"),
+        ("closed to give way", f"{impact.pauses:,}"),
         ("batch load", load),
         ("engine-hours", hours),
     ]

@@ -48,11 +48,11 @@ def write_rows(rows: Iterable[Row | Skipped], write: Write, encoder: "Encoder") 
 def rewrite_file(file: IO[bytes], write: Write, encoder: "Encoder", first: int | None) -> None:
     """Each row stays on its line, so that the service's errors point into the user's file."""
     # It loads every decompressor, which few users of the SDK need and some Pythons lack.
-    from slackwater._shared.reading import ANY_SIZE, Problem, read_values
+    from slackwater._shared.reading import ANY_SIZE, InputProblem, read_values
 
     written = 1
     for found in islice(read_values(file, ANY_SIZE), first):
-        if isinstance(found, Problem):
+        if isinstance(found, InputProblem):
             raise ValueError(f"Line {found.line}: {found.message}")
         line, row = found
         write(b"\n" * (line - written) + encoder.encode(row, f"Line {line}"))
