@@ -153,6 +153,7 @@ def test_neither_a_check_nor_a_failed_save_touches_what_is_there(root):
             {"a.csv": "id,text\n1,a\n", "b.csv": "text,id\na,1\n", "c.csv": "id,body\n1,a\n"},
             "c.csv lacks 'text' of a.csv, and a.csv lacks 'body' of c.csv",
         ),
+        ({"a.csv": "body\na\n", "b.csv": "text\nb\n"}, "a.csv lacks 'text' of b.csv"),
         ({"a.csv": "text\na\n", "n=1/b.csv": "text\nb\n"}, "a.csv lacks 'n' of n=1/b.csv"),
         (
             {"a.parquet": parquet(text=["a"], n=[1]), "b.parquet": parquet(text=["b"], n=["1"])},

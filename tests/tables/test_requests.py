@@ -90,6 +90,17 @@ def test_a_function_gets_python_s_own_values(holder, tmp_path):
     ]
 
 
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_trial_s_answers_join_only_the_first_rows(holder, tmp_path):
+    texts = [str(n) for n in range(600)]
+    head = open_table(HOLDERS[holder](pyarrow.table({"x": texts}), tmp_path)).head(515)
+    assert prompts(head) == texts[:515]
+    kinds, answers = {"n": "integer"}, [{"n": n} for n in range(515)]
+    saved = pyarrow.Table.from_batches(head.joined_batches(kinds, iter(answers)))
+    for joined in (head.joined(kinds, iter(answers)), saved):
+        assert prompts(joined, "{x} {n}") == [f"{n} {n}" for n in range(515)]
+
+
 def test_types_that_only_one_library_has():
     pairs = pyarrow.array([[("k", 4.7)]], pyarrow.map_(pyarrow.string(), FLOAT))
     assert prompts(pyarrow.table({"x": pairs})) == ['{"k": 4.7}']

@@ -45,7 +45,9 @@ class FolderTable(Table):
 
     def having(self, columns: Sequence[str]) -> Self:
         tables = [table.having(_unpartitioned(columns, table)) for table in self._tables]
-        return type(self)(tables, self.label)
+        folder = type(self)(tables, self.label)
+        folder._require_agreement()
+        return folder
 
     def _read(self, columns: Sequence[str]) -> Iterator[Record]:
         self._require_agreement()
