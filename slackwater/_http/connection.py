@@ -1,14 +1,13 @@
-"""HTTP to the service, with the patience to outlast a restart."""
+"""HTTP to the service, through the `openai` client, with the patience to outlast a restart."""
 
 import functools
-import json
 import logging
 import math
 import os
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 from urllib.parse import urlsplit
 
 import tenacity
@@ -17,7 +16,7 @@ from slackwater._http.errors import SlackwaterError
 from slackwater._http.threads import sleep
 
 if TYPE_CHECKING:
-    from httpx2 import Client, Response
+    from openai import APIError, OpenAI, RequestOptions
 
 T = TypeVar("T")
 log = logging.getLogger("slackwater")
@@ -51,57 +50,87 @@ class Connection:
         return type(self), (self.url, self._api_key)
 
     @functools.cached_property
-    def _client(self) -> "Client":
-        import httpx2  # Server processes and `--help` should not pay for it.
+    def _openai(self) -> "OpenAI":
+        # It takes a second to import, which server processes and `--help` should not pay.
+        import openai
 
-        return httpx2.Client(
-            base_url=self.url,
-            headers={"Authorization": f"Bearer {self._api_key}"},
-            timeout=httpx2.Timeout(PATIENCE_SECONDS, connect=5.0),
-            follow_redirects=True,
+        # It would otherwise fill these from variables that the user has set for OpenAI.
+        headers: dict[str, Any] = {
+            "Authorization": f"Bearer {self._api_key}",
+            "OpenAI-Organization": openai.omit,
+            "OpenAI-Project": openai.omit,
+        }
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key=self._api_key,
+            default_headers=headers,
+            max_retries=0,
             # A proxy from the environment cannot reach this machine, and must not get the key.
-            mounts=dict.fromkeys(THIS_MACHINE),
+            http_client=openai.DefaultHttpxClient(mounts=dict.fromkeys(THIS_MACHINE)),
         )
 
     def get(self, path: str, deadline: float = math.inf, **query: object) -> Any:
         """Raises `TimeoutError` if the service is still away at `deadline` (`time.monotonic`)."""
-        timeout = min(READ_SECONDS, max(deadline - time.monotonic(), 1.0))
-        return self.send("GET", path, deadline, params=given(query), timeout=timeout)
+        params = given(query)
+
+        def request(api: "OpenAI") -> object:
+            timeout = min(READ_SECONDS, max(deadline - time.monotonic(), 1.0))
+            options: RequestOptions = {"params": params, "timeout": timeout}
+            return api.get(self.url + path, cast_to=object, options=options)
+
+        return self.call(request, deadline)
+
+    def patch(self, path: str, **fields: object) -> Any:
+        body = given(fields)
+        return self.call(lambda api: api.patch(self.url + path, cast_to=object, body=body))
 
     def post(self, path: str, **fields: object) -> Any:
-        return self.send("POST", path, json=given(fields))
+        body, headers = given(fields), once()
+        return self.call(
+            lambda api: api.post(
+                self.url + path, cast_to=object, body=body, options={"headers": headers}
+            )
+        )
 
-    def send(self, method: str, path: str, deadline: float = math.inf, **content: Any) -> Any:
-        """`content` is as httpx takes it. A change takes effect once, however often it is sent."""
-        once = {"Idempotency-Key": uuid.uuid4().hex}
-        request = functools.partial(self._client.request, method, path, headers=once, **content)
-        return self.call(lambda: self._checked(request()), deadline).json()
+    def delete(self, path: str, **query: object) -> None:
+        """What is not there counts as deleted, since an earlier reply may have been lost."""
+        options: RequestOptions = {"params": query}
+        try:
+            self.call(lambda api: api.delete(self.url + path, cast_to=object, options=options))
+        except SlackwaterError as error:
+            if error.status_code != 404:
+                raise
 
     def download(self, file_id: str, read: Callable[[Iterator[bytes]], T]) -> T:
         """`read` takes the file's content in chunks. After a break it is called again."""
 
-        def request() -> T:
-            with self._client.stream("GET", f"/v1/files/{file_id}/content") as reply:
-                return read(self._checked(reply).iter_bytes())
+        def request(api: "OpenAI") -> T:
+            with api.files.with_streaming_response.content(file_id) as reply:
+                return read(reply.iter_bytes())
 
         return self.call(request)
 
-    def call(self, request: Callable[[], T], deadline: float = math.inf) -> T:
+    def call(self, request: Callable[["OpenAI"], T], deadline: float = math.inf) -> T:
         """Repeat `request` until the service answers or refuses it."""
-        import httpx2
+        import openai
 
-        patience = PATIENCE_SECONDS if self._has_answered else FIRST_CONTACT_SECONDS
+        errors = (openai.APIConnectionError, openai.APIStatusError)
         failures: list[tuple[float, int | None]] = []
 
         def is_passing(error: BaseException) -> bool:
-            failures.append((time.monotonic(), status := getattr(error, "status_code", None)))
-            if len(failures) == 3 and self._has_answered:
-                log.warning("Slackwater at %s is not answering; waiting for it.", self.url)
+            status = getattr(error, "status_code", None)
+            failures.append((time.monotonic(), status))
+            patience = PATIENCE_SECONDS if self._has_answered else FIRST_CONTACT_SECONDS
             return (
-                (isinstance(error, httpx2.RequestError) or status in PASSING_STATUSES)
+                isinstance(error, errors)
+                and (status is None or status in PASSING_STATUSES)
                 and sum(code == 500 for _, code in failures) < TRIES_AFTER_500
                 and time.monotonic() - failures[0][0] <= patience
             )
+
+        def warn(state: tenacity.RetryCallState) -> None:
+            if state.attempt_number == 3 and self._has_answered:
+                log.warning("Slackwater at %s is not answering; waiting for it.", self.url)
 
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(is_passing),
@@ -110,32 +139,37 @@ class Connection:
             # This sleep raises once an asyncio caller has cancelled.
             sleep=sleep,
             before=lambda _: sleep(0),
+            before_sleep=warn,
         )
-        unreachable = f"Cannot reach Slackwater at {self.url}"
         try:
-            reply = retrying(request)
+            reply = retrying(request, self._openai)
         except tenacity.RetryError as late:
-            raise TimeoutError(f"{unreachable} ({late.last_attempt.exception()}).") from late
-        except httpx2.RequestError as error:
-            advice = "Start it with `slackwater serve --backend URL`, or set SLACKWATER_URL."
-            raise SlackwaterError(f"{unreachable} ({error}). {advice}") from error
+            last = cast("APIError", late.last_attempt.exception())
+            raise TimeoutError(self._explain(last)) from last
+        except errors as error:
+            raise SlackwaterError(self._explain(error), failures[-1][1]) from error
         self._has_answered = True
         return reply
 
-    def _checked(self, reply: "Response") -> "Response":
-        if reply.is_success:
-            return reply
-        status = reply.status_code
-        try:
-            message = json.loads(reply.read())["error"]["message"]
-        except (ValueError, LookupError, TypeError):
-            message = f"{self.url} answered HTTP {status}. Is that Slackwater's address?"
+    def _explain(self, error: "APIError") -> str:
+        if (status := getattr(error, "status_code", None)) is None:
+            return (
+                f"Cannot reach Slackwater at {self.url} ({error.__cause__ or error}). "
+                "Start it with `slackwater serve --backend URL`, or set SLACKWATER_URL."
+            )
+        if not (isinstance(error.body, dict) and "message" in error.body):
+            return f"{self.url} answered HTTP {status}. Is that Slackwater's address?"
         hint = " Set SLACKWATER_API_KEY." if status == 401 else ""
-        raise SlackwaterError(f"{message}{hint}", status)
+        return f"{error.body['message']}{hint}"
 
 
 def given(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def once() -> dict[str, str]:
+    """Headers that make a call take effect once, however often it is repeated."""
+    return {"Idempotency-Key": uuid.uuid4().hex}
 
 
 def poll_pauses() -> Iterator[float]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from slackwater._http.connection import Connection, given
+from slackwater._http.connection import Connection
 from slackwater._http.errors import BatchFailedError, SlackwaterError, ignoring
 from slackwater._http.lines import Order, read_lines, read_merged, read_status
 from slackwater._jobs.creation import BatchOptions, create_batch, find_named
@@ -178,15 +178,13 @@ class Job:
         if due and due.timestamp() > batch["expires_at"]:
             completion_window = completion_window or window_for(due, moment(batch["created_at"]))
         changes = {"completion_window": completion_window, "queue_class": queue_class}
-        body = given(changes | {"deadline": as_sent(due) if due else None})
+        changes["deadline"] = as_sent(due) if due else None
         path = f"/slackwater/v1/batches/{batch['id']}"
-        return parse_status(self._connection.send("PATCH", path, json=body))
+        return parse_status(self._connection.patch(path, **changes))
 
     def delete(self, *, with_input: bool = False) -> None:
         """Delete it and its results, once it has ended. A shared input file always stays."""
-        with ignoring(404):  # The reply to an earlier try may have been lost.
-            path = f"/slackwater/v1/batches/{self.id}"
-            self._connection.send("DELETE", path, params={"with_input": with_input})
+        self._connection.delete(f"/slackwater/v1/batches/{self.id}", with_input=with_input)
 
     def retry(
         self,

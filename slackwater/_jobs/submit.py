@@ -79,9 +79,19 @@ def submit_table(
     system: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
+    model: str | None = None,
+    endpoint: str | None = None,
+    queue_class: str | None = None,
+    name: str | None = None,
+    deadline: Deadline | None = None,
+    completion_window: str | None = None,
+    until_valid: int = 0,
+    metadata: Mapping[str, str] | None = None,
+    first: int | None = None,
+    group_prefixes: bool = False,
     base_url: str | None = None,
     api_key: str | None = None,
-    **keywords: Any,
+    **params: Any,
 ) -> Job:
     """Start a batch with one request for each row. `Job.to_table` adds the answers to the rows.
 
@@ -94,12 +104,18 @@ def submit_table(
         encoding: Of a text file that is not UTF-8, such as `cp1252` or `utf-16`.
         sheet: Of a workbook in which several sheets have the prompt's columns.
         system: The system prompt, which is the same for all rows.
-        **keywords: All that `submit_batch` takes, such as `name` or `first`. `response_format`
-            takes a pydantic class or a JSON Schema, and each of its fields becomes a column.
+        **params: Added to each body. `response_format` takes a pydantic class or a JSON Schema,
+            and each of its fields becomes a column.
+
+    The other arguments are those of `submit_batch`.
     """
-    options = BatchOptions.take(keywords)
+    options = BatchOptions(
+        queue_class, name, deadline, completion_window, until_valid, metadata, first, group_prefixes
+    )
     rows = open_table(table, encoding=encoding, sheet=sheet)
-    template = Template.of({"system": system, **keywords}, prompt)
+    template = Template.of(
+        {"model": model, "endpoint": endpoint, "system": system, **params}, prompt
+    )
     return start_job(Connection(base_url, api_key), rows, template, options)
 
 

@@ -41,7 +41,7 @@ def test_the_sdk_and_its_commands_load_no_server_code():
     script = "import sys, slackwater._cli.jobs, slackwater._cli.check; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert "slackwater._jobs.job" in loaded
-    assert not loaded & {"app", "workers", "bench", "celery", "sqlalchemy", "fastapi", "httpx2"}
+    assert not loaded & {"app", "workers", "bench", "celery", "sqlalchemy", "fastapi", "openai"}
 
 
 def test_a_file_goes_from_submit_to_results(stack, tmp_path):

@@ -2,6 +2,8 @@
 
 from types import SimpleNamespace
 
+import httpx2
+import openai
 import pytest
 
 from slackwater import SlackwaterError
@@ -20,10 +22,11 @@ def pauses(monkeypatch):
 def call(statuses, **options):
     left = list(statuses)
 
-    def request():
+    def request(_):
         if not left:
             return "answer"
-        raise SlackwaterError("No.", left.pop(0))
+        reply = httpx2.Response(left.pop(0), request=httpx2.Request("GET", "http://127.0.0.1"))
+        raise openai.APIStatusError("", response=reply, body={"message": "No."})
 
     return _connection.Connection("http://127.0.0.1").call(request, **options)
 
