@@ -9,7 +9,7 @@ from tests.support.calls import chat, comparable
 from tests.support.engine import SimEngine
 from workers.engines.vllm.call import Call, JoinedCall
 from workers.engines.vllm.client import REQUEST_ID, Client
-from workers.engines.vllm.failures import Failure, Kind
+from workers.engines.vllm.failures import Failure, FailureKind
 from workers.engines.vllm.metrics import WHOLE_PAGE, parse_metrics
 from workers.engines.vllm.shaping import CHAT
 
@@ -56,11 +56,11 @@ async def test_a_bad_schema_is_rejected_and_an_unknown_model_is_named(url):
     async with Client(url) as client:
         bad = await failure_of(Call(client, CHAT, chat("Hi", response_format=schema)).run(10))
         gone = await failure_of(Call(client, CHAT, chat("Hi", model="gone")).run(10))
-    assert (bad.kind, bad.status, gone.status) == (Kind.REJECTED, 400, 404)
+    assert (bad.kind, bad.status, gone.status) == (FailureKind.REJECTED, 400, 404)
 
 
 @pytest.mark.parametrize(
-    ("fault", "kind"), [("cut_streams", Kind.FAULT), ("abort_streams", Kind.DECLINED)]
+    ("fault", "kind"), [("cut_streams", FailureKind.FAULT), ("abort_streams", FailureKind.DECLINED)]
 )
 async def test_half_a_stream_is_no_answer(engine, fault, kind):
     body = chat("Go on.", max_tokens=20)
@@ -89,4 +89,4 @@ async def test_a_caller_s_headers_go_with_its_request(engine):
 async def test_a_server_that_is_gone_is_unreachable(engine):
     engine.stop()
     async with Client(engine.url) as client:
-        assert (await failure_of(client.models())).kind is Kind.UNREACHABLE
+        assert (await failure_of(client.models())).kind is FailureKind.UNREACHABLE

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from workers.engines.vllm.client import Client
-from workers.engines.vllm.failures import Failure, Kind
+from workers.engines.vllm.failures import Failure, FailureKind
 
 OK = b"HTTP/1.1 200 OK\r\n"
 SIZED = OK + b'Content-Length: 7\r\n\r\n{"a":1}'
@@ -64,7 +64,7 @@ async def test_a_reply_that_is_cut_or_not_http_is_a_fault(reply):
     async with talking_to(reply, hang_up=True) as (client, _):
         with pytest.raises(Failure) as raised:
             await ask(client)
-    assert raised.value.kind is Kind.FAULT
+    assert raised.value.kind is FailureKind.FAULT
 
 
 async def test_a_reply_to_no_request_never_answers_the_next():
@@ -90,7 +90,7 @@ async def test_a_reply_that_turns_into_nonsense_is_a_fault_though_the_server_sta
     async with talking_to(CHUNKED[:-5] + b"nonsense\r\n") as (client, _):
         with pytest.raises(Failure) as raised:
             await ask(client)
-    assert raised.value.kind is Kind.FAULT
+    assert raised.value.kind is FailureKind.FAULT
 
 
 @pytest.mark.parametrize("padding", [0, 100_000])

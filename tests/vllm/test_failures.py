@@ -2,7 +2,13 @@ import pytest
 from openai.types import ErrorObject
 
 from app.inputs.reading import ENDPOINTS, engine_path
-from workers.engines.vllm.failures import Failure, Kind, check_answer, check_whole, from_reply
+from workers.engines.vllm.failures import (
+    Failure,
+    FailureKind,
+    check_answer,
+    check_whole,
+    from_reply,
+)
 
 
 def nested(message, **fields):
@@ -12,21 +18,21 @@ def nested(message, **fields):
 @pytest.mark.parametrize(
     ("status", "reply", "kind"),
     [
-        (400, nested("temperature must be non-negative"), Kind.REJECTED),
-        (422, nested("bad media URL"), Kind.REJECTED),
-        (413, "<html>too large</html>", Kind.REJECTED),
-        (501, nested("not implemented"), Kind.REJECTED),
-        (404, {"detail": "Not Found"}, Kind.REJECTED),
-        (404, nested("Response with id 'x' not found."), Kind.REJECTED),
-        (404, "default backend - 404", Kind.REJECTED),
-        (302, "", Kind.REJECTED),
-        (401, {"error": "Unauthorized"}, Kind.REJECTED),
-        (502, "Bad Gateway", Kind.DECLINED),
-        (429, "", Kind.DECLINED),
-        (503, nested("queue is full"), Kind.DECLINED),
-        (408, "", Kind.FAULT),
-        (500, nested("EngineCore died"), Kind.FAULT),
-        (504, [], Kind.FAULT),
+        (400, nested("temperature must be non-negative"), FailureKind.REJECTED),
+        (422, nested("bad media URL"), FailureKind.REJECTED),
+        (413, "<html>too large</html>", FailureKind.REJECTED),
+        (501, nested("not implemented"), FailureKind.REJECTED),
+        (404, {"detail": "Not Found"}, FailureKind.REJECTED),
+        (404, nested("Response with id 'x' not found."), FailureKind.REJECTED),
+        (404, "default backend - 404", FailureKind.REJECTED),
+        (302, "", FailureKind.REJECTED),
+        (401, {"error": "Unauthorized"}, FailureKind.REJECTED),
+        (502, "Bad Gateway", FailureKind.DECLINED),
+        (429, "", FailureKind.DECLINED),
+        (503, nested("queue is full"), FailureKind.DECLINED),
+        (408, "", FailureKind.FAULT),
+        (500, nested("EngineCore died"), FailureKind.FAULT),
+        (504, [], FailureKind.FAULT),
     ],
 )
 def test_each_reply_has_its_kind_and_an_openai_shaped_body(status, reply, kind):
@@ -42,20 +48,23 @@ def test_vllms_own_error_body_is_kept():
 
 
 def test_a_late_502_means_that_the_engine_died_under_the_request():
-    assert from_reply(502, "Bad Gateway", seconds=8).kind is Kind.FAULT
+    assert from_reply(502, "Bad Gateway", seconds=8).kind is FailureKind.FAULT
 
 
 @pytest.mark.parametrize(
     ("reply", "kind"),
     [
-        ({"choices": [{"finish_reason": "stop"}, {"finish_reason": "abort"}]}, Kind.DECLINED),
-        ({"choices": [{"finish_reason": "error"}]}, Kind.FAULT),
-        ({"object": "response", "status": "cancelled"}, Kind.DECLINED),
-        ({"object": "response", "status": "failed"}, Kind.FAULT),
-        (nested("bad schema", code=400), Kind.REJECTED),
-        (nested("full", code=503), Kind.DECLINED),
-        (nested("who knows", code="strange"), Kind.FAULT),
-        ("<html>Please log in</html>", Kind.FAULT),
+        (
+            {"choices": [{"finish_reason": "stop"}, {"finish_reason": "abort"}]},
+            FailureKind.DECLINED,
+        ),
+        ({"choices": [{"finish_reason": "error"}]}, FailureKind.FAULT),
+        ({"object": "response", "status": "cancelled"}, FailureKind.DECLINED),
+        ({"object": "response", "status": "failed"}, FailureKind.FAULT),
+        (nested("bad schema", code=400), FailureKind.REJECTED),
+        (nested("full", code=503), FailureKind.DECLINED),
+        (nested("who knows", code="strange"), FailureKind.FAULT),
+        ("<html>Please log in</html>", FailureKind.FAULT),
     ],
 )
 def test_a_200_is_not_always_an_answer(reply, kind):
@@ -82,7 +91,7 @@ CUT = {"message": {"content": "Hal"}, "text": "Hal", "finish_reason": None}
 def test_a_success_has_the_shape_of_its_routes_answer_and_is_finished(endpoint, reply):
     with pytest.raises(Failure) as raised:
         check_whole(engine_path(endpoint, {}), reply)
-    assert raised.value.kind is Kind.FAULT
+    assert raised.value.kind is FailureKind.FAULT
 
 
 def test_a_truncated_response_is_an_answer():

@@ -17,7 +17,7 @@ from workers.dispatch.queues import BatchQueue, ClaimedRequest
 from workers.dispatch.retries import Retries, retry_after_s
 from workers.dispatch.stage import Stage
 from workers.dispatch.wait_reasons import NO_ADAPTER_SLOT, WaitReason, after_failed_control
-from workers.engines.vllm.failures import Failure, Kind
+from workers.engines.vllm.failures import Failure, FailureKind
 
 # A batch sends no more to a model while this many of its failures there are unexplained.
 _MAX_UNEXPLAINED = 32
@@ -61,7 +61,7 @@ class Attribution(Stage):
     def failed(
         self, now: float, request: ClaimedRequest, failure: Failure, alive_at: float
     ) -> None:
-        if failure.broke or failure.kind is Kind.UNREACHABLE:
+        if failure.broke or failure.kind is FailureKind.UNREACHABLE:
             self.monitor.require_check()
         if failure.broke or failure.may_be_the_lines:
             self._unexplained[request] = _Unexplained(failure, alive_at, now, failure.broke)
@@ -108,7 +108,7 @@ class Attribution(Stage):
         case, attempts, incident = self._unexplained.pop(request, None), None, None
         if case and case.may_be_a_crash:
             incident = Incident.CRASH if self.monitor.crashed_at > case.alive_at else None
-            if case.failure.kind is Kind.FAULT:
+            if case.failure.kind is FailureKind.FAULT:
                 attempts, incident = request.claim.attempts + 1, incident or Incident.UNCLEAR
         self.outbox.give_back(request, attempts, incident=incident)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from workers.dispatch.queues import ClaimedRequest
 from workers.dispatch.stage import Stage
 from workers.engines.vllm import control
-from workers.engines.vllm.failures import Failure, Kind
+from workers.engines.vllm.failures import Failure, FailureKind
 from workers.governor.work import Action, Close, Ending, Work
 
 
@@ -42,7 +42,7 @@ class Controls(Stage):
         except TimeoutError:
             self.monitor.note_hang()
             raise Failure(
-                Kind.INTERRUPTED, "The backend did not answer a control request."
+                FailureKind.INTERRUPTED, "The backend did not answer a control request."
             ) from None
         finally:
             if self.by_work.pop(work, None) and own.admitted.is_set():

@@ -9,7 +9,7 @@ from workers.dispatch.attribution import Attribution
 from workers.dispatch.outbox import Outbox
 from workers.dispatch.queues import ClaimedRequest
 from workers.dispatch.stage import Stage
-from workers.engines.vllm.failures import Failure, Kind
+from workers.engines.vllm.failures import Failure, FailureKind
 from workers.engines.vllm.packing import Packer
 from workers.governor.work import Ending, Work
 
@@ -91,7 +91,7 @@ class OpenRequests(Stage):
         except Exception as error:
             # No request and no reply may stop the others, whatever it contains.
             log.exception("Request %s of %s broke", claim.position, claim.batch_id)
-            self._failed(sent, Failure(Kind.FAULT, f"The reply was unusable: {error!r}"))
+            self._failed(sent, Failure(FailureKind.FAULT, f"The reply was unusable: {error!r}"))
         else:
             self._succeeded(sent, answer)
         self.on_change()

@@ -16,7 +16,7 @@ from workers.dispatch.retries import Retries
 from workers.dispatch.stage import Stage
 from workers.engines.vllm.call import Call, StreamedCall, call_for
 from workers.engines.vllm.client import new_request_id
-from workers.engines.vllm.failures import Failure, Kind
+from workers.engines.vllm.failures import Failure, FailureKind
 from workers.engines.vllm.shaping import prompt_bytes, shared_tokens
 
 log = logging.getLogger(__name__)
@@ -121,5 +121,5 @@ class Preparer(Stage):
         else:
             batch_id, position = request.key
             log.error("Request %s of %s broke", position, batch_id, exc_info=result)
-            failure = Failure(Kind.FAULT, f"It could not be prepared: {result!r}")
+            failure = Failure(FailureKind.FAULT, f"It could not be prepared: {result!r}")
             self.retries.spend_attempt(request, failure)

@@ -8,10 +8,10 @@ from app.ledger.outcomes import Answer, Unanswered
 from workers.dispatch.outbox import Outbox
 from workers.dispatch.queues import ClaimedRequest
 from workers.dispatch.stage import Stage
-from workers.engines.vllm.failures import Failure, Kind
+from workers.engines.vllm.failures import Failure, FailureKind
 
 # Eight attempts outlast a rate limit that is counted by the minute, and end within two minutes.
-_MAX_ATTEMPTS = {Kind.REJECTED: 5, Kind.FAULT: 5, Kind.DECLINED: 8}
+_MAX_ATTEMPTS = {FailureKind.REJECTED: 5, FailureKind.FAULT: 5, FailureKind.DECLINED: 8}
 _MAX_BACKOFF_SECONDS = 30.0
 # `Retry-After` is obeyed only this far, so that one wild value cannot make a batch expire.
 _MAX_RETRY_AFTER_SECONDS = 300.0
@@ -31,7 +31,7 @@ class Retries(Stage):
         """Retry the request or end it. The time waited since the failure counts as backoff."""
         attempts = request.claim.attempts + 1
         # One rejection may have met the end of an outage, but a second one is final.
-        final = failure.kind is Kind.REJECTED and self._is_second_rejection(request)
+        final = failure.kind is FailureKind.REJECTED and self._is_second_rejection(request)
         if not final and attempts < _MAX_ATTEMPTS[failure.kind]:
             delay_s = max(self._backoff_s(attempts - 1), retry_after_s(failure))
             self.outbox.give_back(request, attempts, max(delay_s - waited_s, _MIN_DELAY_SECONDS))

@@ -8,7 +8,7 @@ from workers.dispatch.attribution import Attribution
 from workers.dispatch.open_requests import OpenRequest, OpenRequests
 from workers.dispatch.outbox import Outbox
 from workers.dispatch.stage import Stage
-from workers.engines.vllm.failures import Failure, Kind
+from workers.engines.vllm.failures import Failure, FailureKind
 
 
 @dataclass(eq=False, kw_only=True)
@@ -43,7 +43,9 @@ class Timeouts(Stage):
                 self.outbox.finish(request, Unanswered("request_timeout", message))
             elif sent.open_s(now) > silence_s:
                 self.open_requests.abort(now, sent)
-                failure = Failure(Kind.FAULT, f"The backend did not answer in {silence_s:g} s.")
+                failure = Failure(
+                    FailureKind.FAULT, f"The backend did not answer in {silence_s:g} s."
+                )
                 self.attribution.failed(now, request, failure, alive_at=now)
 
     def _incident_of_hang(self, sent: OpenRequest) -> Incident | None:

@@ -19,7 +19,13 @@ from app.contract.guard import refuses_salt, without_salt
 from app.infra.jsonlines import dump_line
 from app.ledger.outcomes import Answer
 from workers.engines.vllm.connections import ConnectionPool, HttpConnection
-from workers.engines.vllm.failures import Failure, Kind, check_answer, check_whole, from_reply
+from workers.engines.vllm.failures import (
+    Failure,
+    FailureKind,
+    check_answer,
+    check_whole,
+    from_reply,
+)
 from workers.engines.vllm.shaping import RESPONSES, Body, ends_answer, ends_response
 
 # For routes that the API server answers by itself, without waiting for the engine.
@@ -93,18 +99,18 @@ class Client:
                     is_finished |= ends_answer(event)
                     is_done |= ends_response(event)
         if not is_done:
-            raise Failure(Kind.FAULT, "The backend's stream ended before the answer did.")
+            raise Failure(FailureKind.FAULT, "The backend's stream ended before the answer did.")
 
     async def count_tokens(self, body: Body) -> int:
         count = (await self._ask("/tokenize", body)).get("count")
         if type(count) is not int:
-            raise Failure(Kind.REJECTED, "The backend's /tokenize is not vLLM's.")
+            raise Failure(FailureKind.REJECTED, "The backend's /tokenize is not vLLM's.")
         return count
 
     async def models(self) -> dict[str, Body]:
         listed = (await self._ask("/v1/models")).get("data")
         if not isinstance(listed, list):
-            raise Failure(Kind.UNREACHABLE, "Its /v1/models is not a list of models.")
+            raise Failure(FailureKind.UNREACHABLE, "Its /v1/models is not a list of models.")
         cards = {c["id"]: c for c in listed if isinstance(c, dict) and _is_name(c.get("id"))}
         cards = await unmasked(cards, self._metrics_if_any)
         # These two change with every reply.
@@ -151,7 +157,7 @@ class Client:
                     return await reply.body.read()
         except TimeoutError as error:
             route = path.partition("/?")[0]
-            raise Failure(Kind.UNREACHABLE, f"{route} did not answer in time.") from error
+            raise Failure(FailureKind.UNREACHABLE, f"{route} did not answer in time.") from error
 
     async def _infer(
         self, path: str, body: Body, priority: int | None, headers: Mapping[str, str]
@@ -175,7 +181,7 @@ class Client:
         headers = {**_HEADERS, "Content-Type": "application/json", **headers}
         if self.api_key and not self.api_key.isprintable():
             message = "Its API key has a line break or a control character."
-            raise Failure(Kind.REJECTED, message, status=HTTPStatus.UNAUTHORIZED.value)
+            raise Failure(FailureKind.REJECTED, message, status=HTTPStatus.UNAUTHORIZED.value)
         if self.api_key:
             headers["Authorization"] = f"Bearer {self.api_key}"
         sent_at = time.monotonic()

@@ -14,7 +14,7 @@ from typing import Self
 import httptools
 from yarl import URL
 
-from workers.engines.vllm.failures import Failure, Kind
+from workers.engines.vllm.failures import Failure, FailureKind
 
 _CONNECT_SECONDS = 10.0
 # vLLM closes an idle connection after 5 s, and a request sent just then would look like a crash.
@@ -45,7 +45,9 @@ class HttpConnection(asyncio.Protocol):
         else:
             self.transport.abort()
         if self._broke and not raised:
-            raise Failure(Kind.FAULT, f"The connection to the backend broke ({self._broke}).")
+            raise Failure(
+                FailureKind.FAULT, f"The connection to the backend broke ({self._broke})."
+            )
 
     async def send(self, request: bytes) -> None:
         """Return once there are `status` and `headers`, or the connection has broken."""
@@ -148,5 +150,7 @@ class ConnectionPool:
                 )
         except OSError as error:
             address, cause = url.host_port_subcomponent, str(error) or "no answer in time"
-            raise Failure(Kind.UNREACHABLE, f"Cannot connect to {address}: {cause}") from error
+            raise Failure(
+                FailureKind.UNREACHABLE, f"Cannot connect to {address}: {cause}"
+            ) from error
         return connection

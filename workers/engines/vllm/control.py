@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from slackwater_vllm.settings import PluginSettings, operator_key
 from workers.engines.vllm.client import REQUEST_ID, Client, new_request_id
-from workers.engines.vllm.failures import Failure, Kind
+from workers.engines.vllm.failures import Failure, FailureKind
 from workers.engines.vllm.shaping import CHAT, COMPLETIONS, RESPONSES, Body
 
 # Whatever a model is for, it is served on one of these.
@@ -41,7 +41,7 @@ async def send_control(client: Client, path: str, model: str, priority: int | No
         await send(path)
     except Failure as failure:
         # vLLM asks for its key on some routes only, so a wrong key would pass on another.
-        if failure.kind is Kind.REJECTED and not failure.unauthorized:
+        if failure.kind is FailureKind.REJECTED and not failure.unauthorized:
             # If the model works on another route, the lines ask for something that it cannot do.
             for other in _BASIC_REQUESTS:
                 if other != path:
@@ -72,7 +72,7 @@ async def send_settings(
                         await client.answer(path, fields | prompt, None, headers)
                 return
             except Failure as failure:
-                if failure.kind is not Kind.REJECTED:
+                if failure.kind is not FailureKind.REJECTED:
                     return
 
     copies = 1 if replicas == 1 else _COPIES_FOR_EACH_REPLICA * replicas

@@ -19,7 +19,7 @@ _POOLED = {
 }
 
 
-class Kind(Enum):
+class FailureKind(Enum):
     """How a request failed, which decides only how often it is worth trying."""
 
     REJECTED = auto()
@@ -37,7 +37,7 @@ class Kind(Enum):
 class Failure(Exception):
     def __init__(
         self,
-        kind: Kind,
+        kind: FailureKind,
         message: str,
         *,
         status: int | None = None,
@@ -50,15 +50,15 @@ class Failure(Exception):
         self.status = status
         """None if there was no reply to report."""
         self.retry_after = retry_after
-        server_error = (status or 0) >= 500 and kind is not Kind.REJECTED
-        self.broke = server_error or kind is Kind.FAULT
+        server_error = (status or 0) >= 500 and kind is not FailureKind.REJECTED
+        self.broke = server_error or kind is FailureKind.FAULT
         """It ended as it would have, had the engine died under it."""
         self._error = error or {}
 
     @property
     def body(self) -> dict[str, Any]:
         """In OpenAI's types, on which clients rely. vLLM's own `code` is a number."""
-        param, rejected = self._error.get("param"), self.kind is Kind.REJECTED
+        param, rejected = self._error.get("param"), self.kind is FailureKind.REJECTED
         kind = self._error.get("type") or ("invalid_request_error" if rejected else "server_error")
         return {
             "error": {
@@ -76,7 +76,7 @@ class Failure(Exception):
 
     @property
     def may_be_the_lines(self) -> bool:
-        return self.kind not in (Kind.INTERRUPTED, Kind.UNREACHABLE)
+        return self.kind not in (FailureKind.INTERRUPTED, FailureKind.UNREACHABLE)
 
     @property
     def overloaded(self) -> bool:
@@ -99,11 +99,11 @@ def from_reply(status: int, reply: Any, *, seconds: float = 0.0, retry_after: st
         )
     refused_by_proxy = status == HTTPStatus.BAD_GATEWAY and seconds < _PROXY_REFUSAL_SECONDS
     if status in _OVERLOADED or refused_by_proxy:
-        kind = Kind.DECLINED
+        kind = FailureKind.DECLINED
     elif status == HTTPStatus.NOT_IMPLEMENTED or (status < 500 and status not in _TIMED_OUT):
-        kind = Kind.REJECTED
+        kind = FailureKind.REJECTED
     else:
-        kind = Kind.FAULT
+        kind = FailureKind.FAULT
     wait = float(retry_after) if retry_after.isdecimal() else 0.0
     return Failure(kind, message, status=status, error=error, retry_after=wait)
 
@@ -111,7 +111,7 @@ def from_reply(status: int, reply: Any, *, seconds: float = 0.0, retry_after: st
 def check_answer(reply: Any) -> dict[str, Any]:
     """Pass a body or a streamed event that came with a 200, unless it is a failure after all."""
     if not isinstance(reply, dict):
-        raise Failure(Kind.FAULT, "The backend answered 200 with something other than JSON.")
+        raise Failure(FailureKind.FAULT, "The backend answered 200 with something other than JSON.")
     if reply.get("error") or reply.get("object") == "error":
         code = _error_of(reply).get("code")
         failure = from_reply(code if isinstance(code, int) and 400 <= code < 600 else 500, reply)
@@ -122,9 +122,9 @@ def check_answer(reply: Any) -> dict[str, Any]:
     if reply.get("object") == "response":
         endings.append(reply.get("status"))
     if "abort" in endings or "cancelled" in endings:
-        raise Failure(Kind.DECLINED, "The engine aborted the request.")
+        raise Failure(FailureKind.DECLINED, "The engine aborted the request.")
     if "error" in endings or "failed" in endings:
-        raise Failure(Kind.FAULT, "The engine failed while generating.", status=500)
+        raise Failure(FailureKind.FAULT, "The engine failed while generating.", status=500)
     return reply
 
 
@@ -143,7 +143,9 @@ def check_whole(path: str, reply: dict[str, Any]) -> dict[str, Any]:
         field, name = _POOLED[path.rpartition("/")[2]]
         whole = bool(items := _objects(reply.get(field))) and all(name in item for item in items)
     if not whole:
-        raise Failure(Kind.FAULT, f"The backend answered 200, but not with an answer of {path}.")
+        raise Failure(
+            FailureKind.FAULT, f"The backend answered 200, but not with an answer of {path}."
+        )
     return reply
 
 

@@ -11,7 +11,7 @@ from app.infra.jsonlines import dump_line
 from app.ledger.outcomes import Answer, token_counts
 from workers.engines.vllm.call import Call
 from workers.engines.vllm.client import REQUEST_ID, Client, new_request_id
-from workers.engines.vllm.failures import Failure, Kind
+from workers.engines.vllm.failures import Failure, FailureKind
 from workers.engines.vllm.shaping import Body
 
 EMBEDDINGS = "/v1/embeddings"
@@ -54,7 +54,7 @@ class Packer:
                 if not pack[call].done():
                     pack[call].set_result(answer)
         except Exception as error:
-            if len(calls) > 1 and isinstance(error, Failure) and error.kind is Kind.REJECTED:
+            if len(calls) > 1 and isinstance(error, Failure) and error.kind is FailureKind.REJECTED:
                 # One bad text has the whole request refused. Halving finds it in a few more.
                 halves = calls[: len(calls) // 2], calls[len(calls) // 2 :]
                 await asyncio.gather(*(self._send(half, pack, priority) for half in halves))
@@ -78,7 +78,9 @@ def _split(reply: Body, calls: list[Call]) -> list[Body]:
     """The server counts tokens only for the whole request, so rows share them by their lengths."""
     by_index = {item.get("index"): item for item in reply["data"]}
     if len(reply["data"]) != len(calls) or by_index.keys() != set(range(len(calls))):
-        raise Failure(Kind.FAULT, "The backend did not answer with one vector for each text.")
+        raise Failure(
+            FailureKind.FAULT, "The backend did not answer with one vector for each text."
+        )
     ends = list(accumulate((call.work.prompt_tokens for call in calls), initial=0))
     total = token_counts(reply)[0]
     shares = [b - a for a, b in pairwise(round(total * end / ends[-1]) for end in ends)]
