@@ -10,7 +10,7 @@ from app.files.schemas import ExpiresAfter
 from app.forecast.schemas import Forecast
 from app.http.shapes import Name, UnixSeconds
 from app.ledger.lifecycle import Status
-from slackwater._shared.reading.problems import Problem
+from slackwater._shared.reading.problems import InputProblem
 from slackwater._shared.results.validity import LONGEST_MESSAGE
 
 
@@ -144,7 +144,7 @@ class Additions(Progress):
 
 class BatchErrors(BaseModel):
     object: Literal["list"] = "list"
-    data: list[Problem]
+    data: list[InputProblem]
 
 
 class RequestCounts(BaseModel):

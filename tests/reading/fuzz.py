@@ -14,11 +14,11 @@ with atheris.instrument_imports(
     include=["app", "slackwater._shared.reading", "zipfile", "tarfile"]
 ):
     from app.inputs.reading import repeats
-    from slackwater._shared.reading import Limits
+    from slackwater._shared.reading import ReadLimits
     from tests.reading.test_forms import ENCODINGS, LAYOUTS, PACKINGS
     from tests.support.batch_files import jsonl, read, row, tarred
 
-LIMITS = Limits(max_file_bytes=100_000, max_line_bytes=50_000, max_depth=12)
+LIMITS = ReadLimits(max_file_bytes=100_000, max_line_bytes=50_000, max_depth=12)
 repeats._BUCKETS = 2  # or walking empty buckets takes most of each run
 
 

@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from app.inputs.reading import read_requests
-from slackwater._shared.reading import Limits
-from slackwater._shared.reading.problems import Problem, ProblemList
+from slackwater._shared.reading import ReadLimits
+from slackwater._shared.reading.problems import InputProblem, ProblemList
 from slackwater._shared.reading.unpacking import zstd
 from tests.support.batch_files import jsonl, read, row, tarred, zipped
 
@@ -160,9 +160,9 @@ def test_a_failing_stream_is_not_blamed_on_the_file():
 def test_limits_are_inclusive():
     size = len(GOOD.splitlines()[0])
     exact = {"max_file_bytes": len(GOOD), "max_requests": 3, "max_line_bytes": size, "max_depth": 4}
-    assert read(GOOD, limits=Limits(**exact))[1] == []
+    assert read(GOOD, limits=ReadLimits(**exact))[1] == []
     refusals = [
-        places(read(GOOD, limits=Limits(**{name: value - 1}))[1])[0]
+        places(read(GOOD, limits=ReadLimits(**{name: value - 1}))[1])[0]
         for name, value in exact.items()
     ]
     assert refusals == [
@@ -193,7 +193,7 @@ def test_an_endless_file_is_refused_at_the_limit(start, filler, code, pack):
             assert self.reads < 100
             return pack((start if self.reads == 1 else b"") + filler * 100_000)
 
-    limits = Limits(max_file_bytes=3_000_000, max_line_bytes=500_000)
+    limits = ReadLimits(max_file_bytes=3_000_000, max_line_bytes=500_000)
     assert [problem.code for problem in read_requests(Endless(), limits=limits)] == [code]
 
 
@@ -227,7 +227,7 @@ def test_ids_are_compared_whole_and_as_text():
 def test_the_first_hundred_problems_are_kept_with_the_total():
     problems = ProblemList()
     for line in random.Random(0).sample(range(1, 251), 250):
-        problems.add(Problem("invalid_request", "Wrong.", line))
+        problems.add(InputProblem("invalid_request", "Wrong.", line))
     *listed, summary = problems.as_errors()
     assert [error["line"] for error in listed] == list(range(1, 101))
     assert "250 problems" in summary["message"]

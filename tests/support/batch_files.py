@@ -7,7 +7,7 @@ import zipfile
 
 from app.inputs.reading import read_requests
 from app.inputs.reading.envelope import RequestLine
-from slackwater._shared.reading.problems import Problem
+from slackwater._shared.reading.problems import InputProblem
 
 CHAT = "/v1/chat/completions"
 
@@ -55,6 +55,6 @@ class Trickle(io.BytesIO):
 def read(content, step=1 << 30, **options):
     """The requests and the problems of a file."""
     items = list(read_requests(Trickle(content, step), **{"endpoint": CHAT} | options))
-    problems = [item for item in items if isinstance(item, Problem)]
+    problems = [item for item in items if isinstance(item, InputProblem)]
     requests = [item for item in items if isinstance(item, RequestLine)]
     return requests, sorted(problems, key=lambda problem: problem.line or 0)

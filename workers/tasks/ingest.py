@@ -17,7 +17,7 @@ from app.inputs.reading import read_requests
 from app.ledger.lifecycle import Status
 from app.ledger.models import Batch
 from slackwater._shared.reading import Readable
-from slackwater._shared.reading.problems import Problem, ProblemList, Refusal
+from slackwater._shared.reading.problems import InputProblem, ProblemList, Refusal
 from workers.tasks.catalogue import Catalogue
 from workers.tasks.reconcile import due_dispatchers
 
@@ -82,7 +82,7 @@ def _read(lease: BatchLease, catalogue: Catalogue, index: Index | None) -> tuple
     with closing(items):
         for item in items:
             lease.check()
-            if isinstance(item, Problem):
+            if isinstance(item, InputProblem):
                 problems.add(item)
             elif index and not problems:
                 index.add(item)

@@ -40,7 +40,7 @@ class Trial:
         copies = {s: replace(s, jobs=dict(s.jobs), stopped=dict(s.stopped)) for s in real}
         for model, load in self.loads.items():
             site, due_at = copies[self.sites[model]], self.deadline
-            output = min(site.answer_tokens * load.requests, load.max_output_tokens)
+            output = site.output_of(load.requests, load.max_output_tokens)
             size = max(work_of(load.input_tokens, output) * self.share, 1.0)
             job = QueuedJob(_LAST_NUMBER, self.account, size, due_at, due_at, work_spread(0))
             site.add(job, model, None)

@@ -8,7 +8,7 @@ from app.inputs.reading import read_requests
 from app.inputs.reading.endpoints import PROMPT_FIELDS
 from app.inputs.reading.envelope import RequestLine
 from slackwater._shared.reading import Readable
-from slackwater._shared.reading.problems import Problem, ProblemList
+from slackwater._shared.reading.problems import InputProblem, ProblemList
 from slackwater._shared.requests.fields import SKIP_FIELD
 
 # Without a server any name passes, and a file could have another on each line.
@@ -23,15 +23,15 @@ def check_file(stream: Readable, endpoint: str | None = None) -> CheckReport:
 
 
 def survey(
-    items: Iterable[RequestLine | Problem],
-    examine: Callable[[RequestLine], Problem | None] = lambda _: None,
+    items: Iterable[RequestLine | InputProblem],
+    examine: Callable[[RequestLine], InputProblem | None] = lambda _: None,
 ) -> CheckReport:
     """`examine` may find a further reason why a request would fail."""
     problems, warnings = ProblemList(LISTED), ProblemList(LISTED)
     models: Counter[str] = Counter()
     endpoint, requests = None, 0
     for item in items:
-        if isinstance(item, Problem):
+        if isinstance(item, InputProblem):
             problems.add(item)
             continue
         endpoint = item.endpoint
@@ -52,9 +52,9 @@ def survey(
     )
 
 
-def _lacks_prompt(request: RequestLine) -> Problem | None:
+def _lacks_prompt(request: RequestLine) -> InputProblem | None:
     fields = PROMPT_FIELDS[request.endpoint]
     if SKIP_FIELD in request.body or any(request.body.get(field) for field in fields):
         return None
     message = f'The body\'s "{fields[0]}" is missing or empty, and {request.endpoint} needs it.'
-    return Problem("invalid_request", message, request.line, f"body.{fields[0]}")
+    return InputProblem("invalid_request", message, request.line, f"body.{fields[0]}")

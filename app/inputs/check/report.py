@@ -4,7 +4,7 @@ from pydantic import BaseModel, Field
 
 from app.forecast.schemas import Forecast
 from app.http.shapes import Name
-from slackwater._shared.reading.problems import Problem
+from slackwater._shared.reading.problems import InputProblem
 
 LISTED = 10_000
 
@@ -29,9 +29,13 @@ class CheckReport(BaseModel):
     endpoint: str | None
     requests: int
     models: dict[str, int] = Field(description="The number of requests for each model.")
-    problems: list[Problem] = Field(description=f"The first {LISTED:,} faults that fail the batch.")
+    problems: list[InputProblem] = Field(
+        description=f"The first {LISTED:,} faults that fail the batch."
+    )
     problem_count: int
-    warnings: list[Problem] = Field(description=f"The first {LISTED:,} requests that fail alone.")
+    warnings: list[InputProblem] = Field(
+        description=f"The first {LISTED:,} requests that fail alone."
+    )
     warning_count: int
     tokens: Tokens | None = None
     forecast: Forecast | None = Field(default=None, description="If it were submitted now.")

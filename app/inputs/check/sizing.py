@@ -12,7 +12,7 @@ from app.inputs.check.counting import TokenCounter, TokenizerTime
 from app.inputs.check.prompts import max_output_of, prompts_of
 from app.inputs.check.report import Tokens
 from app.inputs.reading.envelope import RequestLine
-from slackwater._shared.reading.problems import Problem
+from slackwater._shared.reading.problems import InputProblem
 
 
 @dataclass(slots=True)
@@ -36,11 +36,11 @@ class Sizing:
     is_exact: bool = True
     _counters: dict[str, TokenCounter] = field(default_factory=dict)
 
-    def examine(self, request: RequestLine) -> Problem | None:
+    def examine(self, request: RequestLine) -> InputProblem | None:
         try:
             guard_body(self.rules, self.tenant, request.body)
         except InvalidRequest as refusal:
-            return Problem(refusal.code or "", refusal.message, request.line, refusal.param)
+            return InputProblem(refusal.code or "", refusal.message, request.line, refusal.param)
         model = request.model or ""
         return self._measure(request, model) if model in self.backends else None
 
@@ -51,7 +51,7 @@ class Sizing:
             input=read, max_output=None if most == inf else int(most), exact=self.is_exact
         )
 
-    def _measure(self, request: RequestLine, model: str) -> Problem | None:
+    def _measure(self, request: RequestLine, model: str) -> InputProblem | None:
         if model not in self._counters:
             self._counters[model] = TokenCounter(self.backends[model], model, self.waited)
         counter, body = self._counters[model], request.body
@@ -66,7 +66,7 @@ class Sizing:
                 message = (
                     f"The prompt has {about}{count.tokens:,} tokens, and {model} takes {room:,}."
                 )
-                return Problem("context_length_exceeded", message, request.line, "body")
+                return InputProblem("context_length_exceeded", message, request.line, "body")
             tokens += min(count.tokens, room or count.tokens)
             sequences += 1
             is_exact &= count.is_exact

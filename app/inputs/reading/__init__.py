@@ -3,13 +3,5 @@
 from app.inputs.reading.endpoints import ENDPOINTS, canonical_endpoint, engine_path
 from app.inputs.reading.envelope import ServedModels
 from app.inputs.reading.reader import read_requests
-from slackwater._shared.reading.problems import Problem
 
-__all__ = [
-    "ENDPOINTS",
-    "Problem",
-    "ServedModels",
-    "canonical_endpoint",
-    "engine_path",
-    "read_requests",
-]
+__all__ = ["ENDPOINTS", "ServedModels", "canonical_endpoint", "engine_path", "read_requests"]

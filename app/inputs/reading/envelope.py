@@ -9,7 +9,7 @@ import orjson
 
 from app.inputs.reading.bodies import normalised
 from app.inputs.reading.endpoints import ENDPOINTS, IMPLIED_BY, PROMPT_FIELDS, canonical_endpoint
-from slackwater._shared.reading.problems import Problem, Refusal, quoted
+from slackwater._shared.reading.problems import InputProblem, Refusal, quoted
 from slackwater._shared.reading.values import kind_of, parse
 from slackwater._shared.requests.fields import SKIP_FIELD
 
@@ -115,7 +115,7 @@ class Envelopes:
             raise _missing("body", row)
         if isinstance(body, str):  # a table's export holds nested JSON as text
             inner = parse(body.strip().encode(errors="surrogatepass"), 1, self.max_depth - 1)
-            body = body if isinstance(inner, Problem) else inner
+            body = body if isinstance(inner, InputProblem) else inner
         if not isinstance(body, dict):
             message = f"The body must be a JSON object, not {kind_of(body)}."
             raise Refusal("invalid_request", message, "body")

@@ -11,11 +11,11 @@ from app.inputs.reading.endpoints import engine_path
 from app.inputs.reading.envelope import Envelopes, RequestLine, ServedModels, custom_id_of
 from app.inputs.reading.repeats import RepeatFinder
 from slackwater._shared.reading import Readable, read_values
-from slackwater._shared.reading.limits import Limits
-from slackwater._shared.reading.problems import Problem, Refusal
+from slackwater._shared.reading.limits import ReadLimits
+from slackwater._shared.reading.problems import InputProblem, Refusal
 from slackwater._shared.requests.fields import FIELDS, why_ignored
 
-_DEFAULT_LIMITS = Limits()
+_DEFAULT_LIMITS = ReadLimits()
 # Any other field beside the body is the user's own note, such as a row's label.
 _SETTINGS = frozenset(
     """
@@ -36,10 +36,10 @@ def read_requests(
     endpoint: str | None = None,
     models: ServedModels | None = None,
     extra_fields: Collection[str] | None = None,
-    limits: Limits = _DEFAULT_LIMITS,
+    limits: ReadLimits = _DEFAULT_LIMITS,
     scratch: Path | None = None,
     on_progress: Callable[[int], None] = lambda _: None,
-) -> Generator[RequestLine | Problem, None, None]:
+) -> Generator[RequestLine | InputProblem, None, None]:
     """Each request in file order, and each problem. Content never raises; the stream may.
 
     The file is good only if the iterator ends without a problem: repeated ids come last.
@@ -59,10 +59,10 @@ def read_requests(
         for count, row in enumerate(rows, 1):
             if count > limits.max_requests:
                 message = f"The file has more than {limits.max_requests:,} requests. Split it."
-                line = row.line if isinstance(row, Problem) else row[0]
-                yield Problem("too_many_tasks", message, line)
+                line = row.line if isinstance(row, InputProblem) else row[0]
+                yield InputProblem("too_many_tasks", message, line)
                 return
-            if isinstance(row, Problem):
+            if isinstance(row, InputProblem):
                 yield row
                 continue
             line, value = row
@@ -76,7 +76,7 @@ def read_requests(
                 yield refusal.at(line)
         yield from finder.repeats()
     if count == 0:
-        yield Problem("empty_file", "The file holds no requests.")
+        yield InputProblem("empty_file", "The file holds no requests.")
 
 
 def _refuse_ignored_keys(

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from hashlib import blake2b
 from typing import BinaryIO
 
-from slackwater._shared.reading.problems import Problem, quoted
+from slackwater._shared.reading.problems import InputProblem, quoted
 
 # An id's digest, its line, and the offset and length of its text in the scratch file.
 _RECORD = struct.Struct("<16sQQH")
@@ -40,7 +40,7 @@ class RepeatFinder:
             self._blocks[bucket].append(self._append(records))
             records.clear()
 
-    def repeats(self) -> Iterator[Problem]:
+    def repeats(self) -> Iterator[InputProblem]:
         """Each use of an id but its first, in no particular order."""
         self._file.flush()
         for bucket in range(_BUCKETS):
@@ -51,7 +51,7 @@ class RepeatFinder:
                     continue
                 shown = quoted(os.pread(self._file.fileno(), length, offset).decode())
                 message = f"The custom_id {shown} is already used on line {first_lines[digest]}."
-                yield Problem("duplicate_custom_id", message, line, "custom_id")
+                yield InputProblem("duplicate_custom_id", message, line, "custom_id")
 
     def _records(self, bucket: int) -> Iterator[tuple[bytes, int, int, int]]:
         for offset in self._blocks[bucket]:
