@@ -82,8 +82,6 @@ class SimEngine:
     replicas: int = 1
     """Successive /metrics pages seem to come from so many servers."""
     api_key: str | None = None
-    refuse_priority: bool = False
-    """As an old vLLM without priority scheduling does."""
     hang: bool = False
     """Inference requests wait, unseen by the metrics, until this is False again."""
     stalls: Callable[[Seen], bool] | None = None
@@ -245,10 +243,6 @@ class SimEngine:
             return error(500, "EngineCore encountered an issue.", "InternalServerError")
         if self.status:
             return error(self.status, "The engine is failing on request.", "ServerError")
-        if self.refuse_priority and seen.priority:
-            return error(
-                400, f"Got priority {seen.priority} but Priority scheduling is not enabled."
-            )
         return self.intercept(seen) if self.intercept else None
 
     async def _break_stream(self, request, response):

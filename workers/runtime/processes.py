@@ -89,6 +89,3 @@ def _reconcile(settings: Settings, store: StoreWatch, slots: int) -> None:
         # If the watcher dies this process ends too, and the supervisor starts both again.
         Reconciler(services).run(lambda: stopping() or not watcher.is_alive())
         watcher.join(timeout=1)
-
-
-worker_parts = worker_programs

@@ -1,3 +1,0 @@
-from workers.runtime.processes import stack_programs
-
-stack_parts = stack_programs
