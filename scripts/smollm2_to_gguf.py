@@ -31,7 +31,7 @@ def describe(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
 
 def add_tokenizer(writer: gguf.GGUFWriter) -> None:
     tokenizer, kinds = read("tokenizer.json"), gguf.TokenType
-    ids, special = tokenizer["model"]["vocab"], {one["id"] for one in tokenizer["added_tokens"]}
+    ids, special = tokenizer["model"]["vocab"], {token["id"] for token in tokenizer["added_tokens"]}
     merges = tokenizer["model"]["merges"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
@@ -39,7 +39,7 @@ def add_tokenizer(writer: gguf.GGUFWriter) -> None:
     writer.add_token_types(
         [kinds.CONTROL if n in special else kinds.NORMAL for n in range(len(ids))]
     )
-    writer.add_token_merges([one if isinstance(one, str) else " ".join(one) for one in merges])
+    writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
     writer.add_chat_template(read("tokenizer_config.json")["chat_template"])
 
 

@@ -18,7 +18,7 @@ BIN_RATIO = 1.02
 _SHORTEST_LATENCY_S, _SHORTEST_WINDOW_S = 1e-5, 4
 
 
-class Clock(StrEnum):
+class TimedBy(StrEnum):
     """Where chats were timed. The first ones see more of what a client sees."""
 
     CLIENT = "client"
@@ -72,7 +72,7 @@ class Windows(BaseModel):
 
 
 class Block(Windows):
-    clock: Clock = Clock.CLIENT
+    clock: TimedBy = TimedBy.CLIENT
     bounds: Bounds = Bounds()
     chats: dict[Latency, list[dict[int, float]]] = {}
     """For each window, how many chats are in each bin."""

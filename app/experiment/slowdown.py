@@ -13,7 +13,7 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel, Field, computed_field
 
-from app.experiment.blocks import BIN_RATIO, LATENCIES, Block, Clock, Latency
+from app.experiment.blocks import BIN_RATIO, LATENCIES, Block, Latency, TimedBy
 
 PERCENTILES = (50, 95)
 FIGURES = tuple(f"{latency}_p{percent}" for latency in LATENCIES for percent in PERCENTILES)
@@ -46,7 +46,7 @@ class Ratio(BaseModel):
 class Slowdown(BaseModel):
     """A figure is null if no clock saw it, or if there were too few chats."""
 
-    clocks: list[Clock] = Field(default=[], description="Where the chats were timed.")
+    clocks: list[TimedBy] = Field(default=[], description="Where the chats were timed.")
     blocks: int = Field(default=0, description="Each has one control window.")
     chats: int = Field(default=0, description="Those that were counted beside batch work.")
     control_chats: int = 0
@@ -93,7 +93,7 @@ class BlockComparison:
 
     def measure(self, tail: float = _TAIL) -> Slowdown:
         """`tail` is the chance that the truth is beyond each end of an interval."""
-        clocks = sorted({block.clock for block in self._blocks}, key=list(Clock).index)
+        clocks = sorted({block.clock for block in self._blocks}, key=list(TimedBy).index)
         found = Slowdown(clocks=clocks, blocks=len(self._blocks))
         for latency, table in self._tables.items():
             slowdown, ttft_s, tpot_s = table.bounds

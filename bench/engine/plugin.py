@@ -49,7 +49,7 @@ class PluginEngine(Engine):
             if sequence in self._chats and sequence.first_token_at == step.ended_at:
                 self.pacer.chat_admitted(sequence.cached_tokens)
                 self.pacer.chat_answered(sequence, step.ended_at)
-        for sequence in [one for one in self._chats if one.state in _ENDED]:
+        for sequence in [chat for chat in self._chats if chat.state in _ENDED]:
             del self._chats[sequence]
             self.pacer.chat_ended(sequence, step.ended_at, sequence.generated)
         return step
@@ -67,7 +67,7 @@ class PluginEngine(Engine):
         return plugin_sample([report.gauges], **self._latencies)
 
     def _has_work(self) -> bool:
-        chats = any(one.state is not State.ARRIVING for one in self._chats)
+        chats = any(chat.state is not State.ARRIVING for chat in self._chats)
         return chats or bool(self._resident or self._queued)
 
     def _may_overlap(self) -> bool:
@@ -82,13 +82,13 @@ class PluginEngine(Engine):
 
     def _receive(self, until: float, now: float) -> None:
         # The plugin hears of a chat between two steps, even if the next one is already scheduled.
-        for one in self._arriving:
-            if one.sent_at + self.profile.arrival_seconds > now:
+        for sequence in self._arriving:
+            if sequence.sent_at + self.profile.arrival_seconds > now:
                 break
-            is_chat = one.priority < self.pacer.settings.batch_priority
-            if is_chat and one.state is State.ARRIVING and one not in self._chats:
-                self._chats[one] = None
-                self.pacer.chat_arrived(one, now, one.sent_at, one.prompt_tokens)
+            is_chat = sequence.priority < self.pacer.settings.batch_priority
+            if is_chat and sequence.state is State.ARRIVING and sequence not in self._chats:
+                self._chats[sequence] = None
+                self.pacer.chat_arrived(sequence, now, sequence.sent_at, sequence.prompt_tokens)
         super()._receive(until, now)
 
     def _run(self, now: float, overlapped: bool) -> float:
@@ -98,15 +98,15 @@ class PluginEngine(Engine):
             return self.profile.sleep_seconds
         self._schedules += 1
         self._make_room_for_chat()
-        decoding = [one for one in self._chats if one.state is State.DECODING]
-        prefills = [one for one in self._chats if one.state in (State.WAITING, State.PREFILLING)]
-        context = sum(one.length for one in decoding)
-        wanted = StepLoad(len(decoding), sum(one.length for one in prefills), context)
+        decoding = [chat for chat in self._chats if chat.state is State.DECODING]
+        prefills = [chat for chat in self._chats if chat.state in (State.WAITING, State.PREFILLING)]
+        context = sum(chat.length for chat in decoding)
+        wanted = StepLoad(len(decoding), sum(chat.length for chat in prefills), context)
         most = self.profile.max_step_tokens
         work = self.pacer.plan(now, wanted, self._candidates(now), most - int(wanted.tokens))
 
-        self._pieces = {one.request: one.tokens for one in work.chosen if not one.decodes}
-        self._serve([one.request for one in work.chosen])
+        self._pieces = {piece.request: piece.tokens for piece in work.chosen if not piece.decodes}
+        self._serve([piece.request for piece in work.chosen])
         tokens = self._schedule(now, len(decoding) + work.tokens if work.chosen else most)
         self._requeue_refused()
 
@@ -172,7 +172,7 @@ class PluginEngine(Engine):
             else:
                 self._prefilling.remove(sequence)
             sequence.state = State.HELD
-        for sequence in [one for one in chosen if one not in before]:
+        for sequence in [new for new in chosen if new not in before]:
             if self._is_held_decode(sequence):
                 self._start_decoding(sequence)
             elif sequence.state is State.HELD:
@@ -186,14 +186,14 @@ class PluginEngine(Engine):
     def _requeue_refused(self) -> None:
         if self._served and self._waiting:
             self._queue.clear()
-            for sequence in [one for one in self._served if one.state is State.WAITING]:
+            for sequence in [served for served in self._served if served.state is State.WAITING]:
                 self._withdraw(sequence, State.WAITING)
                 self._enqueue(sequence)
 
     def _make_room_for_chat(self) -> None:
         cache = self._cache
-        waiting = [one for one in self._chats if one.state is State.WAITING]
-        blocks = sum(cache.blocks_for(one.length) + 1 for one in waiting) + len(self._chats)
+        waiting = [chat for chat in self._chats if chat.state is State.WAITING]
+        blocks = sum(cache.blocks_for(chat.length) + 1 for chat in waiting) + len(self._chats)
         while (
             waiting
             and self._resident
@@ -212,11 +212,13 @@ class PluginEngine(Engine):
     def _spare_kv_tokens(self) -> float:
         if self.pacer.kv_share == 1:
             return inf
-        held = sum(one.length for one in self._resident)
+        held = sum(sequence.length for sequence in self._resident)
         return self.pacer.kv_share * self.profile.kv_tokens - held
 
     def _running(self) -> list[Sequence]:
-        return super()._running() + [one for one in self._resident if one.state is State.HELD]
+        return super()._running() + [
+            sequence for sequence in self._resident if sequence.state is State.HELD
+        ]
 
     def _withdraw(self, sequence: Sequence, state: State) -> None:
         if sequence.state is State.QUEUED:

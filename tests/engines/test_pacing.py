@@ -139,4 +139,6 @@ def test_embeddings_lose_their_priority_at_the_router_and_so_go_one_at_a_time(se
         rig.seed([{"model": "test-model", "input": "a"}] * 20, endpoint="/v1/embeddings")
         rig.start()
         rig.until(lambda: rig.status["reason"] == "priority_dropped" and any(lines_at(*engines)))
-        assert [seen.priority for one in engines for seen in one.open if is_line(seen)] == [None]
+        assert [seen.priority for replica in engines for seen in replica.open if is_line(seen)] == [
+            None
+        ]

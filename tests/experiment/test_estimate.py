@@ -31,9 +31,9 @@ def test_chats_at_the_edges_of_a_window_are_left_out():
 def test_a_known_cost_is_measured(cost, verdict):
     found = measure(blocks(12, cost))
     assert (found.verdict, len(found.figures())) == (verdict, 4)
-    for one in found.figures().values():
-        assert cost / 1.08 < one.low <= one.ratio <= one.high < 1.08 * cost
-        assert one.ratio == pytest.approx(cost, rel=0.02)
+    for interval in found.figures().values():
+        assert cost / 1.08 < interval.low <= interval.ratio <= interval.high < 1.08 * cost
+        assert interval.ratio == pytest.approx(cost, rel=0.02)
     assert found.tpot_p50.control_seconds == pytest.approx(0.01, rel=0.03)
 
 
@@ -49,7 +49,7 @@ def test_an_absolute_bound_is_a_ratio_to_the_control_s_tail():
     for block in made:
         block.bounds = Bounds(None, ttft_seconds=0.13)
     found = measure(made)
-    assert [one.bound for one in found.bounded()] == [pytest.approx(0.13 / 0.109, rel=0.03)]
+    assert [figure.bound for figure in found.bounded()] == [pytest.approx(0.13 / 0.109, rel=0.03)]
     assert found.verdict == "beyond"
 
 
@@ -79,9 +79,9 @@ def run_without_a_cost(seed, seconds=900):
 def test_with_no_cost_the_interval_covers_one_and_the_allowance_does_not_decay():
     found, allowances = zip(*map(run_without_a_cost, range(200)), strict=True)
     for figure in ("tpot_p50", "tpot_p95"):
-        ratios = [ratio for one in found if (ratio := one.figures().get(figure))]
+        ratios = [ratio for run in found if (ratio := run.figures().get(figure))]
         assert len(ratios) >= 100
-        assert sum(one.low <= 1 <= one.high for one in ratios) >= 0.9 * len(ratios)
+        assert sum(interval.low <= 1 <= interval.high for interval in ratios) >= 0.9 * len(ratios)
     assert sum(allowances) / 200 > 0.98 and sorted(allowances)[5] == 1
 
 

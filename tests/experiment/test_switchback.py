@@ -7,7 +7,7 @@ import pytest
 
 from app.backends.pacing import Reason
 from app.contract.policy import Policy
-from app.experiment.blocks import Clock
+from app.experiment.blocks import TimedBy
 from app.experiment.slowdown import measure
 from bench.engine import H100
 from bench.results import slowdown
@@ -30,7 +30,11 @@ def world_with(seconds, rate=1, plugin=False, **how):
 
 @pytest.mark.parametrize(
     ("how", "clock"),
-    [({}, Clock.METRICS), ({"gateway": True}, Clock.GATEWAY), ({"plugin": True}, Clock.PLUGIN)],
+    [
+        ({}, TimedBy.METRICS),
+        ({"gateway": True}, TimedBy.GATEWAY),
+        ({"plugin": True}, TimedBy.PLUGIN),
+    ],
 )
 def test_each_clock_finds_the_true_slowdown_and_says_what_it_cannot_see(how, clock):
     world, sender, chats = world_with(600, **how)
@@ -41,13 +45,13 @@ def test_each_clock_finds_the_true_slowdown_and_says_what_it_cannot_see(how, clo
         any(b.counts(at := c.at + offset) and b.into_control(at) is None for b in blocks)
         for c in chats
     ]
-    for one in (run, alone):
-        one.chats = [chat for chat, counts in zip(one.chats, beside, strict=True) if counts]
+    for arm in (run, alone):
+        arm.chats = [chat for chat, counts in zip(arm.chats, beside, strict=True) if counts]
     found = measure(blocks[1:])
-    assert (found.clocks, found.ttft_p50 is None) == ([clock], clock is Clock.METRICS)
+    assert (found.clocks, found.ttft_p50 is None) == ([clock], clock is TimedBy.METRICS)
     assert found.tpot_p50.ratio == pytest.approx(slowdown(run, alone, "tpot", 50), abs=0.04)
     assert found.tpot_p50.low > 1
-    if clock is Clock.PLUGIN:
+    if clock is TimedBy.PLUGIN:
         assert sender.wasted_tokens == 0
 
 

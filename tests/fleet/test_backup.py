@@ -45,7 +45,7 @@ class ScaledOut:
         subprocess.run(restore, input=subprocess.check_output(dump), check=True)
 
     def save_files(self):
-        old, new = (self._s3.store(one.storage_url) for one in (self._from, self.restored))
+        old, new = (self._s3.store(place.storage_url) for place in (self._from, self.restored))
         for key in self._s3.keys(self._from.storage_url):
             obstore.put(new, key, bytes(obstore.get(old, key).bytes()))
 

@@ -76,8 +76,9 @@ class Container:
         self._folder, self._port, self._pool = folder / self.spec["name"], free_port(), pool
         self.url = f"http://127.0.0.1:{self._port}"
         given = {
-            one["name"]: one.get("value") or secret[one["valueFrom"]["secretKeyRef"]["key"]]
-            for one in self.spec["env"]
+            variable["name"]: variable.get("value")
+            or secret[variable["valueFrom"]["secretKeyRef"]["key"]]
+            for variable in self.spec["env"]
         }
         assert self.spec["envFrom"] == [{"secretRef": {"name": "settings"}}]
         self._env = clean_environment(**secret | {k: self._place(v) for k, v in given.items()})

@@ -31,7 +31,7 @@ def states(rig):
 
 
 def woken(services):
-    return [one[1] for one in Reconciler(services).reconcile() if one[0] == Task.DISPATCH]
+    return [wake[1] for wake in Reconciler(services).reconcile() if wake[0] == Task.DISPATCH]
 
 
 def drain(services, name):
@@ -112,7 +112,7 @@ def test_a_draining_backend_finishes_its_claims_and_takes_no_more(rig, services)
     rig.start(chat_lines(1))
     drain(services, "a")
 
-    assert [one.id for one in ledger.open_batches(services.db, "a", ["test-model"])] == [first]
+    assert [batch.id for batch in ledger.open_batches(services.db, "a", ["test-model"])] == [first]
     assert (rig.claim(), states(rig)) == ([], {"a": "draining"})
     rig.answer(claims)
     assert ledger.open_batches(services.db, "a", ["test-model"]) == []

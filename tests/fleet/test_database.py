@@ -56,7 +56,7 @@ def test_two_processes_may_migrate_at_once(blank):
         process.stdout.readline()
     for process in both:
         print(file=process.stdin)
-    assert [(one.communicate()[0], one.returncode) for one in both] == [("", 0)] * 2
+    assert [(process.communicate()[0], process.returncode) for process in both] == [("", 0)] * 2
     with closing(Database(blank)) as db:
         schema.require_current(db)
 

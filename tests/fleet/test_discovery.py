@@ -32,7 +32,10 @@ def fleet(services):
 
 
 def states(services):
-    return {one.name.removeprefix("pool@127.0.0."): one.state for one in fleet(services).data}
+    return {
+        backend.name.removeprefix("pool@127.0.0."): backend.state
+        for backend in fleet(services).data
+    }
 
 
 def rows(services):
@@ -116,7 +119,7 @@ def test_a_full_class_is_rerouted_to_a_group_until_that_is_removed(rig, services
     batch_id = rig.start(chat_lines(2))
 
     def takers():
-        names = (one.name for one in rows(services))
+        names = (backend.name for backend in rows(services))
         return [name for name in names if ledger.open_batches(services.db, name, ["test-model"])]
 
     assert rig.batch(batch_id)["slackwater"]["admission"]["outcome"] == "rerouted"

@@ -22,7 +22,9 @@ def run(stack, command, *words):
 
 
 def listed(stack):
-    return {one["name"]: one for one in json.loads(run(stack, backends, "--json"))["data"]}
+    return {
+        backend["name"]: backend for backend in json.loads(run(stack, backends, "--json"))["data"]
+    }
 
 
 def answered_by(stack, batch_id, count):

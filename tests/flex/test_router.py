@@ -191,12 +191,12 @@ def test_whatever_happens_each_request_ends_once_and_nothing_is_left(world, seed
             world.wait(0.5)
         held = [run.payload for peer in peers for run in peer.held.values()]
         assert len(held) == len(set(held))
-    for one in peers:
-        one.offer()
+    for end in peers:
+        end.offer()
     world.wait(60)
 
     assert all(r.result.status in (429, 499) or r.result.body == r.body for r in requests)
     counts = world.router.counts.values()
     assert sum(c["answers"] + c["refused"] + c["withdrawn"] for c in counts) == len(requests)
-    assert not any(one.held or +one.peer.waiting or -one.peer.waiting for one in peers)
+    assert not any(end.held or +end.peer.waiting or -end.peer.waiting for end in peers)
     assert (world.router.queues, world.router.tenants["t"].requests) == ([], 0)

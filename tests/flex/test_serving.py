@@ -103,8 +103,8 @@ def test_a_stream_adds_up_to_the_answer(stack, engine, more, usage):
     body = chat("Hello", max_tokens=6, **more)
     options = {"stream": True, "stream_options": {"include_usage": usage}}
     chunks, whole = list(stack.openai.chat.completions.create(**body, **options)), engine.answer
-    first = [one for chunk in chunks for one in chunk.choices if one.index == 0]
-    assert "".join(one.delta.content or "" for one in first) == text_of(whole(CHAT, body))
+    first = [choice for chunk in chunks for choice in chunk.choices if choice.index == 0]
+    assert "".join(choice.delta.content or "" for choice in first) == text_of(whole(CHAT, body))
     assert (first[0].delta.role, first[-1].finish_reason) == ("assistant", "length")
     counts = [chunk.usage.total_tokens for chunk in chunks if chunk.usage]
     assert counts == [whole(CHAT, body)["usage"]["total_tokens"]] * usage
@@ -114,7 +114,9 @@ def test_a_stream_adds_up_to_the_answer(stack, engine, more, usage):
 def test_a_stream_that_the_engine_cuts_is_run_again_unseen(stack, engine, more):
     body, engine.cut_streams = chat("Cut", max_tokens=9, **more), 1
     chunks = stack.openai.chat.completions.create(**body, stream=True)
-    pieces = [one.delta.content or "" for c in chunks for one in c.choices if one.index == 0]
+    pieces = [
+        choice.delta.content or "" for c in chunks for choice in c.choices if choice.index == 0
+    ]
     assert ("".join(pieces), engine.cut_streams) == (text_of(engine.answer(CHAT, body)), 0)
 
 
@@ -268,7 +270,8 @@ def test_without_redis_a_live_stream_ends_in_an_error_when_its_worker_dies(tmp_p
         assert len(list(filter(is_line, engine.open))) == 1
         for process in map(psutil.Process, descendants(stack.process.pid)):
             if any(
-                one.raddr and one.raddr.port == engine.port for one in process.net_connections()
+                socket.raddr and socket.raddr.port == engine.port
+                for socket in process.net_connections()
             ):
                 os.kill(process.pid, signal.SIGKILL)
         with pytest.raises(openai.APIError, match="interrupted"):

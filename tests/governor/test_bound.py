@@ -127,7 +127,7 @@ def test_an_hour_of_chat_brings_no_creep_and_no_oscillation():
     # An H100 in slow motion, so that an hour has few steps.
     chats = chat_workload("steady", 3600, rate=0.4)
     sender = Limited(LARGE_BATCH)
-    worlds = [World(H100, chats, one, 3600) for one in (sender, NoBatch())]
+    worlds = [World(H100, chats, arm, 3600) for arm in (sender, NoBatch())]
     for world in worlds:
         world.engine.slowness = 12
     seen = watch(worlds[0], sender, every=5)

@@ -40,8 +40,8 @@ def test_an_overloaded_machine_is_not_reported_as_chat(reply_seconds, abort_seco
     world = World(H100, [], sender, 15)
     seen = watch(world, sender, every=0.05)
     assert world.run().batch_tokens
-    assert {one.status.chat_sequences for one in seen} == {0}
-    assert {one.status.reason for one in seen}.isdisjoint(BECAUSE_OF_CHAT)
+    assert {look.status.chat_sequences for look in seen} == {0}
+    assert {look.status.reason for look in seen}.isdisjoint(BECAUSE_OF_CHAT)
 
 
 def test_real_chat_on_such_a_machine_is_reported():
@@ -50,5 +50,5 @@ def test_real_chat_on_such_a_machine_is_reported():
     world = World(H100, chats, sender, 23)
     seen = watch(world, sender)
     world.run()
-    assert not any(one.status.chat_sequences for one in seen.between(0, 8))
-    assert any(one.status.chat_sequences for one in seen.between(8, 15))
+    assert not any(look.status.chat_sequences for look in seen.between(0, 8))
+    assert any(look.status.chat_sequences for look in seen.between(8, 15))

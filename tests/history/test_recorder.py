@@ -56,7 +56,7 @@ async def test_each_chat_is_counted_once_under_its_load(backend):
     assert (alone.seconds, alone.ttft_seconds, beside.seconds) == pytest.approx((4, 0.1, 6))
     assert (alone.ttft_p95_seconds, beside.ttft_p50_seconds) == pytest.approx((0.1, 0.4), rel=0.1)
     assert (beside.ttft_p95_seconds, beside.tpot_p50_seconds) == (EDGES[-2], None)
-    reasons = [(one.code, one.seconds) for one in impact.reasons[:2]]
+    reasons = [(reason.code, reason.seconds) for reason in impact.reasons[:2]]
     assert reasons == [("chat_active", 6), ("idle", 4)]
 
 

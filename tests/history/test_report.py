@@ -24,7 +24,7 @@ def test_a_report_covers_its_span_for_each_backend_and_for_all(http, services):
     record(services.db, "a", ago=100, output_tokens=10, **chat(30, 0.3, 0.03))
     record(services.db, "b", loaded=False, **chat(10, 0.1, 0.01))
     spans = {since: ok(http.get(REPORT, params={"since": since})) for since in ("1h", "1d1s", "7d")}
-    assert [one["total"]["output_tokens"] for one in spans.values()] == [10, 110, 1110]
+    assert [span["total"]["output_tokens"] for span in spans.values()] == [10, 110, 1110]
 
     day = ok(http.get(REPORT))
     assert 86400 <= day["end"] - day["start"] <= 86400 + 60
@@ -97,5 +97,5 @@ def test_report_metrics_and_logs_agree_with_a_real_batch_and_hold_no_prompt_or_k
     entries = [json.loads(line) for line in stack.log().splitlines()]
     assert len({entry["pid"] for entry in entries}) > 2
     assert any(entry.get("batch_id") == batch["id"] for entry in entries)
-    assert any("/v1/batches" in one["message"] and one["request_id"] for one in entries)
+    assert any("/v1/batches" in entry["message"] and entry["request_id"] for entry in entries)
     assert key not in stack.log() and "Say something" not in stack.log()

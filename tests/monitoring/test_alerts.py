@@ -70,7 +70,9 @@ def test_each_trouble_raises_its_own_alert_once_though_two_processes_report_it(t
             for name, values in series.items()
             for n in (1, 2)
         ]
-        expected = [{"labels": f'{{alertname="Slackwater{one}"}}', "value": 1} for one in alerts]
+        expected = [
+            {"labels": f'{{alertname="Slackwater{alert}"}}', "value": 1} for alert in alerts
+        ]
         firing = 'count by (alertname) (ALERTS{alertstate="firing"})'
         check = {"expr": firing, "eval_time": "100m", "exp_samples": expected}
         return {"interval": "1m", "input_series": scraped, "promql_expr_test": [check]}

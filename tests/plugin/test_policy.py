@@ -190,6 +190,6 @@ def test_the_simulated_plugin_loses_no_sequence_and_no_block(seed):
         if rng.random() < 0.2:
             world.clock.at(at + rng.random(), world.engine.abort, sequences[-1])
     world.run()
-    assert {one.state for one in sequences} == {State.FINISHED, State.ABORTED}
+    assert {sequence.state for sequence in sequences} == {State.FINISHED, State.ABORTED}
     assert world.engine.counters.preemptions > 0
     assert world.engine.sample().kv_usage == 0

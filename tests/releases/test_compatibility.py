@@ -82,14 +82,16 @@ def test_what_a_release_stored_in_mid_batch_opens_and_finishes(
         with Stack(tmp_path, engine.url, env=state) as new:
             assert new.wait(batch_id)["status"] == "completed"
             assert [
-                (one["custom_id"], text_of(one["response"]["body"])) for one in new.lines(batch_id)
+                (line["custom_id"], text_of(line["response"]["body"]))
+                for line in new.lines(batch_id)
             ] == [
-                (one["custom_id"], text_of(engine.answer(one["url"], one["body"]))) for one in lines
+                (line["custom_id"], text_of(engine.answer(line["url"], line["body"])))
+                for line in lines
             ]
             assert new.lines(ended["id"]) == ended_lines
             assert new.batch(ended["id"])["usage"] == ended["usage"]
             found = new.http.get("/dashboard/batches", params={"search": "UPLOAD"}).json()["data"]
-            assert [one["id"] for one in found] == [batch_id, ended["id"]]
+            assert [batch["id"] for batch in found] == [batch_id, ended["id"]]
             live = new.http.get("/slackwater/v1/contract").json()
             assert (live["version"], live["document"]["bound"]["slowdown"]) == (
                 stored["version"],
@@ -110,14 +112,14 @@ def test_answers_that_a_release_had_paused_end_whole(release, tmp_path):
             wait_until(lambda: sum(map(is_line, engine.open)) == 6, 90, old.log)
             with chatting(engine.url, users=6, tokens=20):
                 wait_until(
-                    lambda: any(is_line(one) and one.disconnected for one in engine.requests)
+                    lambda: any(is_line(seen) and seen.disconnected for seen in engine.requests)
                 )
                 old.kill()
         engine.slowness = 0
         with Stack(tmp_path, engine.url) as new:
             assert new.wait(batch_id)["status"] == "completed"
-            assert [text_of(one["response"]["body"]) for one in new.lines(batch_id)] == [
-                text_of(engine.answer(one["url"], one["body"])) for one in lines
+            assert [text_of(line["response"]["body"]) for line in new.lines(batch_id)] == [
+                text_of(engine.answer(line["url"], line["body"])) for line in lines
             ]
 
 

@@ -48,7 +48,7 @@ def test_each_request_ends_in_one_line_of_one_file(rig):
     rig.work()
     seen.append(batch := rig.batch(batch_id))
 
-    statuses = [OpenAIBatch.model_validate(one, strict=True).status for one in seen]
+    statuses = [OpenAIBatch.model_validate(batch, strict=True).status for batch in seen]
     assert statuses == ["validating", "in_progress", "finalizing", "completed"]
     assert batch["request_counts"] == {"total": 5, "completed": 3, "failed": 2}
     assert (batch["usage"]["input_tokens"], batch["usage"]["total_tokens"]) == (14, 20)
@@ -141,7 +141,7 @@ def test_a_batch_can_be_cancelled_or_expire_before_it_is_read(rig, services):
     rig.act(cancelled, "cancel")
     age(services, 61)
     rig.work()
-    assert [rig.batch(one)["status"] for one in (cancelled, expired)] == ["cancelled", "expired"]
+    assert [rig.batch(key)["status"] for key in (cancelled, expired)] == ["cancelled", "expired"]
 
 
 def test_results_can_be_read_while_it_runs_and_the_cursor_outlives_it(rig):

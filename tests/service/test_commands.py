@@ -101,7 +101,10 @@ def test_backends_are_added_changed_and_removed(services, tmp_path):
         return call(backends, *words, "--data-dir", services.settings.data_dir)
 
     def listed():
-        return [(one["name"], one["url"]) for one in json.loads(run("--json").output)["data"]]
+        return [
+            (backend["name"], backend["url"])
+            for backend in json.loads(run("--json").output)["data"]
+        ]
 
     (tmp_path / "key").write_text("secret")
     run("add", "http://one.invalid")

@@ -98,5 +98,8 @@ def test_old_batches_and_audit_entries_go_only_if_the_operator_says_so(rig, serv
 
     purging = replace(services, settings=replace(services.settings, purge_days=7))
     clean_up(purging, lambda: False)
-    assert [one["id"] for one in ok(rig.http.get("/v1/batches"))["data"]] == [unfinished, recent]
+    assert [batch["id"] for batch in ok(rig.http.get("/v1/batches"))["data"]] == [
+        unfinished,
+        recent,
+    ]
     assert rows(services, AuditEntry, File) == [before[0] - 2, before[1] - 3]

@@ -31,11 +31,11 @@ def claim(services, lease, limit, models=("m",)):
 
 
 def finished(claims):
-    return [ledger.Finished(one, Answer(200, {}, "req")) for one in claims]
+    return [ledger.Finished(taken, Answer(200, {}, "req")) for taken in claims]
 
 
 def positions(claims):
-    return [one.position for one in claims]
+    return [taken.position for taken in claims]
 
 
 def reloaded(services, batch):
@@ -73,7 +73,7 @@ def test_a_dispatcher_whose_lease_has_ended_can_change_nothing(services, how):
             write()
     assert reloaded(services, batch).completed == 0
     again = claim(services, lease_on(services, "b"), 9)
-    assert [(one.position, one.attempts) for one in again] == [(0, 0), (1, 0), (2, 0)]
+    assert [(taken.position, taken.attempts) for taken in again] == [(0, 0), (1, 0), (2, 0)]
 
 
 def test_a_backend_claims_only_its_models_and_in_file_order(services):
@@ -154,8 +154,8 @@ def test_claims_are_the_earliest_free_and_each_request_ends_once(services, moves
             for _ in move.split():
                 ledger.commit(services, lease[name], finished(some))
             del held[name][-count:]
-    for one in lease.values():
-        leases.release(services.db, one)
+    for holder in lease.values():
+        leases.release(services.db, holder)
 
     batch = reloaded(services, batch)
     assert (batch.status, batch.completed) == (Status.FINALIZING, 10)
@@ -163,7 +163,7 @@ def test_claims_are_the_earliest_free_and_each_request_ends_once(services, moves
         read_results(services, batch, o, 0, 99)[0] for o in ("input", "finished")
     )
     assert [b'"custom_id":"r%d"' % n in one.line for n, one in enumerate(by_input)] == [True] * 10
-    assert sorted(one.line for one in by_finish) == sorted(one.line for one in by_input)
+    assert sorted(result.line for result in by_finish) == sorted(result.line for result in by_input)
 
 
 def test_the_work_of_a_turn_does_not_grow_with_the_batch(services, scaled_out):
@@ -247,7 +247,7 @@ def test_the_report_counts_each_saved_answer_once_whatever_becomes_of_the_dispat
     seed_batch(services, [{"model": "m"}] * 3)
     lease = lease_on(services, "a")
     answer = Answer(200, {"usage": {"prompt_tokens": 5, "completion_tokens": 2}}, "id")
-    done = [ledger.Finished(one, answer) for one in claim(services, lease, 2)]
+    done = [ledger.Finished(taken, answer) for taken in claim(services, lease, 2)]
     for _ in range(2):
         ledger.commit(services, lease, done)
     with services.db.read() as session:

@@ -123,7 +123,7 @@ def test_wake_ups_are_repeated_ever_more_slowly_until_the_work_is_taken(rig, ser
     reconciler = Reconciler(services, clock=lambda: now)
     woken_at = []
     for now in range(25):
-        woken_at += [now for one in reconciler.reconcile() if one == (Task.DISPATCH, "a")]
+        woken_at += [now for wake in reconciler.reconcile() if wake == (Task.DISPATCH, "a")]
     assert woken_at == [0, 1, 3, 7, 15, 23]
     rig.claim()
     now = 50

@@ -168,7 +168,7 @@ def test_grouped_requests_run_together_and_are_reported_in_file_order(rig):
     rig.act(batch_id, "cancel")
     rig.work()
     data = rig.results(batch_id).json()["data"]
-    assert [(one["custom_id"], one["slackwater"]["index"]) for one in data] == [
+    assert [(line["custom_id"], line["slackwater"]["index"]) for line in data] == [
         (f"r{n}", n) for n in range(12)
     ]
     left = [line["custom_id"] for line in rig.lines(rig.batch(batch_id)["error_file_id"])]
@@ -177,6 +177,6 @@ def test_grouped_requests_run_together_and_are_reported_in_file_order(rig):
     retry = rig.act(batch_id, "retry").json()["id"]
     rig.work()
     echo(rig, rig.claim())
-    assert answers(rig, retry) == [f"{texts[int(one[1:])][-3:]} as {one}" for one in left]
+    assert answers(rig, retry) == [f"{texts[int(key[1:])][-3:]} as {key}" for key in left]
     later = rig.start(lines(*texts), slackwater={"group_prefixes": True, "reuse_from": retry})
     assert answers(rig, later) == [f"{text[-3:]} as r{n}" for n, text in enumerate(texts)]

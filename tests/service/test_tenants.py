@@ -31,11 +31,11 @@ def test_an_operator_sees_every_tenants_batches_and_nothing_that_they_hold(rig, 
     first, second = start(rig, ann), start(rig, bob)
     rig.answer(rig.claim(1), 400, error={"message": "private"})
     listed = boss.get(ALL)
-    assert [(one["id"], one["tenant"]) for one in ok(listed)["data"]] == [
+    assert [(batch["id"], batch["tenant"]) for batch in ok(listed)["data"]] == [
         (second, "b"),
         (first, "a"),
     ]
-    assert [one["id"] for one in ok(boss.get(ALL, tenant="a"))["data"]] == [first]
+    assert [batch["id"] for batch in ok(boss.get(ALL, tenant="a"))["data"]] == [first]
     assert "private" in ann.get(f"/v1/batches/{first}").text
     assert "private" not in listed.text + boss.get(f"{ALL}/{first}").text
     refused(boss.get(f"{OURS}/{first}/results"), 404, "not_found")
@@ -62,7 +62,7 @@ def test_each_ends_only_its_own_pause_and_the_owner_learns_who_cancelled(rig, pe
     ours = ann.batch(batch_id)["slackwater"]
     assert (ours["warnings"], ours["not_run"]) == (["An operator cancelled this batch."], 2)
     entries = ok(boss.get("/slackwater/v1/audit", tenant="a"))["data"]
-    by_boss = [one["action"] for one in entries if one["actor"] == "boss"]
+    by_boss = [entry["action"] for entry in entries if entry["actor"] == "boss"]
     assert by_boss == ["tenants.cancel", "tenants.resume", "tenants.pause"]
 
 
@@ -74,13 +74,15 @@ def test_the_report_and_the_metrics_go_by_tenant_and_a_tenant_sees_only_its_own(
 
     def tokens(who):
         report = ok(who.get("/slackwater/v1/report"))
-        by_tenant = {one["tenant"]: one["input_tokens"] for one in report["tenants"]}
+        by_tenant = {row["tenant"]: row["input_tokens"] for row in report["tenants"]}
         return by_tenant, report["total"]["input_tokens"], len(report["backends"])
 
     def series(who):
         families = text_string_to_metric_families(who.get("/metrics").text)
-        samples = (one for family in families for one in family.samples if "tenant" in one.labels)
-        return {(one.name, *sorted(one.labels.values())): one.value for one in samples}
+        samples = (
+            sample for family in families for sample in family.samples if "tenant" in sample.labels
+        )
+        return {(sample.name, *sorted(sample.labels.values())): sample.value for sample in samples}
 
     assert (tokens(boss), tokens(ann)) == (({"a": 14, "b": 14}, 28, 1), ({"a": 14}, 14, 0))
     assert series(ann) == {

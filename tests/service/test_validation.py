@@ -90,7 +90,7 @@ def test_one_tenants_files_cannot_fill_every_slot(rig, services):
         return leases.acquire(services, batch_id, [Status.VALIDATING], lambda: False)
 
     def due():
-        return [one[1] for one in Reconciler(services).reconcile() if one[0] is Task.INGEST]
+        return [wake[1] for wake in Reconciler(services).reconcile() if wake[0] is Task.INGEST]
 
     rig.add_backend()
     *many, other = [rig.create(chat_lines(1)) for _ in range(9)]
@@ -105,7 +105,7 @@ def test_one_tenants_files_cannot_fill_every_slot(rig, services):
     assert begin(other)
 
     rig.act(begun[0], "cancel")
-    assert due() == [next(one for one in many if one not in begun)]
+    assert due() == [next(key for key in many if key not in begun)]
 
 
 def test_a_refused_model_names_the_backend_that_could_not_be_asked(rig, services):
@@ -124,7 +124,10 @@ def test_settings_beside_the_body_fail_a_check_and_the_batch(rig):
     lines[1] |= {"seed": 0}
     lines[2] |= {"system": "Be brief."}
     problems = rig.batch(rig.start(lines))["errors"]["data"]
-    assert [(one["line"], one["param"]) for one in problems] == [(2, "seed"), (3, "system")]
+    assert [(problem["line"], problem["param"]) for problem in problems] == [
+        (2, "seed"),
+        (3, "system"),
+    ]
     assert check_file(io.BytesIO(jsonl(lines))).problem_count == 2
 
 

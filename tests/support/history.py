@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections import Counter
 
 from app.experiment import store as experiment
-from app.experiment.blocks import Block, Bounds, Clock, Timed
+from app.experiment.blocks import Block, Bounds, Timed, TimedBy
 from app.history import store
 from app.history.percentiles import EDGES
 from app.infra.db import now
@@ -16,9 +16,9 @@ def record(
 ):
     """A stretch that ended so many seconds ago. `timed` has each chat's seconds, by latency."""
     buckets = Counter(
-        (name, EDGES[bisect_left(EDGES, one)])
+        (name, EDGES[bisect_left(EDGES, chat)])
         for name, chats in (timed or {}).items()
-        for one in chats
+        for chat in chats
     )
     figures["seconds"] = seconds
     with db.write() as session:
@@ -40,7 +40,7 @@ def blocks(count, slowdown, *, start=0, bound=1.25, chats=20):
     rng, made = random.Random(0), []
     for _ in range(count):
         block = Block.after(made[-1].end if made else start, 8, 2, 1.0, 1.0)
-        block.clock, block.bounds = Clock.GATEWAY, Bounds(bound)
+        block.clock, block.bounds = TimedBy.GATEWAY, Bounds(bound)
         for _ in range(2 * chats):
             at = block.start + 8 * rng.randrange(2) + rng.uniform(1, 7)
             cost = slowdown if block.into_control(at) is None else 1

@@ -50,7 +50,7 @@ class Rig:
         """Do every short task that the reconciler finds, as if the broker had lost them all."""
         steps = {Task.INGEST: ingest, Task.FINALIZE: finalize, Task.CLEAN_UP: clean_up}
         for _ in range(10):
-            due = [one for one in Reconciler(self.services).reconcile() if one[0] in steps]
+            due = [wake for wake in Reconciler(self.services).reconcile() if wake[0] in steps]
             if not due:
                 return
             for task, *arguments in due:
@@ -68,7 +68,9 @@ class Rig:
     def answer(self, claims, status=200, **body):
         body = body or {"choices": [{"message": {"content": "Yes."}, "finish_reason": "stop"}]}
         notes = {"weights": weights_id(self.engine.cards, "test-model")} if self.engine else {}
-        done = [ledger.Finished(one, Answer(status, body, "req", notes=notes)) for one in claims]
+        done = [
+            ledger.Finished(claim, Answer(status, body, "req", notes=notes)) for claim in claims
+        ]
         ledger.commit(self.services, self.lease, done)
 
     def give_back(self, claims):

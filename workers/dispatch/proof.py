@@ -9,7 +9,7 @@ from itertools import count
 from math import inf
 
 from app.backends.models import Backend
-from app.experiment.blocks import Clock as ClockKind
+from app.experiment.blocks import TimedBy
 from app.experiment.models import Proof
 from app.experiment.store import proof_on
 from app.gateway.signals import ChatAnswered, ChatArrived, ChatEnded
@@ -119,16 +119,16 @@ class ProofLoad(Stage):
             if any(text for delta in deltas for part, text in delta.items() if part != "role"):
                 times.append(now := self.clock.now())
                 if len(times) == 1:
-                    governor.saw_chat(now, ChatAnswered(name, now - sent_at), ClockKind.CLIENT)
+                    governor.saw_chat(now, ChatAnswered(name, now - sent_at), TimedBy.CLIENT)
 
-        governor.saw_chat(sent_at, ChatArrived(name, 0), ClockKind.CLIENT)
+        governor.saw_chat(sent_at, ChatArrived(name, 0), TimedBy.CLIENT)
         try:
             await self.monitor.client.stream(CHAT, body, None, headers, on_event)
             if len(times) > 1:
                 tpot = (times[-1] - times[0]) / (max(tokens, len(times)) - 1)
         except Exception as error:
             self._failed(error)
-        governor.saw_chat(self.clock.now(), ChatEnded(name, tokens, tpot), ClockKind.CLIENT)
+        governor.saw_chat(self.clock.now(), ChatEnded(name, tokens, tpot), TimedBy.CLIENT)
 
     def _body(self, prompt_tokens: int, output_tokens: int | None) -> Body:
         models = (self.monitor.models or {}).items()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import inf, sqrt
 
-from app.experiment.blocks import LATENCIES, Clock, Timed
+from app.experiment.blocks import LATENCIES, Timed, TimedBy
 from slackwater_vllm.report import BUCKET_SECONDS
 from workers.governor.signals import EngineSample, Histogram
 
@@ -32,7 +32,7 @@ class EngineClock:
 
     def read(
         self, now: float, asked_at: float, sample: EngineSample, chat_s: float
-    ) -> Iterator[tuple[Clock, Timed]]:
+    ) -> Iterator[tuple[TimedBy, Timed]]:
         """A chat shows at its first token and at its end, which is `chat_s` after it came."""
         last, self._before = self._before, (now, asked_at, sample)
         if not (last and sample.follows(last[2])):
@@ -44,7 +44,7 @@ class EngineClock:
                 self.chats_ended += new.count * (latency == "tpot")
                 for seconds, chats in _spread(new):
                     came = (read_at + now) / 2 - (chat_s if latency == "tpot" else seconds)
-                    yield Clock.PLUGIN, Timed(came, latency, seconds, chats)
+                    yield TimedBy.PLUGIN, Timed(came, latency, seconds, chats)
             return
         # vLLM times our requests along with chat, so only readings with none of ours in them count.
         if self._unconfirmed and self._ours_ended_at < self._unconfirmed[0]:
@@ -53,7 +53,7 @@ class EngineClock:
         if now - self._cell_at >= CELL_S:
             if self._cell_chats and self._cell_s > 0:
                 came, tpot = read_at - CELL_S / 2 - chat_s, self._cell_s / self._cell_chats
-                yield Clock.METRICS, Timed(came, "tpot", tpot, self._cell_chats)
+                yield TimedBy.METRICS, Timed(came, "tpot", tpot, self._cell_chats)
             self._cell_at, self._cell_s, self._cell_chats = now, 0.0, 0.0
         ended = sample.finished - before.finished
         self.chats_ended += ended

@@ -8,7 +8,7 @@ from typing import Any
 
 from app.backends.pacing import PacingStatus, Reason, Sight
 from app.contract.policy import Policy
-from app.experiment.blocks import Block, Clock, Timed, window_for
+from app.experiment.blocks import Block, Timed, TimedBy, window_for
 from app.gateway.signals import ChatAnswered, ChatArrived, ChatEvent
 from workers.experiment.allowance import Allowance
 from workers.experiment.clocks import CELL_S, EngineClock
@@ -59,7 +59,7 @@ class Switchback(Pacing):
         """The allowance that each other bound had come to, since a timetable brings them back."""
         self._contract, self._offset, self._signs = policy, unix_offset, signs_settings
         self._blocks: list[Block] = []
-        self._heard_at: dict[Clock, float] = {}
+        self._heard_at: dict[TimedBy, float] = {}
         self._engine, self._arrived_at = EngineClock(), dict[str, float]()
         self._sent_at: dict[Work, float] = {}
         self._chat_s, self._answer_s = Average(_MEMORY_S), Average(_MEMORY_S)
@@ -79,7 +79,7 @@ class Switchback(Pacing):
 
     def status(self) -> PacingStatus:
         status = replace(super().status(), allowance=self.policy.allowance)
-        if status.sight is Sight.METRICS and self._clock(self._now) is Clock.GATEWAY:
+        if status.sight is Sight.METRICS and self._clock(self._now) is TimedBy.GATEWAY:
             status = replace(status, sight=Sight.GATEWAY)
         return replace(status, reason=Reason.CONTROL_WINDOW) if self._in_control else status
 
@@ -97,8 +97,8 @@ class Switchback(Pacing):
             for clock, timed in self._engine.read(now, asked_at, sample, self._chat_s.mean(now)):
                 self.saw_timing(now, clock, timed)
 
-    def saw_chat(self, now: float, event: ChatEvent, clock: Clock = Clock.GATEWAY) -> None:
-        if clock is Clock.GATEWAY:
+    def saw_chat(self, now: float, event: ChatEvent, clock: TimedBy = TimedBy.GATEWAY) -> None:
+        if clock is TimedBy.GATEWAY:
             super().saw_chat(now, event)
         if isinstance(event, ChatArrived):
             if len(self._arrived_at) >= _MOST_OPEN_CHATS:
@@ -110,7 +110,7 @@ class Switchback(Pacing):
             self._chat_s.add(now, now - arrived_at, 1)
             self.saw_timing(now, clock, Timed(arrived_at, "tpot", event.tpot))
 
-    def saw_timing(self, now: float, clock: Clock, timed: Timed) -> None:
+    def saw_timing(self, now: float, clock: TimedBy, timed: Timed) -> None:
         self._heard_at[clock] = now
         if timed.seconds <= 0:
             return
@@ -203,7 +203,7 @@ class Switchback(Pacing):
         free_at = max([moment + _NOTICE_S - 1, *(block.end for block in self._blocks)])
         if has_work and (clock or self.proving) and free_at < moment + _NOTICE_S:
             self._blocks.append(block := self._draw(now, free_at))
-            block.clock, block.bounds = clock or Clock.METRICS, bounds
+            block.clock, block.bounds = clock or TimedBy.METRICS, bounds
         self._apply(moment)
 
     def _draw(self, now: float, free_at: float) -> Block:
@@ -222,10 +222,10 @@ class Switchback(Pacing):
         moment = now + self._offset
         self._blocks = [b for b in self._blocks if b.windows == 2 or b.end < moment]
 
-    def _clock(self, now: float) -> Clock | None:
-        running = (clock for clock in Clock if now - self._heard_at.get(clock, -inf) < _SILENCE_S)
-        others = (clock for clock in running if clock is not Clock.CLIENT)
-        return Clock.CLIENT if self.has_own_chats else next(others, None)
+    def _clock(self, now: float) -> TimedBy | None:
+        running = (clock for clock in TimedBy if now - self._heard_at.get(clock, -inf) < _SILENCE_S)
+        others = (clock for clock in running if clock is not TimedBy.CLIENT)
+        return TimedBy.CLIENT if self.has_own_chats else next(others, None)
 
     @property
     def _tells_plugin(self) -> bool:

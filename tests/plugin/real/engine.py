@@ -123,13 +123,13 @@ class Engine:
         while self._events and self._events[0][0] <= self.now and self._events[0][1] == self._abort:
             self._abort(self._events.popleft()[2])
         for outputs in self.scheduler.update_from_output(output, result).values():
-            for one in outputs.outputs:
-                assert one.request_id not in self.ended
-                self.answers[one.request_id] += one.new_token_ids
-                self.token_times[one.request_id].append(self.now)
-                self.api.answered(one.request_id, one.finished)
-                if one.finished:
-                    self.ended.add(one.request_id)
+            for produced in outputs.outputs:
+                assert produced.request_id not in self.ended
+                self.answers[produced.request_id] += produced.new_token_ids
+                self.token_times[produced.request_id].append(self.now)
+                self.api.answered(produced.request_id, produced.finished)
+                if produced.finished:
+                    self.ended.add(produced.request_id)
             if stats := outputs.scheduler_stats:
                 self.stats.append(stats)
                 self.api.record(stats)
@@ -161,10 +161,12 @@ class Engine:
 
     def _check_chat_comes_first(self, output):
         behind, self._steps_behind_batch = self._steps_behind_batch, 0
-        if not any(self.is_batch(one.request_id) for one in self.scheduler.running):
+        if not any(self.is_batch(request.request_id) for request in self.scheduler.running):
             return
         assert all(map(self.is_batch, output.preempted_req_ids)), "a chat was preempted"
-        ready = [one for one in self._waiting_chats() if "WAITING_FOR" not in one.status.name]
+        ready = [
+            request for request in self._waiting_chats() if "WAITING_FOR" not in request.status.name
+        ]
         if ready and self.in_full:
             assert not any(map(self.is_batch, output.num_scheduled_tokens)), "a chat was passed"
         if ready and not any(self._waits_for_chat(chat, output) for chat in ready):
@@ -175,9 +177,13 @@ class Engine:
     def _waits_for_chat(self, chat, output):
         setup, ask = self.setup, self.asks[chat.request_id]
         least = 1 + setup.drafts if setup.chunked else chat.num_tokens
-        others = [one for one in self.scheduler.running if not self.is_batch(one.request_id)]
+        others = [
+            request for request in self.scheduler.running if not self.is_batch(request.request_id)
+        ]
         # Some releases count the adapters of the running requests, and some those in the step.
-        in_step = [one for one in others if one.request_id in output.num_scheduled_tokens]
+        in_step = [
+            request for request in others if request.request_id in output.num_scheduled_tokens
+        ]
         counts = [{self.asks[r.request_id].adapter for r in rs} - {0} for rs in (others, in_step)]
         if "recurrent" in setup.groups or ask.images:
             least = max(least, 16, *(length for _, length in ask.images))
@@ -185,7 +191,7 @@ class Engine:
         return (
             sum(tokens[name] for name in tokens if not self.is_batch(name)) + least > setup.tokens
             or (ask.adapter and any(len(used | {ask.adapter}) > setup.adapters for used in counts))
-            or (ask.images and any(one.has_encoder_inputs for one in others))
+            or (ask.images and any(request.has_encoder_inputs for request in others))
             or getattr(chat, "num_stale_output_tokens", 0)
         )
 

@@ -127,7 +127,9 @@ class Runner:
         told = [new.req_id for new in output.scheduled_new_reqs]
         assert sorted(told + output.scheduled_cached_reqs.req_ids) == sorted(scheduled)
         assert sum(scheduled.values()) == output.total_num_scheduled_tokens <= setup.tokens
-        assert sum(one.blocks is not None for one in self._sequences.values()) <= setup.slots
+        assert (
+            sum(sequence.blocks is not None for sequence in self._sequences.values()) <= setup.slots
+        )
         assert len({self._asks[name].adapter for name in scheduled} - {0}) <= setup.adapters
 
     def _check_piece(self, sequence, start, end):

@@ -35,7 +35,7 @@ def spy(folder):
             output = schedule(*args, **kwargs)
             if output.num_scheduled_tokens or output.preempted_req_ids:
                 note(step=output.num_scheduled_tokens, preempted=list(output.preempted_req_ids))
-            elif any(one.priority == 0 for one in scheduler.requests.values()):
+            elif any(held.priority == 0 for held in scheduler.requests.values()):
                 note(step={}, preempted=[])
             return output
 
