@@ -27,7 +27,7 @@ from app.infra.services import Services
 from app.inputs.reading import read_requests
 from app.inputs.reading.endpoints import ENDPOINTS, require_endpoint
 from app.inputs.reading.envelope import RequestLine
-from app.ledger.lifecycle import ACTIVE, ENDED, Status
+from app.ledger.lifecycle import ACTIVE, ENDED, BatchStatus
 from app.ledger.models import BYTES_PER_TOKEN, Batch
 
 # Validation reports only so many problems, so a later line changes nothing that the user sees.
@@ -153,7 +153,7 @@ def _add(
 
 def _gives_up_its_name(batch: Batch, replaces: str | None) -> bool:
     """One that was cancelled, or that ended before it started, will never have all its answers."""
-    cancelled = batch.status in (Status.CANCELLING, Status.CANCELLED)
+    cancelled = batch.status in (BatchStatus.CANCELLING, BatchStatus.CANCELLED)
     return cancelled or (batch.status in ENDED and (batch.id == replaces or not batch.total))
 
 

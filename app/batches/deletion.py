@@ -16,7 +16,7 @@ from app.http.errors import Conflict
 from app.infra.db import NOW, now
 from app.infra.services import Services
 from app.ledger import requests
-from app.ledger.lifecycle import ENDED, Status
+from app.ledger.lifecycle import ENDED, BatchStatus
 from app.ledger.models import IS_KEPT, Batch, input_folder, results_folder
 
 # A worker that was frozen may still write for the batch, and needs its row to undo that. SQLite
@@ -30,7 +30,7 @@ _Retry = aliased(Batch)
 TO_PRUNE = select(Batch.number).where(
     Batch.needs_pruning,
     Batch.status.in_(ENDED),
-    ~exists().where(_Retry.retry_of == Batch.id, _Retry.status == Status.VALIDATING),
+    ~exists().where(_Retry.retry_of == Batch.id, _Retry.status == BatchStatus.VALIDATING),
 )
 
 

@@ -14,7 +14,7 @@ from app.inputs.prefixes import PrefixOrder
 from app.inputs.reading.envelope import RequestLine
 from app.ledger import requests
 from app.ledger.leases import LeaseLost
-from app.ledger.lifecycle import Status
+from app.ledger.lifecycle import BatchStatus
 from app.ledger.models import BYTES_PER_TOKEN, Batch, BatchModel, Lane, input_folder, results_folder
 from app.ledger.requests import NewRequest
 from app.ledger.results import PAGE_ROWS
@@ -96,9 +96,9 @@ class Index:
             batch.truncated = draft.truncated
             batch.estimated_tokens = self._copy.size // BYTES_PER_TOKEN
             batch.extra_bytes, batch.max_output_tokens = extra_bytes, self._max_output
-            batch.move(Status.IN_PROGRESS, moment := now(session))
+            batch.move(BatchStatus.IN_PROGRESS, moment := now(session))
             if not batch.unfinished:
-                batch.move(Status.FINALIZING, moment)
+                batch.move(BatchStatus.FINALIZING, moment)
         log.info("%s has started, with %d requests", batch.id, batch.total)
         return batch
 

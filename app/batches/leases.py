@@ -18,7 +18,7 @@ from app.contract.live import take_turn
 from app.infra.db import NOW, now
 from app.infra.services import Services
 from app.ledger.leases import LeaseLost
-from app.ledger.lifecycle import CLOSING, Status
+from app.ledger.lifecycle import CLOSING, BatchStatus
 from app.ledger.models import Batch
 from app.ledger.segments import discard_late_writes
 
@@ -32,7 +32,7 @@ _LONGEST_BACKOFF_SECONDS = 60.0
 _RENEWAL_SECONDS = 0.5
 
 _IS_FREE = func.coalesce(Batch.step_expires_at, 0) <= NOW
-_VALIDATING = Batch.status == Status.VALIDATING
+_VALIDATING = Batch.status == BatchStatus.VALIDATING
 TO_FINALIZE = select(Batch.id).where(Batch.status.in_(CLOSING), _IS_FREE)
 
 
@@ -93,7 +93,10 @@ class BatchLease:
 
 
 def acquire(
-    services: Services, batch_id: str, statuses: Collection[Status], stopping: Callable[[], bool]
+    services: Services,
+    batch_id: str,
+    statuses: Collection[BatchStatus],
+    stopping: Callable[[], bool],
 ) -> BatchLease | None:
     """None if the batch is past these statuses, another worker has it, or it must wait its turn."""
     free = select(Batch).where(Batch.id == batch_id, Batch.status.in_(statuses), _IS_FREE)
@@ -102,7 +105,7 @@ def acquire(
         if not ((batch := session.scalar(free)) and _has_room(session, batch)):
             return None
     with services.db.write() as session:
-        if Status.VALIDATING in statuses:
+        if BatchStatus.VALIDATING in statuses:
             # Or several workers could each find room for one more of the same tenant's files.
             take_turn(session)
         if not ((batch := session.scalar(free.with_for_update())) and _has_room(session, batch)):
@@ -127,7 +130,7 @@ def to_ingest(session: Session, only: str | None = None) -> Iterator[str]:
 
 
 def _has_room(session: Session, batch: Batch) -> bool:
-    if batch.status != Status.VALIDATING:
+    if batch.status != BatchStatus.VALIDATING:
         return True
     used, share = _slots(session)
     return used[batch.tenant] < share

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 from app.backends.models import Backend
 from app.http.errors import NotFound
 from app.infra.db import NOW
-from app.ledger.lifecycle import ACTIVE, CLOSING, ENDED, Status
+from app.ledger.lifecycle import ACTIVE, CLOSING, ENDED, BatchStatus
 from app.ledger.models import IS_KEPT, Batch, Lane
 
 Show = Literal["all", "open", "ended", "errors"]
@@ -19,7 +19,7 @@ _FILTERS: dict[str, ColumnElement[bool]] = {
     "all": true(),
     "open": Batch.status.in_((*ACTIVE, *CLOSING)),
     "ended": Batch.status.in_(ENDED),
-    "errors": (Batch.status == Status.FAILED) | (Batch.failed > Batch.not_run),
+    "errors": (Batch.status == BatchStatus.FAILED) | (Batch.failed > Batch.not_run),
 }
 # A retry keeps its source's keywords, and a chain of retries must not grow without end.
 _MAX_KEYWORD_CHARACTERS = 2000
@@ -98,5 +98,5 @@ def anything_under_way(session: Session) -> bool:
 
 
 def models_in_use(session: Session) -> set[str]:
-    running = Batch.status == Status.IN_PROGRESS, ~Batch.paused, Lane.unfinished > 0
+    running = Batch.status == BatchStatus.IN_PROGRESS, ~Batch.paused, Lane.unfinished > 0
     return set(session.scalars(select(Lane.model).distinct().join(Batch).where(*running)))

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstr
 from app.files.schemas import ExpiresAfter
 from app.forecast.schemas import Forecast
 from app.http.shapes import Name, UnixSeconds
-from app.ledger.lifecycle import Status
+from app.ledger.lifecycle import BatchStatus
 from slackwater._shared.reading.problems import InputProblem
 from slackwater._shared.results.validity import LONGEST_MESSAGE
 
@@ -172,7 +172,7 @@ class Usage(BaseModel):
 class _BatchFigures(BaseModel):
     id: str
     endpoint: str
-    status: Status
+    status: BatchStatus
     created_at: UnixSeconds
     expires_at: UnixSeconds
     completed_at: UnixSeconds | None
@@ -223,7 +223,7 @@ class ResultPage(BaseModel):
     next_cursor: int
     has_more: bool = Field(description="More is ready now.")
     done: bool = Field(description="The batch has ended, and there is nothing after this page.")
-    status: Status
+    status: BatchStatus
 
 
 class AccusedRequest(BaseModel):

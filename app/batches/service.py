@@ -18,7 +18,7 @@ from app.http.moments import parse_future, rfc3339
 from app.infra.db import now
 from app.infra.services import Services
 from app.ledger import suspects
-from app.ledger.lifecycle import ACTIVE, Status
+from app.ledger.lifecycle import ACTIVE, BatchStatus
 from app.ledger.models import Batch
 from app.webhooks.outbox import announce
 
@@ -40,9 +40,9 @@ def changing(
 
 
 def cancel(session: Session, batch: Batch, by: Actor = "owner") -> None:
-    if batch.status not in (Status.CANCELLING, Status.CANCELLED):
+    if batch.status not in (BatchStatus.CANCELLING, BatchStatus.CANCELLED):
         _require_active(batch, "cancelled")
-        batch.move(Status.CANCELLING, now(session))
+        batch.move(BatchStatus.CANCELLING, now(session))
         batch.cancelled_by_operator = by == "operator"
 
 
@@ -103,14 +103,14 @@ def change(services: Services, caller: Caller, batch_id: str, wanted: ChangeBatc
 
 def expire(session: Session, batch: Batch) -> None:
     """Stop an active batch whose window has ended."""
-    if batch.status == Status.VALIDATING:
-        end(session, batch, Status.EXPIRED)
+    if batch.status == BatchStatus.VALIDATING:
+        end(session, batch, BatchStatus.EXPIRED)
     else:
         batch.timed_out = True
-        batch.move(Status.FINALIZING, now(session))
+        batch.move(BatchStatus.FINALIZING, now(session))
 
 
-def end(session: Session, batch: Batch, status: Status) -> None:
+def end(session: Session, batch: Batch, status: BatchStatus) -> None:
     """The one way into a final status, so that no ending goes without its webhook."""
     batch.move(status, now(session))
     # Removing a file marks the batches that exist by then, which a retry need not be among.

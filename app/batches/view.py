@@ -17,7 +17,7 @@ from app.forecast.repository import ends_of
 from app.forecast.schemas import Forecast
 from app.infra.db import now
 from app.infra.services import Services
-from app.ledger.lifecycle import ACTIVE, ENDED, Status
+from app.ledger.lifecycle import ACTIVE, ENDED, BatchStatus
 from app.ledger.models import Batch
 
 # A batch that waits for one of these has no rate.
@@ -78,9 +78,9 @@ def facts_of(
 
 
 def _can_run(backend: Backend, batch: Batch) -> bool:
-    if batch.status == Status.VALIDATING:
+    if batch.status == BatchStatus.VALIDATING:
         return True
-    return batch.status == Status.IN_PROGRESS and (
+    return batch.status == BatchStatus.IN_PROGRESS and (
         is_chosen(backend.name, batch.backend)
         and any(model in (backend.models or ()) for model in batch.models)
     )
@@ -91,11 +91,11 @@ def _waiting(
 ) -> tuple[str, str] | None:
     if batch.step_failures:
         return "step_failing", "a worker failed at this step and will try again; its log says why"
-    if batch.awaits_models and batch.status == Status.VALIDATING:
+    if batch.awaits_models and batch.status == BatchStatus.VALIDATING:
         causes = [_said_by(b, b.status["message"]) for b in backends if b.status]
         cause = "; ".join(causes) if backends else "none has been added"
         return "no_models", "no backend has listed its models yet" + (cause and f" ({cause})")
-    if batch.status != Status.IN_PROGRESS:
+    if batch.status != BatchStatus.IN_PROGRESS:
         return None
     if batch.paused:
         actor = "an operator" if "operator" in batch.paused_by else "its owner"
@@ -146,6 +146,6 @@ def _warnings(batch: Batch, backends: list[Backend], forecast: Forecast | None) 
             f"Empty answers: {batch.empty:,}. With a reasoning model, `max_tokens` or a `stop` "
             "string may have ended them while they were still reasoning."
         )
-    if batch.status == Status.COMPLETED and not (batch.completed or batch.invalid):
+    if batch.status == BatchStatus.COMPLETED and not (batch.completed or batch.invalid):
         warnings.append("Every request failed.")
     return warnings

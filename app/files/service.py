@@ -16,14 +16,14 @@ from app.http.durations import DAY
 from app.infra.db import NOW, now
 from app.infra.ids import new_id
 from app.infra.services import Services
-from app.ledger.lifecycle import Status
+from app.ledger.lifecycle import BatchStatus
 from app.ledger.models import Batch
 
 # What a killed process was writing is cleaned up after this long.
 _DRAFT_SECONDS = DAY
 # A batch that was accepted gets to read its input, even if the file is deleted at once.
 _IS_AWAITED = exists().where(
-    Batch.input_file_id == File.id, Batch.status == Status.VALIDATING, Batch.retry_of.is_(None)
+    Batch.input_file_id == File.id, Batch.status == BatchStatus.VALIDATING, Batch.retry_of.is_(None)
 )
 _REMOVABLE = File.expires_at <= NOW, ~_IS_AWAITED
 TO_REMOVE = select(File.id).where(*_REMOVABLE)

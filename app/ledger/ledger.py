@@ -36,7 +36,7 @@ from app.infra.services import Services
 from app.ledger import bulk, segments, suspects
 from app.ledger.intake import claimable, may_work, ramp_limit
 from app.ledger.leases import Lease, LeaseLost, hold, return_claims
-from app.ledger.lifecycle import CLOSING, ENDED, Status
+from app.ledger.lifecycle import CLOSING, ENDED, BatchStatus
 from app.ledger.models import (
     DEADLINE,
     DUE_AT,
@@ -59,7 +59,7 @@ ALL_CLAIMED = "all_claimed"
 """A dispatcher's reason for a batch of which it would take more, if others did not hold it."""
 
 _RUNNABLE = (
-    Batch.status == Status.IN_PROGRESS,
+    Batch.status == BatchStatus.IN_PROGRESS,
     Batch.admitted,
     ~Batch.paused,
     Batch.held_at.is_(None),

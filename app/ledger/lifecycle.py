@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 
-class Status(StrEnum):
+class BatchStatus(StrEnum):
     VALIDATING = "validating"
     IN_PROGRESS = "in_progress"
     FINALIZING = "finalizing"
@@ -15,16 +15,21 @@ class Status(StrEnum):
 
 
 MOVES = {
-    Status.VALIDATING: {Status.IN_PROGRESS, Status.FAILED, Status.CANCELLING, Status.EXPIRED},
+    BatchStatus.VALIDATING: {
+        BatchStatus.IN_PROGRESS,
+        BatchStatus.FAILED,
+        BatchStatus.CANCELLING,
+        BatchStatus.EXPIRED,
+    },
     # A batch whose window has ended is finalized too: it keeps its results.
-    Status.IN_PROGRESS: {Status.FINALIZING, Status.CANCELLING},
-    Status.FINALIZING: {Status.COMPLETED, Status.EXPIRED},
-    Status.CANCELLING: {Status.CANCELLED},
+    BatchStatus.IN_PROGRESS: {BatchStatus.FINALIZING, BatchStatus.CANCELLING},
+    BatchStatus.FINALIZING: {BatchStatus.COMPLETED, BatchStatus.EXPIRED},
+    BatchStatus.CANCELLING: {BatchStatus.CANCELLED},
 }
 
-ACTIVE = (Status.VALIDATING, Status.IN_PROGRESS)
-CLOSING = (Status.FINALIZING, Status.CANCELLING)
-ENDED = tuple(status for status in Status if status not in MOVES)
+ACTIVE = (BatchStatus.VALIDATING, BatchStatus.IN_PROGRESS)
+CLOSING = (BatchStatus.FINALIZING, BatchStatus.CANCELLING)
+ENDED = tuple(status for status in BatchStatus if status not in MOVES)
 
 
 class IllegalMove(Exception):

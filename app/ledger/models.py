@@ -21,7 +21,7 @@ from sqlalchemy import (
 from sqlalchemy.orm import Mapped, mapped_column
 
 from app.infra.db import NOW, Base, Serial
-from app.ledger.lifecycle import MOVES, IllegalMove, Status
+from app.ledger.lifecycle import MOVES, BatchStatus, IllegalMove
 
 BYTES_PER_TOKEN = 4
 """Good enough for quotas, where no tokenizer is at hand."""
@@ -78,7 +78,7 @@ class Batch(Base):
     admitted: Mapped[bool] = mapped_column(default=True)
     """False while it waits outside a class that is full."""
 
-    status: Mapped[str] = mapped_column(index=True, default=Status.VALIDATING)
+    status: Mapped[str] = mapped_column(index=True, default=BatchStatus.VALIDATING)
     paused: Mapped[bool] = mapped_column(default=False)
     paused_by: Mapped[list[Any]] = mapped_column(default=list, server_default="[]")
     """`owner`, `operator` or both. Each ends only its own pause."""
@@ -170,12 +170,12 @@ class Batch(Base):
         idle_seconds = max(0.0, now - (self.recent_results_at or now))
         return self.recent_results * math.exp(-idle_seconds / _RATE_SECONDS)
 
-    def move(self, target: Status, now: float) -> None:
-        if target not in MOVES.get(Status(self.status), ()):
+    def move(self, target: BatchStatus, now: float) -> None:
+        if target not in MOVES.get(BatchStatus(self.status), ()):
             raise IllegalMove(f"a batch cannot go from {self.status} to {target}")
         self.status = target
         setattr(self, f"{target}_at", now)
-        self.paused = self.paused and target == Status.IN_PROGRESS
+        self.paused = self.paused and target == BatchStatus.IN_PROGRESS
         self.paused_by = self.paused_by if self.paused else []
         self.held_at = None
         # Whoever was working on the old status has to stop.

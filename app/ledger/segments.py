@@ -16,7 +16,7 @@ from sqlalchemy.orm import Session
 from app.infra.db import now
 from app.infra.services import Services
 from app.ledger import bulk
-from app.ledger.lifecycle import ENDED, Status
+from app.ledger.lifecycle import ENDED, BatchStatus
 from app.ledger.models import Batch, Lane, Request, State, input_folder, results_folder, segment_key
 from app.ledger.outcomes import Outcome, describe_failure, result_line, tally
 from app.ledger.results import RequestRow
@@ -70,8 +70,8 @@ def record(session: Session, batch: Batch, results: Sequence[NewResult]) -> Coun
             .values(unfinished=Lane.unfinished - count)
         )
     batch.count_recent(len(results), moment := now(session))
-    if batch.status == Status.IN_PROGRESS and not batch.unfinished:
-        batch.move(Status.FINALIZING, moment)
+    if batch.status == BatchStatus.IN_PROGRESS and not batch.unfinished:
+        batch.move(BatchStatus.FINALIZING, moment)
     return added
 
 

@@ -21,7 +21,7 @@ from app.infra.db import Database, now
 from app.infra.services import Services
 from app.ledger import bulk, segments
 from app.ledger.leases import sweep
-from app.ledger.lifecycle import Status
+from app.ledger.lifecycle import BatchStatus
 from app.ledger.models import Batch, Lane, Request, State, Suspect
 from app.ledger.outcomes import Unanswered
 from app.ledger.results import ROWS, RequestRow, load_requests
@@ -73,7 +73,7 @@ def note(
         if suspect.accused:
             accused.append(position)
     _recount(session, batch)
-    if accused and batch.status == Status.IN_PROGRESS:
+    if accused and batch.status == BatchStatus.IN_PROGRESS:
         batch.held_at = now(session)
         log.error(
             "%s is held: %s has crashed again while its requests %s were open. "

@@ -28,7 +28,7 @@ from app.history.reading import ALL_TIME, Activity, Span, Sums, activities, usag
 from app.history.usage import WAIT_EDGES
 from app.infra.db import now
 from app.infra.services import Services
-from app.ledger.lifecycle import ENDED, Status
+from app.ledger.lifecycle import ENDED, BatchStatus
 from app.ledger.models import IS_KEPT, Batch
 from app.observability.catalogue import MetricsPage
 from app.observability.health import check_parts
@@ -122,9 +122,9 @@ def _add_slowdown(page: MetricsPage, session: Session, backend: str, moment: flo
 def _add_batches(page: MetricsPage, session: Session) -> None:
     kept = select(Batch.status, func.count()).where(IS_KEPT).group_by(Batch.status)
     counts = dict(session.execute(kept).all())
-    for status in Status:
+    for status in BatchStatus:
         page.add("batches", counts.get(status, 0), status=status.value)
-    unended = select(func.count()).where(Batch.status.in_(set(Status).difference(ENDED)))
+    unended = select(func.count()).where(Batch.status.in_(set(BatchStatus).difference(ENDED)))
     page.add("held_batches", session.scalars(unended.where(Batch.held_at.is_not(None))).one())
     page.add("stuck_batches", session.scalars(unended.where(Batch.step_failures > 0)).one())
 

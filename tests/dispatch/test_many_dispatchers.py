@@ -10,7 +10,7 @@ from app.batches import service
 from app.batches.repository import get_batch
 from app.fleet import registry
 from app.ledger import leases, ledger
-from app.ledger.lifecycle import Status
+from app.ledger.lifecycle import BatchStatus
 from app.ledger.models import Batch, Request, State
 from app.ledger.outcomes import Answer
 from app.ledger.results import read_results
@@ -58,7 +58,7 @@ def test_six_dispatchers_share_three_batches_without_a_deadlock_or_a_double(serv
     done = [key for share in shares for key in share]
     assert len(done) == len(set(done)) == 600
     for batch in (reloaded(services, seeded) for seeded in batches):
-        assert (batch.status, batch.completed) == (Status.FINALIZING, 200)
+        assert (batch.status, batch.completed) == (BatchStatus.FINALIZING, 200)
         results, _ = read_results(services, batch, "finished", 0, 999)
         assert len({result.line for result in results}) == 200
 

@@ -10,7 +10,7 @@ from redis import Redis
 
 from app.gateway.events import Publisher, channel
 from app.gateway.signals import ChatArrived, ChatEnded
-from app.ledger.lifecycle import Status
+from app.ledger.lifecycle import BatchStatus
 from app.ledger.models import State
 from bench.engine import H100
 from tests.support.calls import chat
@@ -99,7 +99,7 @@ def test_a_small_batch_does_not_wait_behind_a_large_one(rig):
 
 
 @pytest.mark.parametrize(
-    "change", [{"status": Status.CANCELLING}, {"expires_at": 1.0}, {"paused": True}], ids=str
+    "change", [{"status": BatchStatus.CANCELLING}, {"expires_at": 1.0}, {"paused": True}], ids=str
 )
 def test_a_batch_that_stops_has_its_requests_closed_and_keeps_what_finished(timed, change):
     batch_id = timed.seed(chats(2) + chats(30, **ENDLESS))

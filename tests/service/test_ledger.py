@@ -9,7 +9,7 @@ from app.fleet import registry
 from app.history.report import impact_report
 from app.ledger import leases, ledger
 from app.ledger.leases import LeaseLost
-from app.ledger.lifecycle import MOVES, IllegalMove, Status
+from app.ledger.lifecycle import MOVES, BatchStatus, IllegalMove
 from app.ledger.models import Batch, Request, State
 from app.ledger.outcomes import Answer, token_counts
 from app.ledger.results import read_results
@@ -158,7 +158,7 @@ def test_claims_are_the_earliest_free_and_each_request_ends_once(services, moves
         leases.release(services.db, holder)
 
     batch = reloaded(services, batch)
-    assert (batch.status, batch.completed) == (Status.FINALIZING, 10)
+    assert (batch.status, batch.completed) == (BatchStatus.FINALIZING, 10)
     by_input, by_finish = (
         read_results(services, batch, o, 0, 99)[0] for o in ("input", "finished")
     )
@@ -214,10 +214,10 @@ def test_the_work_of_a_turn_does_not_grow_with_the_batch(services, scaled_out):
     assert 0 < turn() < 1.5 * small
 
 
-@pytest.mark.parametrize("status", list(Status))
+@pytest.mark.parametrize("status", list(BatchStatus))
 def test_an_illegal_move_raises_and_changes_nothing(status):
     batch = Batch(status=status, step_token=0)
-    for target in set(Status) - MOVES.get(status, set()):
+    for target in set(BatchStatus) - MOVES.get(status, set()):
         with pytest.raises(IllegalMove):
             batch.move(target, 1.0)
     assert (batch.status, batch.step_token) == (status, 0)

@@ -15,7 +15,7 @@ from app.fleet import registry
 from app.infra.broker import Task
 from app.inputs.check.offline import check_file
 from app.ledger.leases import LeaseLost
-from app.ledger.lifecycle import Status
+from app.ledger.lifecycle import BatchStatus
 from app.ledger.models import Batch
 from slackwater._shared.reading.problems import Refusal
 from tests.support.engine import SimEngine
@@ -87,7 +87,7 @@ def test_a_file_of_many_unknown_models_does_not_flood_the_backends(rig, services
 @pytest.mark.both_stacks
 def test_one_tenants_files_cannot_fill_every_slot(rig, services):
     def begin(batch_id):
-        return leases.acquire(services, batch_id, [Status.VALIDATING], lambda: False)
+        return leases.acquire(services, batch_id, [BatchStatus.VALIDATING], lambda: False)
 
     def due():
         return [wake[1] for wake in Reconciler(services).reconcile() if wake[0] is Task.INGEST]
@@ -185,5 +185,5 @@ def test_a_task_that_writes_nothing_learns_of_a_cancel(rig, services):
         rig.act(batch_id, "cancel")
         wait_until(lambda: has_stopped(lease))
 
-    leases.acquire(services, batch_id, [Status.VALIDATING], lambda: False).run(work)
+    leases.acquire(services, batch_id, [BatchStatus.VALIDATING], lambda: False).run(work)
     assert stopped

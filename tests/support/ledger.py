@@ -3,7 +3,7 @@
 from app.infra.db import now
 from app.infra.ids import new_id
 from app.infra.jsonlines import dump_line
-from app.ledger.lifecycle import Status
+from app.ledger.lifecycle import BatchStatus
 from app.ledger.models import Batch, Lane, Request, input_folder
 
 
@@ -28,7 +28,7 @@ def seed_batch(services, bodies, *, endpoint="/v1/chat/completions", window=8640
             input_key=key,
             estimated_tokens=size // 4,
             completion_window="24h",
-            status=Status.IN_PROGRESS,
+            status=BatchStatus.IN_PROGRESS,
             created_at=moment,
             in_progress_at=moment,
             expires_at=moment + window,

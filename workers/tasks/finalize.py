@@ -10,7 +10,7 @@ from app.batches.service import end
 from app.files.service import Draft
 from app.infra.services import Services
 from app.ledger import requests, segments
-from app.ledger.lifecycle import CLOSING, Status
+from app.ledger.lifecycle import CLOSING, BatchStatus
 from app.ledger.models import State
 from app.ledger.outcomes import Unanswered
 from app.ledger.results import read_all
@@ -33,13 +33,13 @@ def finalize(services: Services, batch_id: str, stopping: Callable[[], bool]) ->
 def _finalize(lease: BatchLease) -> None:
     if not _claims_are_back(lease):
         return
-    cancelled = lease.batch.status == Status.CANCELLING
+    cancelled = lease.batch.status == BatchStatus.CANCELLING
     if lease.batch.unfinished:
         _fail_unfinished(lease, _CANCELLED if cancelled else _EXPIRED)
     if cancelled:
-        _write_files(lease, Status.CANCELLED)
+        _write_files(lease, BatchStatus.CANCELLED)
     else:
-        _write_files(lease, Status.EXPIRED if lease.batch.timed_out else Status.COMPLETED)
+        _write_files(lease, BatchStatus.EXPIRED if lease.batch.timed_out else BatchStatus.COMPLETED)
 
 
 def _claims_are_back(lease: BatchLease) -> bool:
@@ -64,7 +64,7 @@ def _fail_unfinished(lease: BatchLease, outcome: Unanswered) -> None:
             batch.not_run += len(results)
 
 
-def _write_files(lease: BatchLease, status: Status) -> None:
+def _write_files(lease: BatchLease, status: BatchStatus) -> None:
     services, batch = lease.services, lease.batch
     with services.db.read() as session:
         size = requests.result_bytes(session, batch.number)

@@ -14,7 +14,7 @@ from app.files.models import File
 from app.infra.broker import Task
 from app.infra.services import Services
 from app.inputs.reading import read_requests
-from app.ledger.lifecycle import Status
+from app.ledger.lifecycle import BatchStatus
 from app.ledger.models import Batch
 from slackwater._shared.reading import Readable
 from slackwater._shared.reading.problems import InputProblem, ProblemList, Refusal
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def ingest(services: Services, batch_id: str, stopping: Callable[[], bool]) -> None:
-    if lease := acquire(services, batch_id, [Status.VALIDATING], stopping):
+    if lease := acquire(services, batch_id, [BatchStatus.VALIDATING], stopping):
         lease.run(_ingest)
         # One that was turned away for want of room need not wait for the reconciler.
         with services.db.read() as session:
@@ -42,7 +42,7 @@ def _ingest(lease: BatchLease) -> None:
         if problems:
             with lease.write() as (session, batch):
                 batch.problems, batch.problem_count = problems.as_errors(), problems.total
-                end(session, batch, Status.FAILED)
+                end(session, batch, BatchStatus.FAILED)
             log.info("%s failed validation, with %d problems", batch.id, problems.total)
         elif index is None:
             with lease.write() as (_, batch):
