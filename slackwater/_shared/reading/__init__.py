@@ -49,7 +49,3 @@ def read_values(
     packed = reported(iter(lambda: bytes(stream.read(CHUNK_BYTES)), b""), counts=False)
     with closing(unpacked(packed, limits.max_file_bytes, scratch)) as content:
         yield from Framer(utf8_text(reported(content, counts=True)), limits).rows()
-
-
-Problem = InputProblem  # MOVING
-Limits = ReadLimits  # MOVING

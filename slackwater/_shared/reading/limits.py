@@ -17,6 +17,3 @@ class ReadLimits:
     """One request as UTF-8, however many lines it is printed on."""
     max_depth: int = 100
     """Objects and arrays inside each other, counting the request itself."""
-
-
-Limits = ReadLimits  # MOVING

@@ -64,6 +64,3 @@ def quoted(text: str) -> str:
     if not shown.isprintable():
         shown = "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in shown)
     return shown if len(text) <= _EXCERPT_CHARACTERS else f"{shown}..."
-
-
-Problem = InputProblem  # MOVING
