@@ -2,11 +2,11 @@ import json
 from dataclasses import replace
 
 import pytest
-from bench.throughput.__main__ import service
 from click.testing import CliRunner
 
 from bench.commands.bench import bench
 from bench.engine import INSTANT
+from bench.throughput.__main__ import service
 from tests.support.engine import SimEngine
 from tests.support.stack import free_port
 

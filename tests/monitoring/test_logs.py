@@ -83,13 +83,13 @@ def test_a_callers_text_can_neither_forge_a_line_nor_drive_the_terminal(written)
 
 
 @pytest.mark.parametrize(
-    "start", ["threading.Thread(target=fail).start()", "Child(Part('API', fail)).process.join()"]
+    "start", ["threading.Thread(target=fail).start()", "Child(Program('API', fail)).process.join()"]
 )
 def test_an_error_that_nobody_catches_goes_through_the_log_too(start):
     script = f"""
 import logging, threading
 from app.infra import logs
-from workers.runtime.supervisor import Child, Part
+from workers.runtime.supervisor import Child, Program
 logs.start(logging.INFO, as_json=True)
 fail = lambda: float({PROMPT!r})
 {start}

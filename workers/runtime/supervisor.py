@@ -118,6 +118,3 @@ def supervise(programs: Sequence[Program]) -> None:
     finally:
         stop([child for child in children if not child.program.stops_last], _GRACE_SECONDS)
         stop([child for child in children if child.program.stops_last], 0.3)
-
-
-Part = Program
