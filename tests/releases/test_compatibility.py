@@ -21,7 +21,7 @@ CONTRACT = "bound:\n  slowdown: 1.5\nresume: true  # as ever\n"
 
 PROGRAM = """
 import asyncio, os, slackwater
-assert slackwater.__file__.startswith(os.environ["PYTHONPATH"])
+assert slackwater.__file__.startswith(os.environ["PYTHONPATH"].split(":")[0])
 
 job = slackwater.submit_batch(["One", "Two"], name="old", max_tokens=4, queue_class="background")
 job.wait(progress=False)
@@ -55,7 +55,7 @@ def release(request, tmp_path_factory):
         pytest.skip("needs the repository's history")
     archive = subprocess.check_output([*git, "archive", request.param])
     subprocess.run(["tar", "x", "-C", folder], input=archive, check=True)
-    return {"PYTHONPATH": str(folder)}
+    return {"PYTHONPATH": f"{folder}:{folder}/plugin"}
 
 
 def text_of(reply):
