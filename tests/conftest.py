@@ -22,16 +22,18 @@ def pytest_configure():
     gc.set_threshold(10_000)
 
 
-def pytest_collection_finish():
-    # Full collections then skip all that the test files have imported.
-    gc.freeze()
-
-
 def pytest_collection_modifyitems(items):
     """Files that start the service mostly wait, so they come early, among those that compute."""
     modules = dict.fromkeys(item.module for item in items)
     places = {module: n / 2 if hasattr(module, "Stack") else n for n, module in enumerate(modules)}
     items.sort(key=lambda item: (places[item.module], item.path))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_imports():
+    """Full collections skip what has been imported. A dispatcher undoes this as it ends."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
