@@ -86,6 +86,17 @@ async def test_a_caller_s_headers_go_with_its_request(engine):
     assert seen.headers["traceparent"] == trace
 
 
+async def test_the_engine_never_has_two_requests_with_a_caller_s_id(engine):
+    async with Client(engine.url) as client:
+        calls = [Call(client, CHAT, chat("Hello", max_tokens=2)) for _ in range(3)]
+        for call in calls:
+            call.headers = {REQUEST_ID: "same"}
+        await asyncio.gather(*(call.run(10) for call in calls))
+        await calls[0].run(10)
+    ids = [seen.headers["x-request-id"] for seen in engine.requests]
+    assert len(set(ids)) == 4 and all(sent.startswith("same") for sent in ids)
+
+
 async def test_a_server_that_is_gone_is_unreachable(engine):
     engine.stop()
     async with Client(engine.url) as client:

@@ -36,8 +36,16 @@ class Call:
                 self.longest_prompt = await self.client.count_tokens(request)
 
     async def run(self, priority: int | None) -> Answer:
-        self.request_id = self.headers.get(REQUEST_ID) or new_request_id()
-        return await self._send(priority, {**self.headers, REQUEST_ID: self.request_id})
+        given, in_use = self.headers.get(REQUEST_ID), self.client.open_request_ids
+        # vLLM adds at most 30 random bits to an id, and its engine dies of a duplicate.
+        if given and (self.request_id or given in in_use):
+            given = f"{given}-{new_request_id()}"
+        request_id = self.request_id = given or new_request_id()
+        in_use.add(request_id)
+        try:
+            return await self._send(priority, {**self.headers, REQUEST_ID: request_id})
+        finally:
+            in_use.remove(request_id)
 
     async def _send(self, priority: int | None, headers: Mapping[str, str]) -> Answer:
         return await self.client.answer(self.path, self.body, priority, headers)

@@ -50,6 +50,7 @@ class Client:
         """Another server is sent its priority in a header, and may not know `cache_salt`."""
         # These count the calls that run no inference, such as those to /tokenize.
         self.questions_asked = self.questions_ended = 0
+        self.open_request_ids: set[str] = set()
         self._pool = ConnectionPool(url, tls)
         self._replicas: dict[str, Client] = {}
 
