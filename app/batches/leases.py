@@ -8,6 +8,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from itertools import cycle
 
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
@@ -28,8 +29,9 @@ TENANT_SLOTS = 3
 """For each worker, so that two large files do not hold up their owner's small one."""
 
 _LONGEST_BACKOFF_SECONDS = 60.0
-# Far more often than the lease needs, because this is also how a cancel is noticed.
-_RENEWAL_SECONDS = 0.5
+# A cancel is noticed within this long. Looking only reads, and so is cheaper than renewing.
+_LOOK_SECONDS = 0.5
+_LOOKS_PER_RENEWAL = round(LEASE_SECONDS / 5 / _LOOK_SECONDS)
 
 _IS_FREE = func.coalesce(Batch.step_expires_at, 0) <= NOW
 _VALIDATING = Batch.status == BatchStatus.VALIDATING
@@ -43,6 +45,7 @@ class BatchLease:
         """A copy outside any session, as it was when the lease began."""
         self._stopping = stopping
         self._over = threading.Event()
+        self._finished = False
 
     @contextmanager
     def write(self) -> Iterator[tuple[Session, Batch]]:
@@ -52,6 +55,8 @@ class BatchLease:
             if batch.step_token != self.batch.step_token:
                 raise LeaseLost(f"{batch.id} has moved on")
             yield session, batch
+        # A move to the next status ends the lease too.
+        self._finished |= batch.step_token != self.batch.step_token
 
     def check(self) -> None:
         """Call it often: it raises `LeaseLost` once there is no point in going on."""
@@ -73,19 +78,28 @@ class BatchLease:
         finally:
             self._over.set()
             renewer.join()
+        if self._finished:
+            return
         try:
             with self.write() as (session, batch):
                 batch.step_failures = batch.step_failures + 1 if failed else 0
                 backoff = min(batch.step_failures**2, _LONGEST_BACKOFF_SECONDS)
                 batch.step_expires_at = now(session) + backoff if failed else None
-        except LeaseLost:  # Also after success, since a move to the next status ends the lease.
+        except LeaseLost:
             discard_late_writes(self.services, batch.id)
 
     def _renew(self) -> None:
-        while not self._over.wait(_RENEWAL_SECONDS):
+        token = select(Batch.step_token).where(Batch.number == self.batch.number)
+        renewals = cycle([False] * (_LOOKS_PER_RENEWAL - 1) + [True])
+        while not self._over.wait(_LOOK_SECONDS):
             try:
-                with self.write() as (session, batch):
-                    batch.step_expires_at = now(session) + LEASE_SECONDS
+                if next(renewals):
+                    with self.write() as (session, batch):
+                        batch.step_expires_at = now(session) + LEASE_SECONDS
+                else:
+                    with self.services.db.read() as session:
+                        if session.scalar(token) != self.batch.step_token:
+                            self._over.set()
             except LeaseLost:
                 self._over.set()
             except Exception as error:

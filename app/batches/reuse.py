@@ -39,7 +39,7 @@ _EARLIEST = """
 """
 _ANSWERED = State.SUCCEEDED, State.TRUNCATED
 # These notes of a result's line are about the request that it was first given to.
-_NOT_TAKEN_OVER = ("index", "backend", "defaults")
+_NOT_TAKEN_OVER = ("index", "backend", "defaults", "packed")
 
 
 def reuse_answers(lease: BatchLease, weights: Mapping[str, set[str]]) -> Counter[int]:

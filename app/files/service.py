@@ -7,7 +7,7 @@ batches that are affected, and `app.batches.deletion` deletes what they no longe
 import hashlib
 from contextlib import AbstractContextManager
 
-from sqlalchemy import delete, exists, select, update
+from sqlalchemy import delete, event, exists, select, update
 from sqlalchemy.orm import Session
 
 from app.files.models import File
@@ -54,6 +54,7 @@ class Draft(AbstractContextManager["Draft"]):
             session.add(self._file)
         self._writer = services.storage.writer(self._file.key, size)
         self.sha256 = hashlib.sha256()
+        self._committed = False
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -78,9 +79,12 @@ class Draft(AbstractContextManager["Draft"]):
         keep_for = keep_for or self._services.settings.retention_days * DAY
         file.expires_at = file.created_at + keep_for
         file.ready = True
+        event.listen(session, "after_commit", lambda _: setattr(self, "_committed", True))
         return file
 
     def close(self) -> None:
+        if self._committed:
+            return
         # With a lock, to wait for a commit that goes on although its connection has broken.
         ready = select(File.ready).where(File.id == self._file.id).with_for_update()
         with self._services.db.write() as session:

@@ -371,8 +371,8 @@ def _apply(
 
     ending = {result.position: result for result in results if result.position in ours}
     added = segments.record(session, batch, list(ending.values()))
-    if batch.suspects and ending:
-        suspects.clear(session, batch, ending.keys() & suspects.of_batch(session, batch).keys())
+    if batch.suspects and (cleared := ending.keys() & suspects.of_batch(session, batch).keys()):
+        suspects.clear(session, batch, cleared)
     ours -= ending.keys()
     if returned := [back for back in returned if back.claim.position in ours]:
         _return(session, lease, batch, returned)

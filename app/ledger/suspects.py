@@ -20,7 +20,6 @@ from app.http.errors import Conflict
 from app.infra.db import Database, now
 from app.infra.services import Services
 from app.ledger import bulk, segments
-from app.ledger.leases import sweep
 from app.ledger.lifecycle import BatchStatus
 from app.ledger.models import Batch, Lane, Request, State, Suspect
 from app.ledger.outcomes import Unanswered
@@ -122,23 +121,47 @@ def accused(services: Services, session: Session, batch: Batch) -> list[RequestR
 
 def review(db: Database, patience: float) -> None:
     """Hand the suspects of a backend that is gone, or `patience` seconds away, to one other."""
+    with db.read() as session:
+        due = sorted({number for number, _, _ in _changes(session, patience)})
+    if not due:
+        return
+    with db.write() as session:
+        locked = select(Batch.number).where(Batch.number.in_(due)).order_by(Batch.number)
+        session.execute(locked.with_for_update(key_share=True))
+        for number, group, values in _changes(session, patience):
+            if number in due:
+                session.execute(update(Suspect).where(group).values(values))
 
-    def reassign(session: Session, batch: Batch) -> None:
-        moment, backends = now(session), {found.id: found for found in list_backends(session)}
-        chosen = [found for found in backends.values() if is_chosen(found.name, batch.backend)]
-        lanes = session.scalars(select(Lane).filter_by(batch_number=batch.number))
-        able = {lane.number: [b.id for b in chosen if _can_run(b, lane.model)] for lane in lanes}
-        for suspect in of_batch(session, batch).values():
-            candidates, since = able[suspect.lane], suspect.stranded_at
-            overdue = since is not None and moment - since >= patience
-            if suspect.backend_id in candidates:
-                suspect.stranded_at = None
-            elif candidates and (overdue or suspect.backend_id not in backends):
-                suspect.backend_id, suspect.stranded_at = candidates[0], None
-            else:
-                suspect.stranded_at = since or moment
 
-    sweep(db, BATCHES, reassign)
+def _changes(
+    session: Session, patience: float
+) -> list[tuple[int, ColumnElement[bool], dict[str, float | None]]]:
+    """For each group of suspects that needs one: its batch, its condition and its new values."""
+    groups = session.execute(
+        select(Suspect.batch_number, Suspect.lane, Suspect.backend_id, Lane.model, Batch.backend)
+        .add_columns(func.min(Suspect.stranded_at))
+        .join(Lane, (Lane.batch_number == Suspect.batch_number) & (Lane.number == Suspect.lane))
+        .join(Batch, Batch.number == Suspect.batch_number)
+        .group_by(Suspect.batch_number, Suspect.lane, Suspect.backend_id, Lane.model, Batch.backend)
+    ).all()
+    if not groups:
+        return []
+    backends = {backend.id: backend for backend in list_backends(session)}
+    moment, changes = now(session), []
+    for number, lane, owner, model, only, stranded_at in groups:
+        able = [b.id for b in backends.values() if _can_run(b, model) and is_chosen(b.name, only)]
+        overdue = stranded_at is not None and moment - stranded_at >= patience
+        values: dict[str, float | None] = {}
+        if owner in able:
+            values = {} if stranded_at is None else {"stranded_at": None}
+        elif able and (overdue or owner not in backends):
+            values = {"backend_id": able[0], "stranded_at": None}
+        elif stranded_at is None:
+            values = {"stranded_at": moment}
+        if values:
+            group = (Suspect.batch_number == number) & (Suspect.lane == lane)
+            changes.append((number, group & (Suspect.backend_id == owner), values))
+    return changes
 
 
 def _can_run(backend: Backend, model: str) -> bool:

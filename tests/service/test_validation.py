@@ -171,7 +171,8 @@ def test_validation_can_be_stopped_where_the_file_holds_no_value(rig, services):
     assert rig.batch(batch_id)["status"] == "validating"
 
 
-def test_a_task_that_writes_nothing_learns_of_a_cancel(rig, services):
+def test_a_task_learns_of_a_cancel_without_waiting_to_renew_its_lease(rig, services, monkeypatch):
+    monkeypatch.setattr(leases, "_LOOKS_PER_RENEWAL", 10_000)
     batch_id, stopped = rig.create(chat_lines(1)), []
 
     def has_stopped(lease):
