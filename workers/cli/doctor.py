@@ -16,7 +16,7 @@ from workers.cli.options import FILE
 from workers.doctor import checks
 from workers.doctor.findings import Diagnosis, Finding, Level
 from workers.doctor.probe import LONGEST_SECONDS, probe, wake_plugin
-from workers.engines.load import LoadReader
+from workers.engines.load import LoadReader, Reading
 from workers.engines.vllm.client import Client
 from workers.engines.vllm.failures import Failure
 
@@ -73,7 +73,13 @@ async def _examine(
             if probing and not diagnosis.engine.gauges:
                 await wake_plugin(client, cards[0])
             plugin_declared = bool(declared and declared.scheduler_cls)
-            reading = await LoadReader(client).read(diagnosis.engine, plugin_declared)
+            try:
+                reading = await LoadReader(client).read(diagnosis.engine, plugin_declared)
+            except Failure as failure:
+                # A server that answers, if only with an error, is examined further.
+                if failure.status is None:
+                    raise
+                reading = Reading()
             if diagnosis.engine.gauges:
                 checks.check_gauges(reading, diagnosis)
             elif not checks.check_router(reading, diagnosis):

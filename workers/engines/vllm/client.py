@@ -139,8 +139,11 @@ class Client:
         try:
             return (await self._quickly(path)).decode(errors="replace")
         except Failure as failure:
-            status = failure.status
-            if status is None or (not absent_on_error and (status >= 500 or failure.overloaded)):
+            if (status := failure.status) is None:
+                raise
+            # llama.cpp answers 501 for good if it was started without --metrics.
+            may_pass = (status >= 500 or failure.overloaded) and status != 501
+            if may_pass and not absent_on_error:
                 raise
             return ""
 
