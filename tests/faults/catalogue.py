@@ -231,7 +231,7 @@ def cancel_step(status, run, random):
     def landed():
         with aiming.step(run, random, status) as (batch_id, workers):
             # The worker may be frozen with the very lock that the cancel needs.
-            timer = threading.Timer(0.5, processes.wake, [workers])
+            timer = threading.Timer(2, processes.wake, [workers])
             timer.start()
             reply = run.users.cancel(batch_id)
             timer.cancel()

@@ -16,7 +16,9 @@ from tests.support.stack import ENDED, jsonl
 _AT_ONCE = 6
 _TABLES_AT_ONCE = 3
 _QUICK_AT_ONCE = 4
-_POLL_SECONDS = 0.7
+_PAUSE_SECONDS = 0.7
+# Polls were nearly half of a run's CPU time. Only bulk batches, which faults wait for, are hurried.
+_POLL_SECONDS = 2.0
 
 
 class GaveUp(Exception):
@@ -110,8 +112,8 @@ class Users:
             self._pause()
         raise Stuck(f"waited {2 * PATIENCE} s for {method} {path} to work")
 
-    def _pause(self):
-        if self._over.wait(_POLL_SECONDS):
+    def _pause(self, seconds=_PAUSE_SECONDS):
+        if self._over.wait(seconds):
             raise GaveUp
 
     def _begin(self, work, *arguments):
@@ -147,7 +149,7 @@ class Users:
     def _see_through(self, job):
         handle = self._submit_table(job) if job.table else self._submit(job)
         while job.batch["status"] not in ENDED:
-            self._pause()
+            self._pause(_PAUSE_SECONDS if job.is_bulk else _POLL_SECONDS)
             self._poll(job)
         for lines, kind in ((job.output, "output"), (job.errors, "error")):
             if file_id := job.batch[f"{kind}_file_id"]:
