@@ -216,7 +216,9 @@ def test_a_server_that_ignores_priority_is_served_with_a_warning(rig, caplog):
     assert "--scheduling-policy priority" in caplog.text
 
 
-def test_a_server_without_metrics_or_tokenize_is_served_with_a_warning(rig):
+@pytest.mark.parametrize("status", [404, 501])
+def test_a_server_without_metrics_or_tokenize_is_served_with_a_warning(rig, status):
+    rig.engine.absent_status = status
     rig.engine.metrics = rig.engine.tokenize = False
     bodies = chats(10)
     rig.assert_answered(rig.run(bodies), bodies)

@@ -83,6 +83,7 @@ def test_a_missing_key_is_told_from_a_wrong_one():
     ("fault", "warnings", "fix"),
     [
         ({"metrics": False}, 1, "--disable-log-stats"),
+        ({"metrics": False, "absent_status": 502}, 1, "--disable-log-stats"),
         ({"tokenize": False}, 0, "Let it through"),
         ({"profile": replace(CPU, prefix_caching=False)}, 0, "--enable-prefix-caching"),
     ],

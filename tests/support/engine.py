@@ -75,6 +75,8 @@ class SimEngine:
     """Multiplies every step."""
     metrics: bool = True
     tokenize: bool = True
+    absent_status: int = 404
+    """What those two answer when they are off."""
     poses_as: str | None = None
     """`sglang` or `tgi`, whose owner and gauges it then shows, or any other owner."""
     card: dict = field(default_factory=dict)
@@ -183,7 +185,7 @@ class SimEngine:
         if (path == "/metrics" and not self.metrics) or (
             path in TOKENIZER_ROUTES and not self.tokenize
         ):
-            return web.json_response({"detail": "Not Found"}, status=404)
+            return web.json_response({"detail": "Not Found"}, status=self.absent_status)
         if self.poses_as and path in ("/metrics", "/v1/models"):
             return self._pose(path)
         if path == "/metrics" and self.replicas > 1:
