@@ -24,10 +24,15 @@ _ROUNDS = 3
 def flex(plan: Plan) -> Iterator[Figure]:
     """One caller's latency and 64 callers' rate, against the same callers going direct."""
     few, many = (list(chats(plan.scaled(n), plan.max_tokens).bodies()) for n in (300, 2000))
-    with instant_engine(plan.folder) as engine, plan.service([engine]) as service:
+    with (
+        instant_engine(plan.folder) as engine,
+        # The direct callers have an engine of their own, or the service would give way to them.
+        instant_engine(plan.folder) as twin,
+        plan.service([engine]) as service,
+    ):
         _wait_for_models(service)
         asyncio.run(_latencies(service.url, few[:2]))  # This starts a dispatcher.
-        urls = engine, service.url
+        urls = twin, service.url
         direct, ours = (median(asyncio.run(_latencies(url, few))) * 1e3 for url in urls)
         rounds = [
             [asyncio.run(clients.script_rate(url, many, _CALLERS)) for url in urls]
