@@ -121,7 +121,9 @@ def _build(services: Services, lease: Lease, leased_at: float, monitor: Monitor)
         controls=controls,
         proof=proof,
         attribution=attribution,
-        timeouts=Timeouts(**shared, open_requests=sent, attribution=attribution, outbox=outbox),
+        timeouts=Timeouts(
+            **shared, open_requests=sent, controls=controls, attribution=attribution, outbox=outbox
+        ),
         surplus=SurplusClaims(**shared, open_requests=sent),
         outbox=outbox,
         heartbeat=Heartbeat(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from app.ledger.outcomes import Unanswered
 from app.ledger.suspects import Incident
 from workers.dispatch.attribution import Attribution
+from workers.dispatch.controls import Controls
 from workers.dispatch.open_requests import OpenRequest, OpenRequests
 from workers.dispatch.outbox import Outbox
 from workers.dispatch.stage import Stage
@@ -16,6 +17,7 @@ class Timeouts(Stage):
     outbox: Outbox
     open_requests: OpenRequests
     attribution: Attribution
+    controls: Controls
     enforced_at: float = 0.0
 
     def enforce(self, now: float) -> None:
@@ -23,7 +25,7 @@ class Timeouts(Stage):
         if now - self.enforced_at <= self.timing.refresh_interval_s:
             return
         by_work, withheld = self.open_requests.by_work, self.governor.withheld()
-        self.attribution.controls.restart_timeouts(withheld)
+        self.controls.restart_timeouts(withheld)
         for work in withheld:
             if sent := by_work.get(work):
                 sent.withheld_s += now - max(self.enforced_at, sent.opened_at)
