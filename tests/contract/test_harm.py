@@ -14,7 +14,10 @@ from tests.support.engine import SimEngine
 from tests.support.policy import CONTRACT, chat_line, ok
 from tests.support.stack import Stack, chat_lines, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(500)]
+
+# Nothing is measured in a control window, and two can come in a row.
+PAST_CONTROL_S = 150
 
 HARMFUL = """
 bound: {slowdown: 50}
@@ -56,10 +59,15 @@ def test_it_fails_validation_warns_when_forced_in_and_is_rolled_back(tmp_path):
             return ok(stack.http.get(CONTRACT))
 
         def chat_tpot():
-            return wait_until(lambda: live()["measured"].get("sim", {}).get("chat_tpot"))
+            return wait_until(
+                lambda: live()["measured"].get("sim", {}).get("chat_tpot"), PAST_CONTROL_S
+            )
 
-        batch = stack.submit(chat_lines(300, max_tokens=150, ignore_eos=True))
+        # Short answers make for short control windows.
+        batch = stack.submit(chat_lines(3000, max_tokens=25, ignore_eos=True))
         before = chat_tpot()
+        costs = f"{CONTRACT}/validate"
+        wait_until(lambda: ok(stack.http.get(costs))["backends"]["sim"]["step_costs"])
 
         report = json.loads(run("validate", path, "--json", code=1).stdout)
         assert "learned costs of sim" in report["engine"]
@@ -68,13 +76,13 @@ def test_it_fails_validation_warns_when_forced_in_and_is_rolled_back(tmp_path):
         assert "failed its latest validation" in run("apply", path, code=1).output
 
         run("apply", path, "--force")
-        (warning,) = wait_until(lambda: live()["regressions"])
+        (warning,) = wait_until(lambda: live()["regressions"], PAST_CONTROL_S)
         assert warning.endswith("slackwater contract rollback --to 0")
         wait_until(lambda: "looks like a regression" in stack.log())
         during = chat_tpot()
 
         run("rollback", "--to", 0)
-        wait_until(lambda: chat_tpot() < (before + during) / 2)
+        wait_until(lambda: chat_tpot() < (before + during) / 2, PAST_CONTROL_S)
         assert live()["regressions"] == []
 
         running = stack.batch(batch)

@@ -3,7 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from app.backends.pacing import Sight
+from app.backends.pacing import Reason, Sight
+from app.contract.measurements import HARVEST, TTFT
 from app.contract.policy import Policy
 from app.experiment.blocks import Timed
 from app.fleet import registry
@@ -13,6 +14,7 @@ from app.history.report import impact_report
 from app.ledger import leases
 from tests.support.history import blocks
 from workers.dispatch.recorder import Recorder, Totals
+from workers.experiment.allowance import Allowance
 from workers.pacing import Pacing
 
 
@@ -22,6 +24,7 @@ class Scripted:
     def __init__(self, db):
         self.db, self.now, self.timed, self.finished = db, 0.0, [], []
         self._status = replace(Pacing(Policy()).status(), sight=Sight.METRICS)
+        self.allowance = Allowance(1.0, 0.0, [])
         backend = registry.register(db, "a=http://a.invalid")
         self.recorder = Recorder(db, backend, self, Totals(), lambda: self.now)
 
@@ -29,7 +32,7 @@ class Scripted:
         return self._status
 
     async def run(self, seconds, reason="pacing", ttft=None, chats=1, is_up=True, **status):
-        self._status = replace(self._status, **status)
+        self._status = replace(self._status, reason=Reason(reason), **status)
         for _ in range(seconds):
             self.now += 1
             self.timed += [Timed(self.now, "ttft", ttft, chats)] if ttft else []
@@ -66,6 +69,14 @@ async def test_time_is_spare_only_while_the_engine_is_seen_to_have_no_chat(backe
     await backend.run(2, chat_sequences=1)
     await backend.run(2, chat_sequences=0, sight=Sight.TIMINGS)
     assert (await backend.impact()).spare_hours == pytest.approx(9 / 3600)
+
+
+async def test_a_contract_is_not_judged_by_its_control_windows(backend):
+    await backend.run(2, "chat_active", ttft=0.4, open_sequences=3)
+    figures = backend.recorder.contract_figures(tokens_per_second=50)
+    assert (figures[HARVEST], figures[TTFT]) == (50, 0.4)
+    await backend.run(2, "control_window", ttft=0.1, open_sequences=0)
+    assert backend.recorder.contract_figures(tokens_per_second=0) == {}
 
 
 async def test_a_watcher_that_a_dispatcher_has_replaced_writes_nothing_more(backend):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 
 from app.backends.models import Backend
-from app.backends.pacing import SIGHT_WARNINGS
+from app.backends.pacing import SIGHT_WARNINGS, Reason
 from app.backends.repository import name_if_unchanged
 from app.contract.measurements import HARVEST, SLOWDOWN, TPOT, TTFT
 from app.experiment import store as experiment
@@ -81,6 +81,9 @@ class Recorder:
 
     def contract_figures(self, tokens_per_second: float) -> dict[str, float | None]:
         """What each version of the contract is compared with the one before by."""
+        if self.governor.status().reason is Reason.CONTROL_WINDOW:
+            # It would look like a loss of harvest, and would hide harm to chat.
+            return {}
         latest, found = Sums(self._latest), self.governor.allowance.slowdown
         medians = [median.ratio for median in (found.ttft_p50, found.tpot_p50) if median]
         return {
