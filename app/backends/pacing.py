@@ -12,6 +12,7 @@ class Reason(StrEnum):
     GROWING = "growing"
     ENGINE_FULL = "engine_full"
     KV_RESERVE = "kv_reserve"
+    CHAT_PREFIXES = "chat_prefixes"
     ADAPTER_RESERVE = "adapter_reserve"
     PACING = "pacing"
     LONG_PROMPT = "long_prompt"
@@ -34,6 +35,7 @@ EXPLANATIONS = {
     Reason.GROWING: "taking more of the engine, step by step",
     Reason.ENGINE_FULL: "the engine is full, but for the room kept for chat",
     Reason.KV_RESERVE: "the rest of the KV cache is kept free for chat",
+    Reason.CHAT_PREFIXES: "filling the KV cache slowly, so that chat's prefixes stay cached",
     Reason.ADAPTER_RESERVE: "the last LoRA slot is kept free for chat",
     Reason.PACING: "keeping the engine's steps short enough that a chat would not wait",
     Reason.LONG_PROMPT: "sending long prompts rarely, since each one holds up chat",

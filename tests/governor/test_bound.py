@@ -1,7 +1,7 @@
 """The governor against the simulated engine, in virtual time: chat keeps its latency."""
 
 from dataclasses import replace
-from statistics import mean, pstdev
+from statistics import mean, mode, pstdev
 
 import pytest
 
@@ -147,5 +147,7 @@ def test_long_answers_end_between_bursts():
 
 
 def test_long_conversations_keep_their_cached_prefixes():
-    _, slowdown = slowed(H100, chat_workload("multi-turn", 300), Limited(LARGE_BATCH), 300)
-    assert slowdown <= BOUND
+    chats, sender = chat_workload("multi-turn", 300), Limited(LARGE_BATCH)
+    seen = watch(world := World(H100, chats, sender, 300), sender)
+    assert worst_slowdown(world.run(), simulate(H100, chats, NoBatch(), 300)) <= BOUND
+    assert mode(moment.status.reason for moment in seen.between(150, 300)) is Reason.CHAT_PREFIXES

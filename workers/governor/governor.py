@@ -142,6 +142,8 @@ class Governor:
             return Reason.ENGINE_FULL if observer.load.waiting else Reason.GROWING
         if reason := self.reserves.blocks(work, self.open):
             return reason
+        if now < limiter.cache_free_at:
+            return Reason.CHAT_PREFIXES
         tokens = limiter.fit.corrected(work.prompt_tokens - work.shared_tokens)
         is_long = limiter.is_long(tokens) and not limiter.chat_gone
         awaits_gap = observer.presence.chats and not self._has_waited(now, work)

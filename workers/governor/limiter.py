@@ -68,7 +68,7 @@ class Limiter:
         self.chat_ttft, self.chat_cached = Average(_RECENT_S), Average(_CACHE_TURNOVER_S)
         self._recent, self._usual = Average(_RECENT_S), Average(_USUAL_S)
         self._brake, self._updated_at = 1.0, inf
-        self._next_at = self._next_long_at = self._cache_free_at = -inf
+        self._next_at = self._next_long_at = self.cache_free_at = -inf
         self.gentle, self.limit, self.reason = 1.0, 1.0, Reason.CHAT_POSSIBLE
         self.chat_gone = False
 
@@ -121,13 +121,13 @@ class Limiter:
         """Whether a prompt with so many uncached tokens has to wait."""
         is_long = self.is_long(prompt_tokens) and not self.chat_gone
         due_at = self._next_long_at if is_long else self._next_at
-        return now < self._cache_free_at or (now < due_at and self.limit < inf)
+        return now < due_at and self.limit < inf
 
     def started(self, now: float, prompt_tokens: float, own_step: bool, cache_tokens: int) -> None:
         if cache_tokens and self.chat_cached.mean(now) > _CACHED_SHARE:
             filled = (prompt_tokens + self.fit.output_tokens) / cache_tokens
-            self._cache_free_at = max(self._cache_free_at, now - _SAVED_S)
-            self._cache_free_at += filled * _CACHE_TURNOVER_S
+            self.cache_free_at = max(self.cache_free_at, now - _SAVED_S)
+            self.cache_free_at += filled * _CACHE_TURNOVER_S
         if self.limit == inf or not self.fit.costs:
             return
         seconds = prompt_tokens * self.fit.costs.prompt + own_step * self.fit.costs.step

@@ -11,6 +11,7 @@ const ORDINARY = [
   "growing",
   "engine_full",
   "kv_reserve",
+  "chat_prefixes",
   "adapter_reserve",
   "pacing",
   "chat_possible",
