@@ -4,11 +4,12 @@ import asyncio
 import socket
 from contextlib import closing
 from dataclasses import replace
+from functools import cache
 from importlib.metadata import version
 from typing import cast
 
 import uvicorn
-from fastapi import FastAPI
+from fastapi import APIRouter, FastAPI
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from app.access import endpoints as audit
@@ -63,6 +64,19 @@ Once the service has keys, add `-H "Authorization: Bearer $KEY"`. This reference
 """
 
 
+@cache
+def _routes() -> APIRouter:
+    """FastAPI takes a quarter of a second to prepare them, so all applications share them."""
+    refused = {"model": ErrorReply, "description": "The request was refused."}
+    router = APIRouter(responses={"4XX": refused})
+    # Routes are tried in order, and those of flex are called most.
+    for_users = (flex, files, batches, check, webhooks)
+    for_operators = (backends, tenants, contract, history, proofs, keys, audit, monitoring)
+    for subject in (*for_users, *for_operators, dashboard, tables, assets):
+        router.include_router(subject.router)
+    return router
+
+
 def create_app(services: Services) -> FastAPI:
     app = FastAPI(
         title="Slackwater",
@@ -72,18 +86,13 @@ def create_app(services: Services) -> FastAPI:
         # FastAPI's own pages load their scripts from a CDN. The dashboard serves `/docs`.
         docs_url=None,
         redoc_url=None,
-        responses={"4XX": {"model": ErrorReply, "description": "The request was refused."}},
     )
     app.state.services = services
     app.state.flex = FlexService(services.settings, services.db, services.broker)
     app.state.call_rates = CallRates(services.settings.max_calls_per_minute)
     app.state.tenants_read_at = {}
     app.state.upload_turns = upload_turns()
-    # Routes are tried in order, and those of flex are called most.
-    for_users = (flex, files, batches, check, webhooks)
-    for_operators = (backends, tenants, contract, history, proofs, keys, audit, monitoring)
-    for subject in (*for_users, *for_operators, dashboard, tables, assets):
-        app.include_router(subject.router)
+    app.routes.extend(_routes().routes)
     app.mount("/dashboard/static", assets.static)
     # A request passes these from the last to the first.
     app.add_middleware(SmallBodies)

@@ -32,7 +32,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="module", autouse=True)
 def _frozen_imports():
     """Full collections skip what has been imported. A dispatcher undoes this as it ends."""
-    gc.collect()
+    gc.collect(1)
     gc.freeze()
 
 

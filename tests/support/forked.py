@@ -12,11 +12,10 @@ import threading
 from multiprocessing import connection
 
 from slackwater._cli import main
-from slackwater._cli.registry import COMMANDS
 
 _PR_SET_PDEATHSIG = 1
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([__name__, COMMANDS["serve"].module, "psycopg", "pytest"])
+_context.set_forkserver_preload([__name__, "tests.support.preloaded"])
 # A start polls all other processes, and of two threads that poll one, the second reads code 255.
 _polling = threading.Lock()
 
