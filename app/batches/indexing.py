@@ -25,10 +25,10 @@ log = logging.getLogger(__name__)
 class Index:
     def __init__(self, lease: BatchLease) -> None:
         self._lease, self._services, self._batch = lease, lease.services, lease.batch
-        if self._batch.step_token > 1:
+        if self._batch.lease_token > 1:
             self._discard_earlier_attempt()
         # A key of its own, so that a worker that has lost the lease cannot overwrite it.
-        self._key = f"{input_folder(self._batch.id)}/{self._batch.step_token}"
+        self._key = f"{input_folder(self._batch.id)}/{self._batch.lease_token}"
         self._copy = self._services.storage.writer(self._key)
         self._order = PrefixOrder() if self._batch.group_prefixes else None
         self._lanes: dict[str | None, int] = {}

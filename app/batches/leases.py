@@ -33,7 +33,7 @@ _LONGEST_BACKOFF_SECONDS = 60.0
 _LOOK_SECONDS = 0.5
 _LOOKS_PER_RENEWAL = round(LEASE_SECONDS / 5 / _LOOK_SECONDS)
 
-_IS_FREE = func.coalesce(Batch.step_expires_at, 0) <= NOW
+_IS_FREE = func.coalesce(Batch.lease_expires_at, 0) <= NOW
 _VALIDATING = Batch.status == BatchStatus.VALIDATING
 TO_FINALIZE = select(Batch.id).where(Batch.status.in_(CLOSING), _IS_FREE)
 
@@ -52,11 +52,11 @@ class BatchLease:
         """A transaction with the batch locked. Raises `LeaseLost` if the lease has ended."""
         with self.services.db.write() as session:
             batch = session.get_one(Batch, self.batch.number, with_for_update=True)
-            if batch.step_token != self.batch.step_token:
+            if batch.lease_token != self.batch.lease_token:
                 raise LeaseLost(f"{batch.id} has moved on")
             yield session, batch
         # A move to the next status ends the lease too.
-        self._finished |= batch.step_token != self.batch.step_token
+        self._finished |= batch.lease_token != self.batch.lease_token
 
     def check(self) -> None:
         """Call it often: it raises `LeaseLost` once there is no point in going on."""
@@ -82,23 +82,23 @@ class BatchLease:
             return
         try:
             with self.write() as (session, batch):
-                batch.step_failures = batch.step_failures + 1 if failed else 0
-                backoff = min(batch.step_failures**2, _LONGEST_BACKOFF_SECONDS)
-                batch.step_expires_at = now(session) + backoff if failed else None
+                batch.lease_failures = batch.lease_failures + 1 if failed else 0
+                backoff = min(batch.lease_failures**2, _LONGEST_BACKOFF_SECONDS)
+                batch.lease_expires_at = now(session) + backoff if failed else None
         except LeaseLost:
             discard_late_writes(self.services, batch.id)
 
     def _renew(self) -> None:
-        token = select(Batch.step_token).where(Batch.number == self.batch.number)
+        token = select(Batch.lease_token).where(Batch.number == self.batch.number)
         renewals = cycle([False] * (_LOOKS_PER_RENEWAL - 1) + [True])
         while not self._over.wait(_LOOK_SECONDS):
             try:
                 if next(renewals):
                     with self.write() as (session, batch):
-                        batch.step_expires_at = now(session) + LEASE_SECONDS
+                        batch.lease_expires_at = now(session) + LEASE_SECONDS
                 else:
                     with self.services.db.read() as session:
-                        if session.scalar(token) != self.batch.step_token:
+                        if session.scalar(token) != self.batch.lease_token:
                             self._over.set()
             except LeaseLost:
                 self._over.set()
@@ -124,8 +124,8 @@ def acquire(
             take_turn(session)
         if not ((batch := session.scalar(free.with_for_update())) and _has_room(session, batch)):
             return None
-        batch.step_token += 1
-        batch.step_expires_at = now(session) + LEASE_SECONDS
+        batch.lease_token += 1
+        batch.lease_expires_at = now(session) + LEASE_SECONDS
     return BatchLease(services, batch, stopping)
 
 
@@ -152,6 +152,6 @@ def _has_room(session: Session, batch: Batch) -> bool:
 
 def _slots(session: Session) -> tuple[Counter[str], int]:
     """How many each tenant uses, and how many one may."""
-    running = select(Batch.tenant).where(_VALIDATING, ~_IS_FREE, Batch.step_failures == 0)
+    running = select(Batch.tenant).where(_VALIDATING, ~_IS_FREE, Batch.lease_failures == 0)
     workers = session.scalars(select(func.count()).where(Worker.expires_at > NOW)).one()
     return Counter(session.scalars(running)), TENANT_SLOTS * max(1, workers)

@@ -89,7 +89,7 @@ def _can_run(backend: Backend, batch: Batch) -> bool:
 def _waiting(
     session: Session, batch: Batch, backends: list[Backend], moment: float
 ) -> tuple[str, str] | None:
-    if batch.step_failures:
+    if batch.lease_failures:
         return "step_failing", "a worker failed at this step and will try again; its log says why"
     if batch.awaits_models and batch.status == BatchStatus.VALIDATING:
         causes = [_said_by(b, b.status["message"]) for b in backends if b.status]

@@ -100,8 +100,8 @@ def end_all(db: Database) -> None:
     with db.write() as session:
         for backend in session.scalars(select(Backend)).all():
             revoke(session, backend)
-        held = Batch.step_expires_at.is_not(None)
-        session.execute(update(Batch).where(held).values(step_expires_at=None))
+        held = Batch.lease_expires_at.is_not(None)
+        session.execute(update(Batch).where(held).values(lease_expires_at=None))
         session.execute(delete(Worker))
 
 

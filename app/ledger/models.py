@@ -100,10 +100,11 @@ class Batch(Base):
     expired_at: Mapped[float | None]
     cancelled_at: Mapped[float | None]
 
-    step_token: Mapped[int] = mapped_column(default=0)
+    lease_token: Mapped[int] = mapped_column(default=0)
     """Fences ingest and finalize, as a backend's lease token fences its dispatcher."""
-    step_expires_at: Mapped[float | None]
-    step_failures: Mapped[int] = mapped_column(default=0)
+    lease_expires_at: Mapped[float | None]
+    lease_failures: Mapped[int] = mapped_column(default=0)
+    """How many holders in a row have failed at its present status."""
 
     models: Mapped[list[Any]] = mapped_column(default=list)
     problems: Mapped[list[Any] | None]
@@ -121,7 +122,7 @@ class Batch(Base):
     results_deleted: Mapped[bool] = mapped_column(default=False)
     deleted_at: Mapped[float | None]
     """Nobody sees it from then on: see `app.batches.deletion`."""
-    needs_pruning: Mapped[bool] = mapped_column("untidy", default=False, index=True)
+    needs_pruning: Mapped[bool] = mapped_column(default=False, index=True)
     """It may hold content or rows that nothing needs any more."""
 
     total: Mapped[int] = mapped_column(default=0)
@@ -179,9 +180,9 @@ class Batch(Base):
         self.paused_by = self.paused_by if self.paused else []
         self.held_at = None
         # Whoever was working on the old status has to stop.
-        self.step_token += 1
-        self.step_expires_at = None
-        self.step_failures = 0
+        self.lease_token += 1
+        self.lease_expires_at = None
+        self.lease_failures = 0
 
 
 class Lane(Base):

@@ -126,7 +126,7 @@ def _add_batches(page: MetricsPage, session: Session) -> None:
         page.add("batches", counts.get(status, 0), status=status.value)
     unended = select(func.count()).where(Batch.status.in_(set(BatchStatus).difference(ENDED)))
     page.add("held_batches", session.scalars(unended.where(Batch.held_at.is_not(None))).one())
-    page.add("stuck_batches", session.scalars(unended.where(Batch.step_failures > 0)).one())
+    page.add("stuck_batches", session.scalars(unended.where(Batch.lease_failures > 0)).one())
 
 
 def _add_queues(page: MetricsPage, session: Session, contract: Contract) -> None:

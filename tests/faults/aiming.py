@@ -89,8 +89,8 @@ def dispatcher(run, random, in_transaction=False):
 @contextmanager
 def step(run, random, status):
     """A batch of this status that is being worked on, and the frozen workers of such steps."""
-    leased = f"status = '{status}' AND step_expires_at IS NOT NULL AND step_failures = 0"
-    look = f"SELECT id, step_token FROM batches WHERE {leased}"
+    leased = f"status = '{status}' AND lease_expires_at IS NOT NULL AND lease_failures = 0"
+    look = f"SELECT id, lease_token FROM batches WHERE {leased}"
 
     def catch():
         with run.service.connected() as ask:

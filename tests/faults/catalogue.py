@@ -83,7 +83,7 @@ def freeze_in_transaction(run, random):
 
 def freeze_step(status, run, random):
     with aiming.step(run, random, status) as (batch_id, workers):
-        lease = f"batches WHERE id = '{batch_id}' AND step_expires_at"
+        lease = f"batches WHERE id = '{batch_id}' AND lease_expires_at"
         yield from _outlast(run, lease, workers, batch_id, run.service.may_lack_a_slot)
 
 

@@ -51,7 +51,7 @@ def test_a_finalize_that_wakes_after_the_deletion_leaves_no_lines(rig, services,
     def frozen(*arguments, **named):
         monkeypatch.setattr(segments, "store", store)
         with services.db.write() as session:
-            session.execute(update(Batch).values(step_expires_at=0))
+            session.execute(update(Batch).values(lease_expires_at=0))
         end_and_delete(rig, batch_id)
         woke.set()
         return store(*arguments, **named)

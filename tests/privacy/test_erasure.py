@@ -81,11 +81,14 @@ def test_an_upgrade_erases_what_an_earlier_release_kept(rig, services, monkeypat
     with services.db.write() as session:
         session.execute(update(Batch).values(error_groups=groups))
         session.execute(text("DROP TABLE conversions"))
+        session.execute(text("ALTER TABLE batches RENAME needs_pruning TO untidy"))
         session.execute(text("UPDATE alembic_version SET version_num = '0011'"))
     # The later migrations have not been undone.
     upgrade = schema.command.upgrade
     monkeypatch.setattr(schema.command, "upgrade", lambda config, _: upgrade(config, "0012"))
     schema.migrate(services.db)
+    with services.db.write() as session:
+        session.execute(text("ALTER TABLE batches RENAME untidy TO needs_pruning"))
     rig.work()
     assert places_with_secret(rig) == set()
 

@@ -216,11 +216,11 @@ def test_the_work_of_a_turn_does_not_grow_with_the_batch(services, scaled_out):
 
 @pytest.mark.parametrize("status", list(BatchStatus))
 def test_an_illegal_move_raises_and_changes_nothing(status):
-    batch = Batch(status=status, step_token=0)
+    batch = Batch(status=status, lease_token=0)
     for target in set(BatchStatus) - MOVES.get(status, set()):
         with pytest.raises(IllegalMove):
             batch.move(target, 1.0)
-    assert (batch.status, batch.step_token) == (status, 0)
+    assert (batch.status, batch.lease_token) == (status, 0)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def after(calls, action=lambda: True):
 
 def lapse_steps(services):
     with services.db.write() as session:
-        session.execute(update(Batch).values(step_expires_at=0))
+        session.execute(update(Batch).values(lease_expires_at=0))
 
 
 def request_rows(services):
