@@ -7,10 +7,17 @@ import pytest
 
 from app.backends.pacing import Reason, Sight
 from app.contract.policy import Policy
-from bench.engine import H100
+from bench.engine import CPU, H100
 from bench.results import worst_slowdown
 from bench.virtual import Fixed, NoBatch, World, full_rate, simulate
-from bench.workloads import LARGE_BATCH, SMALL_BATCH, chat_workload
+from bench.workloads import (
+    LARGE_BATCH,
+    SMALL_BATCH,
+    BatchShape,
+    ChatRequest,
+    chat_workload,
+    lognormal,
+)
 from tests.governor.watching import SMALL_GPU, Limited, watch
 
 pytestmark = [pytest.mark.slow, pytest.mark.simulation]
@@ -151,3 +158,31 @@ def test_long_conversations_keep_their_cached_prefixes():
     seen = watch(world := World(H100, chats, sender, 300), sender)
     assert worst_slowdown(world.run(), simulate(H100, chats, NoBatch(), 300)) <= BOUND
     assert mode(moment.status.reason for moment in seen.between(150, 300)) is Reason.CHAT_PREFIXES
+
+
+# A table of labels is answered in a few tokens, so many requests end between two readings.
+LABELS = BatchShape(lambda rng: (2000, rng.randint(1, 9)))
+
+
+def test_the_first_chats_are_spared_while_the_cost_of_short_answers_is_unknown():
+    chats = [ChatRequest(at, 500, 150) for at in range(0, 30, 2)]
+    run, alone = (simulate(H100, chats, sender, 32) for sender in (Limited(LABELS), NoBatch()))
+    assert run.latency("tpot", 50) <= BOUND * alone.latency("tpot", 50)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_short_requests_in_transit_do_not_hide_the_chats_that_end_a_lull(seed):
+    lengths = BatchShape(lambda rng: (lognormal(rng, 6.7, 0.8, 8000), rng.randint(1, 9)))
+    chats = chat_workload("bursty", 900, seed)
+    run, slowdown = slowed(H100, chats, Limited(lengths, seed=seed), 900)
+    assert slowdown <= BOUND
+    assert run.batch_rate / full_rate(H100, lengths, 20) > 0.35
+
+
+@pytest.mark.parametrize("sequence_s", [0.009, 0.013])
+def test_where_one_request_is_too_many_few_chats_meet_one(sequence_s):
+    costs = {"prefill_token_seconds": 0.0004, "decode_sequence_seconds": sequence_s}
+    profile, chats = replace(CPU, step_seconds=0.0216, **costs), chat_workload("light", 900, 0, 0.5)
+    run, slowdown = slowed(profile, chats, Limited(SMALL_BATCH), 900)
+    assert slowdown <= BOUND
+    assert run.batch_rate / full_rate(profile, SMALL_BATCH, 60) > 0.03

@@ -110,12 +110,17 @@ class Gaps:
             )
             self.joined_share = (self.gaps_s.count(0.0) - 1) / len(self.gaps_s)
 
+    @property
+    def is_recent(self) -> bool:
+        """Whether there has been chat, and the engine has not been idle since."""
+        return bool(self.gaps_s or self._unclaimed_s) and self.quiet_s < _IDLE_S
+
     def lull_s(self, exposed: float) -> float:
         """How long this lull may be expected to last, or zero while chat may be back any moment.
 
         A lull is a quiet so long that only the share `exposed` of chats end one.
         """
-        if self.quiet_s >= _IDLE_S or not (self.gaps_s or self._unclaimed_s):
+        if not self.is_recent:
             return (
                 inf if self.quiet_s > _READING_S else self.quiet_s * (self.quiet_s > _FIRST_QUIET_S)
             )

@@ -1,7 +1,7 @@
 """Pace an engine from outside: start and close requests so that the limiter's limit is met."""
 
 from collections.abc import Iterable
-from math import ceil, floor, inf
+from math import ceil, inf
 from typing import NamedTuple
 
 from app.backends.pacing import PacingStatus, Reason
@@ -205,7 +205,7 @@ class Governor:
         # A request of one step makes an idle engine step, and a chat that arrives waits for that.
         own_step = is_first and not (work.decodes or observer.presence.chats)
         limiter.started(now, limiter.fit.corrected(tokens), own_step, self.reserves.cache_tokens)
-        observer.presence.sent(work.sequences)
+        observer.sent(work.sequences)
         self.reserves.started(work)
         return Start(work)
 
@@ -226,21 +226,22 @@ class Governor:
         elapsed_s, self._now = max(0.0, now - self._now), now
         self._request_seconds += elapsed_s * (self._sequences + self.observer.presence.chats)
         limit = self.limiter.limit
+        is_taken = self._pinned > 0 if limit < _GAPS_ONLY else self._sequences > limit
         if self.limiter.chat_gone:
             self._overdrawn_s = 0.0
-        elif limit < _GAPS_ONLY:
-            # Each chat that meets such a request is far over the bound, so fewer still may do so.
-            self._overdrawn_s += elapsed_s * (min(self._pinned, 1) - limit**2 / _GAPS_ONLY)
         else:
-            self._overdrawn_s += elapsed_s * ((self._sequences > limit) - limit + floor(limit))
-        self._overdrawn_s = max(0.0, self._overdrawn_s)
+            overdrawn_s = self._overdrawn_s + elapsed_s * (is_taken - self.limiter.duty_cycle)
+            self._overdrawn_s = max(0.0, overdrawn_s)
 
     def _learn(self, now: float, work: Work, prompt: int, output: int) -> None:
         fit, sent, each = self.limiter.fit, self.open[work], work.sequences
         estimated = (work.prompt_tokens - work.shared_tokens) / each
         fit.answered(estimated, estimated * prompt / work.prompt_tokens, output / each)
         # Those that were sent together ran together, and say the same.
-        if sent is self._last_timed or (work.decodes and self.observer.counts_steps(now)):
+        if sent is self._last_timed:
+            return
+        # The counters are better, but say little about answers that end between two readings.
+        if work.decodes and fit.costs and self.observer.counts_steps(now):
             return
         self._last_timed = sent
         # Each token of the answer was a step, shared with all that was open meanwhile.

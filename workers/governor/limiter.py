@@ -22,6 +22,11 @@ _SLACK_USED = 0.8
 _BESIDE_LONE_CHATS = 0.42
 # So few chats may meet a full engine, or a long prompt, without moving the 95th percentile.
 _EXPOSED, _MOST_EXPOSED = 0.03, 0.045
+# Where one request is too many, its share of the time falls with up to so many more powers of the
+# limit. On simulated engines that batch poorly, 2 only just keeps the bound.
+_STEEPNESS = 3
+# The length of a chat is a mean over this long.
+_CHATS_S = 300.0
 # Steps of these shares of an absolute bound keep the 95th percentile under it.
 _OF_TPOT_BOUND, _OF_TTFT_BOUND = 0.8, 0.25
 # A prompt is long if it holds the engine for more than so many steps. The second number holds
@@ -66,6 +71,7 @@ class Limiter:
         self.gaps = Gaps(learned.get("gaps_s", ()), learned.get("quiet_s", 0.0))
         self.fit = CostFit(learned.get("cost_sums"))
         self.chat_ttft, self.chat_cached = Average(_RECENT_S), Average(_CACHE_TURNOVER_S)
+        self.chat_seconds = Average(_CHATS_S)
         self._recent, self._usual = Average(_RECENT_S), Average(_USUAL_S)
         self._brake, self._updated_at = 1.0, inf
         self._next_at = self._next_long_at = self.cache_free_at = -inf
@@ -109,6 +115,19 @@ class Limiter:
     def starts_up_to(self) -> float:
         share = 1.0 if self.chat_gone else max(_BESIDE_LONE_CHATS, self.gaps.joined_share)
         return max(min(self.limit, 1), share * self.limit)
+
+    @property
+    def duty_cycle(self) -> float:
+        """The share of the time in which the fraction of the limit may be an open request."""
+        costs, chat_s = self.fit.costs, self.chat_seconds.mean(self._updated_at)
+        if self.limit >= _SLACK_USED or not (costs and chat_s):
+            return self.limit % 1
+        # A chat that runs wholly beside one request is now over the bound. Rests help it only if
+        # the request is the shorter of the two, so otherwise few chats may meet one at all.
+        answer_s = costs.seconds(self.fit.prompt_tokens, self.fit.output_tokens, 1)
+        steepness = _STEEPNESS * min(1.0, answer_s / chat_s)
+        rare = self.limit * (self.limit / _SLACK_USED) ** steepness
+        return min(self.limit, max(rare, self._exposed))
 
     def is_long(self, prompt_tokens: float) -> bool:
         if self.policy.long_prompt_tokens:

@@ -11,7 +11,8 @@ from workers.governor.signals import EngineSample, Load
 # Without a reading, sending stops after the first time, and goes on blindly after the second.
 _STALE_S, _LOST_S = 1.0, 10.0
 # Requests in transit can hide a chat. So after this long we send no more until all are counted.
-_UNCOUNTED_S = 1.0
+# Each such pause costs short requests a few steps, so an engine that is simply idle has fewer.
+_UNCOUNTED_S, _UNCOUNTED_IDLE_S = 0.3, 1.0
 # A page that lacks them for this long is of one replica among several, and is ignored for a while.
 _MISSING_S, _DISTRUST_S = 4.0, 300.0
 # A stretch for the fit has enough steps that one more or less does not matter.
@@ -26,6 +27,8 @@ class Observer:
         self._shows_load = True
         self._read_at: float | None = None
         self._counted_at = inf
+        self._matched_at = inf
+        """When the count first reached ours since we last sent: a step, or else a time."""
         self._distrusted_until = -inf
         self._missing_s = self._spare_first_tokens = 0.0
         self._stretch: tuple[float, EngineSample] | None = None
@@ -48,7 +51,8 @@ class Observer:
         return self.sees_chat(now) and now - (self._read_at or 0.0) >= _STALE_S
 
     def may_hide_chat(self, now: float) -> bool:
-        return self.sees_chat(now) and now - self._counted_at > _UNCOUNTED_S + self.load.lag_s
+        most_s = _UNCOUNTED_S if self._limiter.gaps.is_recent else _UNCOUNTED_IDLE_S
+        return self.sees_chat(now) and now - self._counted_at > most_s + self.load.lag_s
 
     def read(
         self, now: float, asked_at: float, sample: EngineSample | None, load: Load | None, ours: int
@@ -57,8 +61,7 @@ class Observer:
         elapsed_s = min(now - (self._read_at or now), _STALE_S)
         self._read_at, self._shows_load = now, load is not None
         self.load = load = load or Load(0)
-        if load.requests >= ours:
-            self._counted_at = now
+        self._check_count(now, ours)
         if not (before and sample and sample.follows(before)):
             before = self._stretch = None
         ours_began = self.presence.awaits_first_token
@@ -69,9 +72,14 @@ class Observer:
             self.presence.counted = 0
             return
         self._limiter.gaps.read(now, self.presence.chats > 0, arrivals)
+        self._limiter.chat_seconds.add(now, elapsed_s * self.presence.chats, arrivals)
         if before and sample:
             self._read_latency(now, before, sample, first_tokens if not ours_began else 0)
             self._read_costs(now, before, sample)
+
+    def sent(self, sequences: int) -> None:
+        self.presence.sent(sequences)
+        self._matched_at = inf
 
     def ended(self, now: float, sequences: int, were_open: int, answered: bool) -> None:
         self.presence.ended(now, sequences, were_open, answered)
@@ -86,6 +94,14 @@ class Observer:
             self._limiter.chat_ttft.add(now, event.ttft, 1)
         else:
             self.presence.announced.pop(event.id, None)
+
+    def _check_count(self, now: float, ours: int) -> None:
+        """A chat can stand in for a request in transit, until a later step shows them both."""
+        if self.load.requests >= ours:
+            step = self.sample.steps if self.sample and self.sample.steps else now
+            self._matched_at = min(self._matched_at, step)
+            if not ours or step > self._matched_at:
+                self._counted_at = now
 
     def _check_coverage(
         self, now: float, elapsed_s: float, first_tokens: float | None, ours: int
