@@ -120,12 +120,13 @@ class Limiter:
     def duty_cycle(self) -> float:
         """The share of the time in which the fraction of the limit may be an open request."""
         costs, chat_s = self.fit.costs, self.chat_seconds.mean(self._updated_at)
-        if self.limit >= _SLACK_USED or not (costs and chat_s):
+        if self.limit >= _SLACK_USED or not costs:
             return self.limit % 1
         # A chat that runs wholly beside one request is now over the bound. Rests help it only if
         # the request is the shorter of the two, so otherwise few chats may meet one at all.
         answer_s = costs.seconds(self.fit.prompt_tokens, self.fit.output_tokens, 1)
-        steepness = _STEEPNESS * min(1.0, answer_s / chat_s)
+        # Where no chat has been seen, it may be either.
+        steepness = _STEEPNESS * min(1.0, answer_s / chat_s) if chat_s else 1.0
         rare = self.limit * (self.limit / _SLACK_USED) ** steepness
         return min(self.limit, max(rare, self._exposed))
 
