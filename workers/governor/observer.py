@@ -64,7 +64,7 @@ class Observer:
         self._check_count(now, ours)
         if not (before and sample and sample.follows(before)):
             before = self._stretch = None
-        ours_began, chats_before = self.presence.awaits_first_token, self.presence.counted
+        ours_began = self.presence.awaits_first_token
         first_tokens = sample.first_tokens - before.first_tokens if sample and before else None
         self._check_coverage(now, elapsed_s, first_tokens, ours)
         arrivals = self.presence.read(asked_at, load, ours, first_tokens)
@@ -75,7 +75,7 @@ class Observer:
         self._limiter.chat_seconds.add(now, elapsed_s * self.presence.chats, arrivals)
         if before and sample:
             self._read_latency(now, before, sample, first_tokens if not ours_began else 0)
-            self._read_costs(now, before, sample, chats_before)
+            self._read_costs(now, before, sample)
 
     def sent(self, sequences: int) -> None:
         self.presence.sent(sequences)
@@ -134,12 +134,8 @@ class Observer:
             cached_tokens = prompt_tokens - (sample.computed_tokens - before.computed_tokens)
             limiter.chat_cached.add(now, cached_tokens, prompt_tokens)
 
-    def _read_costs(
-        self, now: float, before: EngineSample, sample: EngineSample, chats_before: int
-    ) -> None:
-        # The ends include our short requests that began in between, so chats are counted apart.
-        lasted = before.running - (sample.finished - before.finished)
-        if max(lasted, min(chats_before, self.presence.counted)) < sample.ranks:
+    def _read_costs(self, now: float, before: EngineSample, sample: EngineSample) -> None:
+        if before.running - (sample.finished - before.finished) < sample.ranks:
             # No request is known to have run from one reading to the next, so it may have rested.
             self._stretch = None
         began_at, first = self._stretch or (now, sample)
