@@ -12,9 +12,11 @@ from workers.governor.signals import EngineSample, Load
 _STALE_S, _LOST_S = 1.0, 10.0
 # Requests in transit can hide a chat. So after this long we send no more until all are counted.
 # Each such pause costs short requests a few steps, so an engine that is simply idle has fewer.
-_UNCOUNTED_S, _UNCOUNTED_IDLE_S = 0.3, 1.0
+_UNCOUNTED_S, _UNCOUNTED_IDLE_S = 0.25, 1.0
 # A page that lacks them for this long is of one replica among several, and is ignored for a while.
 _MISSING_S, _DISTRUST_S = 4.0, 300.0
+# Chat at two readings so close together is taken to be the same chat.
+_SAME_CHAT_S = 0.2
 # A stretch for the fit has enough steps that one more or less does not matter.
 _STRETCH_S, _STRETCH_STEPS = 1.0, 10
 
@@ -65,6 +67,7 @@ class Observer:
         if not (before and sample and sample.follows(before)):
             before = self._stretch = None
         ours_began = self.presence.awaits_first_token
+        chats_before = self.presence.counted * (elapsed_s < _SAME_CHAT_S)
         first_tokens = sample.first_tokens - before.first_tokens if sample and before else None
         self._check_coverage(now, elapsed_s, first_tokens, ours)
         arrivals = self.presence.read(asked_at, load, ours, first_tokens)
@@ -75,7 +78,7 @@ class Observer:
         self._limiter.chat_seconds.add(now, elapsed_s * self.presence.chats, arrivals)
         if before and sample:
             self._read_latency(now, before, sample, first_tokens if not ours_began else 0)
-            self._read_costs(now, before, sample)
+            self._read_costs(now, before, sample, chats_before)
 
     def sent(self, sequences: int) -> None:
         self.presence.sent(sequences)
@@ -134,8 +137,12 @@ class Observer:
             cached_tokens = prompt_tokens - (sample.computed_tokens - before.computed_tokens)
             limiter.chat_cached.add(now, cached_tokens, prompt_tokens)
 
-    def _read_costs(self, now: float, before: EngineSample, sample: EngineSample) -> None:
-        if before.running - (sample.finished - before.finished) < sample.ranks:
+    def _read_costs(
+        self, now: float, before: EngineSample, sample: EngineSample, chats_before: int
+    ) -> None:
+        # The ends include our short requests that began in between, so chats are counted apart.
+        lasted = before.running - (sample.finished - before.finished)
+        if max(lasted, min(chats_before, self.presence.counted)) < sample.ranks:
             # No request is known to have run from one reading to the next, so it may have rested.
             self._stretch = None
         began_at, first = self._stretch or (now, sample)
