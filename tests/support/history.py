@@ -41,6 +41,8 @@ def blocks(count, slowdown, *, start=0, bound=1.25, chats=20):
     for _ in range(count):
         block = Block.after(made[-1].end if made else start, 8, 2, 1.0, 1.0)
         block.clock, block.bounds = TimedBy.GATEWAY, Bounds(bound)
+        # The real draw follows from the time, and the figures must not depend on when a test runs.
+        block.control = rng.randrange(2)
         for _ in range(2 * chats):
             at = block.start + 8 * rng.randrange(2) + rng.uniform(1, 7)
             cost = slowdown if block.into_control(at) is None else 1
