@@ -1,17 +1,14 @@
 """A harmful contract, from its failed validation to its rollback in the middle of a batch."""
 
 import json
-import threading
-from contextlib import contextmanager
 
-import httpx2
 import pytest
 from click.testing import CliRunner
 
 from bench.engine import CPU
 from slackwater._cli import main
-from tests.support.engine import SimEngine
-from tests.support.policy import CONTRACT, chat_line, ok
+from tests.support.engine import SimEngine, chatting
+from tests.support.policy import CONTRACT, ok
 from tests.support.stack import Stack, chat_lines, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(500)]
@@ -25,30 +22,14 @@ evidence: {max_slowdown: 2, workload: {chats: 20}}
 """
 
 
-@contextmanager
-def chatting(engine):
-    """One user, who goes straight to the engine and never stops."""
-    stop = threading.Event()
-
-    def chat():
-        body = chat_line(0, max_tokens=30)["body"]
-        with httpx2.Client(base_url=engine.url, timeout=60, trust_env=False) as client:
-            while not stop.is_set():
-                client.post("/v1/chat/completions", json=body)
-
-    thread = threading.Thread(target=chat)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
-
-
 def test_it_fails_validation_warns_when_forced_in_and_is_rolled_back(tmp_path):
     path = tmp_path / "harmful.yaml"
     path.write_text(HARMFUL)
-    with SimEngine(CPU) as engine, Stack(tmp_path, f"sim={engine.url}") as stack, chatting(engine):
+    with (
+        SimEngine(CPU) as engine,
+        Stack(tmp_path, f"sim={engine.url}") as stack,
+        chatting(engine.url, tokens=30),
+    ):
 
         def run(*words, code=0):
             result = CliRunner().invoke(main, ["contract", *map(str, words), "--url", stack.url])
