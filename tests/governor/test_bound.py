@@ -186,3 +186,12 @@ def test_where_one_request_is_too_many_few_chats_meet_one(sequence_s):
     run, slowdown = slowed(profile, chats, Limited(SMALL_BATCH), 900)
     assert slowdown <= BOUND
     assert run.batch_rate / full_rate(profile, SMALL_BATCH, 60) > 0.03
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_few_chats_wait_behind_prompts_that_outlast_their_own(seed):
+    costs = {"prefill_token_seconds": 0.0004, "decode_sequence_seconds": 0.003}
+    profile, batch = replace(CPU, step_seconds=0.0216, **costs), BatchShape(lambda _: (256, 5))
+    run, slowdown = slowed(profile, chat_workload("light", 1800, seed, 0.5), Limited(batch), 1800)
+    assert slowdown <= BOUND
+    assert run.batch_rate / full_rate(profile, batch, 60) > 0.02

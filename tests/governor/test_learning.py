@@ -1,15 +1,19 @@
 import json
 import random
+from dataclasses import replace
 
 import pytest
 
 from app.backends.costs import learned_costs
+from app.contract.policy import Policy
 from bench.engine import CPU, H100
 from bench.virtual import World, simulate
 from bench.workloads import LARGE_BATCH, SMALL_BATCH, chat_workload
 from tests.governor.watching import Limited, watch
 from workers.governor.chat import Gaps
 from workers.governor.costs import CostFit
+from workers.governor.limiter import Limiter
+from workers.governor.ttfts import Ttfts
 
 
 @pytest.mark.parametrize(
@@ -62,3 +66,37 @@ def test_a_noisy_machine_does_not_make_prompts_look_dear():
             fit.add(1.0, steps, prompt, steps * sequences)
         found.append(fit.costs.prompt / fit.costs.step)
     assert sum(found) / len(found) == pytest.approx(0.0003 / 0.011, rel=0.25)
+
+
+@pytest.mark.parametrize("seed", [1, 11])
+def test_a_few_sparse_chats_show_that_the_prompts_of_short_answers_are_not_free(seed):
+    chats = chat_workload("steady", 30, seed, 0.2)
+    sender = Limited(replace(LARGE_BATCH, output_scale=0.025), seed=seed)
+    simulate(H100, chats, sender, 30)
+    assert learned_costs(sender.governor.learned()).prompt > 0.7 * H100.prefill_token_seconds
+
+
+def test_a_prompt_is_followed_by_a_pause_only_if_it_can_push_a_chat_into_the_tail():
+    alike, varied = Ttfts(), Ttfts()
+    assert alike.pause_after(1.0, Policy()) == 0
+    for number in range(100):
+        alike.add(0.1)
+        varied.add(0.1 if number % 10 else 1.0)
+    assert alike.pause_after(0.01, Policy()) == varied.pause_after(0.1, Policy()) == 0
+    # All but 16 ms of the step is too long a wait, and 3% of chats may arrive in that.
+    assert alike.pause_after(0.1, Policy()) == pytest.approx(0.084 / 0.03, rel=0.01)
+    assert alike.pause_after(0.1, Policy(allowance=0.5)) == pytest.approx(0.168 / 0.03, rel=0.01)
+    assert alike.pause_after(0.1, Policy(slowdown=None, ttft_seconds=0.3)) == 0
+    assert varied.pause_after(0.1, Policy(ttft_seconds=0.15)) > 0
+
+
+def test_a_pause_for_chats_sake_ends_when_chat_has_gone():
+    limiter = Limiter(Policy(allowance=0.1), {"gaps_s": [1.0] * 100})
+    for prompt in (0, 200, 400, 100):
+        limiter.fit.add(0.5 + prompt * 0.001, 20, prompt, 20)
+    limiter.chat_ttfts.add(0.05)
+    limiter.started(0, 200, False, 0)
+    for quiet_s, delayed in ((10, True), (20, False)):
+        limiter.gaps.quiet_s = quiet_s
+        limiter.update(quiet_s, True, 1)
+        assert limiter.delays(quiet_s, 200) is delayed

@@ -240,9 +240,7 @@ class Governor:
         # Those that were sent together ran together, and say the same.
         if sent is self._last_timed:
             return
-        # The counters are better, but take long where answers end between two readings.
-        is_urgent = self.observer.presence.chats and not fit.costs
-        if work.decodes and self.observer.counts_steps(now) and not is_urgent:
+        if work.decodes and self.observer.counts_steps(now):
             return
         self._last_timed = sent
         # Each token of the answer was a step, shared with all that was open meanwhile.

@@ -4,7 +4,8 @@
 2. Once chat has been away for longer than nearly all of its gaps, grow until the engine is full.
 3. When chat returns, the limit is the gentle number again. When its latency rises, it is less.
 
-Prompts are spaced so that they too take only their share of the time.
+Prompts are spaced so that they too take only their share of the time, and so that few chats wait
+long behind one.
 """
 
 from math import exp, inf, sqrt
@@ -14,6 +15,7 @@ from app.backends.pacing import Reason
 from app.contract.policy import Policy
 from workers.governor.chat import Gaps
 from workers.governor.costs import CostFit
+from workers.governor.ttfts import Ttfts
 
 # The mean step may grow by this part of the slack in the bound. A tail grows by more than a mean.
 _SLACK_USED = 0.8
@@ -71,7 +73,7 @@ class Limiter:
         self.gaps = Gaps(learned.get("gaps_s", ()), learned.get("quiet_s", 0.0))
         self.fit = CostFit(learned.get("cost_sums"))
         self.chat_ttft, self.chat_cached = Average(_RECENT_S), Average(_CACHE_TURNOVER_S)
-        self.chat_seconds = Average(_CHATS_S)
+        self.chat_seconds, self.chat_ttfts = Average(_CHATS_S), Ttfts()
         self._recent, self._usual = Average(_RECENT_S), Average(_USUAL_S)
         self._brake, self._updated_at = 1.0, inf
         self._next_at = self._next_long_at = self.cache_free_at = -inf
@@ -91,6 +93,9 @@ class Limiter:
         """`most_timed` is the most sequences of ours that the engine has lately been timed with."""
         elapsed_s, self._updated_at = max(0.0, now - self._updated_at), now
         lull_s = self.gaps.lull_s(self._exposed) if sees_chat else 0.0
+        if lull_s and not self.chat_gone:
+            # The pause after the last prompt was for chat's sake.
+            self._next_at = min(self._next_at, now)
         self.chat_gone, slow = lull_s > 0, self._slowness(now)
         if slow and not self.chat_gone:
             self._brake *= 0.5 ** (elapsed_s / _HALVING_S)
@@ -148,17 +153,20 @@ class Limiter:
             filled = (prompt_tokens + self.fit.output_tokens) / cache_tokens
             self.cache_free_at = max(self.cache_free_at, now - _SAVED_S)
             self.cache_free_at += filled * _CACHE_TURNOVER_S
-        if self.limit == inf or not self.fit.costs:
+        if self.limit == inf or not (costs := self.fit.costs):
             return
-        seconds = prompt_tokens * self.fit.costs.prompt + own_step * self.fit.costs.step
+        seconds = prompt_tokens * costs.prompt + own_step * costs.step
         if self.chat_gone:
             # Prompts go no faster than they are computed, or a chat would find a pile of them.
-            self._next_at = max(self._next_at, now - self.fit.costs.step) + seconds / _AHEAD
-        elif self.is_long(prompt_tokens):
-            self._next_long_at = now + seconds / self._exposed
+            self._next_at = max(self._next_at, now - costs.step) + seconds / _AHEAD
+            return
+        step_s = costs.step + prompt_tokens * costs.prompt
+        pause_s = self.chat_ttfts.pause_after(step_s, self.policy)
+        if self.is_long(prompt_tokens):
+            self._next_long_at = now + max(seconds / self._exposed, pause_s)
         else:
             share = max(self._share * self._brake, self._exposed)
-            self._next_at = max(self._next_at, now - _SAVED_S) + seconds / share
+            self._next_at = max(self._next_at, now - _SAVED_S) + max(seconds / share, pause_s)
 
     @property
     def _exposed(self) -> float:

@@ -2,7 +2,10 @@
 
 from math import inf
 
+import numpy as np
+
 from app.backends.pacing import Sight
+from app.experiment.blocks import Timed
 from app.gateway.signals import ChatAnswered, ChatArrived, ChatEvent
 from workers.governor.chat import Presence
 from workers.governor.limiter import Limiter
@@ -15,10 +18,9 @@ _STALE_S, _LOST_S = 1.0, 10.0
 _UNCOUNTED_S, _UNCOUNTED_IDLE_S = 0.25, 1.0
 # A page that lacks them for this long is of one replica among several, and is ignored for a while.
 _MISSING_S, _DISTRUST_S = 4.0, 300.0
-# Chat at two readings so close together is taken to be the same chat.
-_SAME_CHAT_S = 0.2
-# A stretch for the fit has enough steps that one more or less does not matter.
-_STRETCH_S, _STRETCH_STEPS = 1.0, 10
+# A stretch for the fit has enough steps that one more or less does not matter. Prompts are not
+# spaced until there is a fit, so the first stretches are shorter.
+_STRETCH_S, _FIRST_STRETCH_S, _STRETCH_STEPS = 1.0, 0.25, 10
 
 
 class Observer:
@@ -26,14 +28,17 @@ class Observer:
         self._limiter = limiter
         self.presence, self.load = Presence(), Load(0)
         self.sample: EngineSample | None = None
+        self.timed: Timed | None = None
+        """The TTFT of the latest reading's chats, if they waited for no prompt of ours."""
         self._shows_load = True
         self._read_at: float | None = None
         self._counted_at = inf
         self._matched_at = inf
         """When the count first reached ours since we last sent: a step, or else a time."""
-        self._distrusted_until = -inf
+        self._distrusted_until = self._prompted_at = -inf
         self._missing_s = self._spare_first_tokens = 0.0
-        self._stretch: tuple[float, EngineSample] | None = None
+        self._stretch = np.zeros(4)
+        """The seconds, steps, prompt tokens and output tokens that the fit has yet to be told."""
 
     def sight(self, now: float) -> Sight:
         self._read_at = now - _STALE_S if self._read_at is None else self._read_at
@@ -59,15 +64,18 @@ class Observer:
     def read(
         self, now: float, asked_at: float, sample: EngineSample | None, load: Load | None, ours: int
     ) -> None:
-        before, self.sample = self.sample, sample
-        elapsed_s = min(now - (self._read_at or now), _STALE_S)
+        before, self.sample, self.timed = self.sample, sample, None
+        since_s = now - (self._read_at or now)
+        elapsed_s = min(since_s, _STALE_S)
         self._read_at, self._shows_load = now, load is not None
         self.load = load = load or Load(0)
         self._check_count(now, ours)
         if not (before and sample and sample.follows(before)):
-            before = self._stretch = None
-        ours_began = self.presence.awaits_first_token
-        chats_before = self.presence.counted * (elapsed_s < _SAME_CHAT_S)
+            before = None
+        # For at least so long before any first token in this reading, no prompt of ours has run.
+        self._prompted_at = now if self.presence.awaits_first_token else self._prompted_at
+        unprompted_s = now - since_s - self._prompted_at
+        chats_before = self.presence.counted
         first_tokens = sample.first_tokens - before.first_tokens if sample and before else None
         self._check_coverage(now, elapsed_s, first_tokens, ours)
         arrivals = self.presence.read(asked_at, load, ours, first_tokens)
@@ -77,8 +85,9 @@ class Observer:
         self._limiter.gaps.read(now, self.presence.chats > 0, arrivals)
         self._limiter.chat_seconds.add(now, elapsed_s * self.presence.chats, arrivals)
         if before and sample:
-            self._read_latency(now, before, sample, first_tokens if not ours_began else 0)
-            self._read_costs(now, before, sample, chats_before)
+            self._read_latency(now, before, sample, unprompted_s)
+            stayed = min(chats_before, self.presence.counted - arrivals)
+            self._read_costs(since_s, before, sample, stayed)
 
     def sent(self, sequences: int) -> None:
         self.presence.sent(sequences)
@@ -124,36 +133,43 @@ class Observer:
             self._spare_first_tokens = ours
 
     def _read_latency(
-        self, now: float, before: EngineSample, sample: EngineSample, first_tokens: float | None
+        self, now: float, before: EngineSample, sample: EngineSample, unprompted_s: float
     ) -> None:
-        """`first_tokens` are those that can only have been chat's."""
         limiter = self._limiter
         if self.presence.chats and (gaps := sample.token_gaps - before.token_gaps):
             limiter.saw_tokens(now, sample.token_gap_seconds - before.token_gap_seconds, gaps)
-        if first_tokens:
+        first_tokens = sample.first_tokens - before.first_tokens
+        # Otherwise some of them may be ours.
+        if first_tokens and self._prompted_at < now:
             seconds = sample.first_token_seconds - before.first_token_seconds
             limiter.chat_ttft.add(now, seconds, first_tokens)
             prompt_tokens = sample.prompt_tokens - before.prompt_tokens
             cached_tokens = prompt_tokens - (sample.computed_tokens - before.computed_tokens)
             limiter.chat_cached.add(now, cached_tokens, prompt_tokens)
+            if (ttft_s := seconds / first_tokens) < unprompted_s:
+                limiter.chat_ttfts.add(ttft_s)
+                self.timed = Timed(now - ttft_s, "ttft", ttft_s, first_tokens)
 
     def _read_costs(
-        self, now: float, before: EngineSample, sample: EngineSample, chats_before: int
+        self, elapsed_s: float, before: EngineSample, sample: EngineSample, chats_stayed: int
     ) -> None:
         # The ends include our short requests that began in between, so chats are counted apart.
         lasted = before.running - (sample.finished - before.finished)
-        if max(lasted, min(chats_before, self.presence.counted)) < sample.ranks:
+        if max(lasted, chats_stayed) < sample.ranks:
             # No request is known to have run from one reading to the next, so it may have rested.
-            self._stretch = None
-        began_at, first = self._stretch or (now, sample)
-        steps = (sample.steps or 0) - (first.steps or 0)
-        done = now - began_at > _STRETCH_S and steps >= _STRETCH_STEPS * sample.ranks
-        if done:
-            prompt_tokens = sample.computed_tokens - first.computed_tokens
-            output_tokens = sample.generated_tokens - first.generated_tokens
-            # Ranks work side by side, so the mean rank is fitted.
-            self._limiter.fit.add(
-                (now - began_at) * sample.ranks, steps, prompt_tokens, output_tokens
-            )
-        if done or not self._stretch or sample.running < sample.ranks:
-            self._stretch = (now, sample) if sample.running >= sample.ranks else None
+            return
+        fit, stretch = self._limiter.fit, self._stretch
+        # Ranks work side by side, so the mean rank is fitted.
+        stretch += (
+            elapsed_s * sample.ranks,
+            (sample.steps or 0) - (before.steps or 0),
+            sample.computed_tokens - before.computed_tokens,
+            sample.generated_tokens - before.generated_tokens,
+        )
+        seconds, steps, prompt_tokens, output_tokens = stretch.tolist()
+        # A prompt is counted at its end, so a short stretch must not end within one.
+        is_first = not (fit.costs or self.presence.awaits_first_token)
+        least_s = _FIRST_STRETCH_S if is_first else _STRETCH_S
+        if seconds > least_s * sample.ranks and steps >= _STRETCH_STEPS * sample.ranks:
+            fit.add(seconds, steps, prompt_tokens, output_tokens)
+            stretch[:] = 0
