@@ -89,6 +89,8 @@ class BlockComparison:
     def __init__(self, blocks: Sequence[Block]) -> None:
         self._blocks = blocks = blocks[-MOST_BLOCKS:]
         timed = {name: [block for block in blocks if name in block.chats] for name in LATENCIES}
+        whole = [block for block in timed["ttft"] if block.clock is not TimedBy.METRICS]
+        timed["ttft"], self._sees_all_ttft = whole or timed["ttft"], bool(whole)
         self._tables = {name: _Table(some, name) for name, some in timed.items() if some}
 
     def measure(self, tail: float = _TAIL) -> Slowdown:
@@ -103,6 +105,11 @@ class BlockComparison:
                 most_s = (ttft_s if latency == "ttft" else tpot_s) if percent == 95 else None
                 ratio = table.compare(percent, tail, slowdown, most_s)
                 setattr(found, f"{latency}_p{percent}", ratio)
+        if not self._sees_all_ttft:
+            # `/metrics` misses the chats that wait longest, so it can accuse and never acquit.
+            median = found.ttft_p50
+            is_accused = median and median.low > 1 and median.high > median.most
+            found.ttft_p50, found.ttft_p95 = median if is_accused else None, None
         return found
 
 

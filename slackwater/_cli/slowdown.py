@@ -17,7 +17,7 @@ _CLOCKS = {
     "client": "by a client",
     "gateway": "at the gateway",
     "plugin": "inside the engine, by the plugin",
-    "metrics": "from vLLM's /metrics, which give no TTFT",
+    "metrics": "from vLLM's /metrics, which show TTFT only if its median may be beyond the bound",
 }
 _LONGEST_WAIT_SECONDS = 86400
 

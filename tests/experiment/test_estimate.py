@@ -5,7 +5,7 @@ from math import sin
 
 import pytest
 
-from app.experiment.blocks import Block, Bounds, Timed
+from app.experiment.blocks import Block, Bounds, Timed, TimedBy
 from app.experiment.slowdown import measure
 from tests.support.history import blocks
 from workers.experiment.allowance import Allowance
@@ -42,6 +42,17 @@ def test_what_too_few_chats_or_windows_cannot_show_is_null():
     found = measure(blocks(12, 1.0, chats=3))
     assert (set(found.figures()), found.verdict) == ({"ttft_p50", "tpot_p50"}, "unclear")
     assert 1.3 < found.growth_needed() < 2.5
+
+
+@pytest.mark.parametrize(("cost", "verdict"), [(1.1, "within"), (1.25, "unclear"), (1.5, "beyond")])
+def test_ttft_from_metrics_is_given_only_as_a_median_that_may_be_beyond_the_bound(cost, verdict):
+    made = blocks(12, cost)
+    for block, harmless in zip(made, blocks(12, 1.0), strict=True):
+        block.clock, block.chats["tpot"] = TimedBy.METRICS, harmless.chats["tpot"]
+    found = measure(made)
+    assert (found.verdict, found.ttft_p95) == (verdict, None)
+    assert (found.ttft_p50 is None) == (verdict == "within")
+    assert measure(made + blocks(12, 1.0, start=made[-1].end)).ttft_p50.high < 1.1
 
 
 def test_an_absolute_bound_is_a_ratio_to_the_control_s_tail():
@@ -98,6 +109,10 @@ def test_the_allowance_settles_where_the_cost_is_just_within_the_bound():
     assert 0.25 < allowance_after(40, lambda value: 1 + 0.6 * value) < 0.25 / 0.6
     assert 1.25 < allowance_after(60, lambda value: 1 + 0.12 * value) <= 2
     assert allowance_after(60, lambda value: 1.0, value=0.02) >= 1
+
+
+def test_a_cost_that_hardly_falls_with_the_allowance_is_mended_in_a_few_cuts():
+    assert allowance_after(30, lambda value: 1.32 if value > 0.15 else 1.24) <= 0.15
 
 
 def test_a_trickle_of_work_earns_no_allowance():

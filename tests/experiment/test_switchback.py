@@ -12,14 +12,16 @@ from app.experiment.slowdown import measure
 from bench.engine import H100
 from bench.results import slowdown
 from bench.virtual import Governed, NoBatch, World, simulate
-from bench.workloads import SMALL_BATCH, chat_workload
-from tests.governor.watching import SMALL_GPU, watch
+from bench.workloads import LARGE_BATCH, SMALL_BATCH, chat_workload
+from tests.governor.watching import SMALL_GPU, Limited, watch
 from workers.experiment import Switchback
 
 pytestmark = [pytest.mark.slow, pytest.mark.simulation]
 
 # An engine in slow motion has fewer steps to simulate.
 GPU = replace(SMALL_GPU, step_seconds=3 * H100.step_seconds, sleep_seconds=0.005)
+# Otherwise the wait for steps so slow would itself put TTFT beyond the bound.
+GPU = replace(GPU, asynchronous=False, arrival_seconds=0.05)
 
 
 def world_with(seconds, rate=1, plugin=False, **how):
@@ -103,6 +105,16 @@ def test_a_cost_that_no_counter_shows_is_found_and_mended_in_ten_minutes(plugin,
     assert median(planted_at + 5, planted_at + 45) > 1.6 * alone
     assert median(planted_at + 600, end) <= 1.25 * alone
     assert sender.governor.allowance.value < 0.5
+
+
+def test_metrics_alone_find_and_mend_a_ttft_that_any_running_work_puts_beyond_the_bound():
+    chats = chat_workload("light", 1200, rate=1)
+    senders = Governed(LARGE_BATCH), Limited(LARGE_BATCH), NoBatch()
+    measured, unmeasured, alone = (
+        simulate(H100, chats, sender, 1200).between(600, 1200) for sender in senders
+    )
+    assert slowdown(measured, alone, "ttft", 50) <= 1.25 < slowdown(unmeasured, alone, "ttft", 50)
+    assert {timed.latency for timed in senders[0].governor.timed} == {"tpot"}
 
 
 def test_once_it_has_settled_it_costs_under_five_per_cent():

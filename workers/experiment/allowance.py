@@ -12,6 +12,8 @@ KEPT_BLOCKS = 100
 _LEAST, _MOST = 0.004, 2.0
 # A change aims at this share of the slack, and is within these factors.
 _AIM, _DEEPEST_CUT, _SLIGHTEST_RISE, _STEEPEST_RISE, _STEEPEST_RETURN = 0.85, 0.15, 1.05, 1.3, 2.0
+# A cut assumes that the harm falls in proportion. Where one has not helped, the next is this deep.
+_REPEATED_CUT = 0.5
 # Proof of a breach takes long. So after so many blocks it is enough that one is likely, with this
 # chance of error, by an interval so narrow that no chat at its usual speed would give it.
 _ENOUGH_BLOCKS, _LIKELY, _NARROW = 8, 1 / 6, 1.3
@@ -68,8 +70,9 @@ class Allowance:
         evidence = [*filter(_is_narrow, evidence + lately.bounded())]
         evidence += whole.measure(_CERTAIN).bounded()
         if cuts := [_AIM * (f.most - 1) / (f.low - 1) for f in evidence if f.low > f.most]:
-            self.restart(moment, self.value * max(min(cuts), _DEEPEST_CUT))
-            self._urgent = _URGENT_BLOCKS if min(cuts) < _URGENT_CUT else 0
+            cut = min(*cuts, _REPEATED_CUT if self.value < 1 else 1.0)
+            self.restart(moment, self.value * max(cut, _DEEPEST_CUT))
+            self._urgent = _URGENT_BLOCKS if cut < _URGENT_CUT else 0
         elif has_enough and (rise := self._rise(likely)) > _SLIGHTEST_RISE:
             self.restart(moment, min(self.value * rise, 1.0 if self.value < 1 else _MOST))
 

@@ -96,6 +96,9 @@ class Switchback(Pacing):
         if sample:
             for clock, timed in self._engine.read(now, asked_at, sample, self._chat_s.mean(now)):
                 self.saw_timing(now, clock, timed)
+        if self.timed_outside:
+            # These are only some of the chats, so they are no part of chat's history.
+            self._count(now, TimedBy.METRICS, self.timed_outside)
 
     def saw_chat(self, now: float, event: ChatEvent, clock: TimedBy = TimedBy.GATEWAY) -> None:
         if clock is TimedBy.GATEWAY:
@@ -111,13 +114,8 @@ class Switchback(Pacing):
             self.saw_timing(now, clock, Timed(arrived_at, "tpot", event.tpot))
 
     def saw_timing(self, now: float, clock: TimedBy, timed: Timed) -> None:
-        self._heard_at[clock] = now
-        if timed.seconds <= 0:
-            return
-        for block in self._blocks:
-            if block.clock is clock:
-                block.add(timed._replace(arrived_at=timed.arrived_at + self._offset))
-        if clock is self._clock(now):
+        self._count(now, clock, timed)
+        if timed.seconds > 0 and clock is self._clock(now):
             self.timed.append(timed)
             if timed.latency == "tpot" and self._blocks and self.allowance.is_alarmed_by(timed):
                 self._drop_long_blocks(now)
@@ -156,6 +154,12 @@ class Switchback(Pacing):
             else:
                 self._sent_at[action.work] = now
         return actions
+
+    def _count(self, now: float, clock: TimedBy, timed: Timed) -> None:
+        self._heard_at[clock] = now
+        for block in self._blocks:
+            if block.clock is clock and timed.seconds > 0:
+                block.add(timed._replace(arrived_at=timed.arrived_at + self._offset))
 
     def _observe(self, now: float) -> None:
         elapsed_s, self._now = min(max(0.0, now - self._now), 1.0), now

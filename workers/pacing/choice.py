@@ -7,6 +7,7 @@ from typing import Any
 
 from app.backends.pacing import PacingStatus
 from app.contract.policy import Policy
+from app.experiment.blocks import Timed
 from app.gateway.signals import ChatEvent
 from slackwater_vllm.settings import KEY_VARIABLE, PluginSettings
 from workers.governor.governor import Governor
@@ -162,6 +163,11 @@ class Pacing:
     def withheld(self) -> list[Work]:
         """The open requests that the engine is holding back for now."""
         return self._inside.withheld()
+
+    @property
+    def timed_outside(self) -> Timed | None:
+        """The TTFT that the latest reading showed to be chat's."""
+        return None if self.by_plugin else self._outside.observer.timed
 
     @property
     def chat_gone(self) -> bool:

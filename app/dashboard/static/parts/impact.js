@@ -12,7 +12,7 @@ const CLOCKS = {
   client: "by a client",
   gateway: "at the gateway",
   plugin: "by the plugin",
-  metrics: "from /metrics, which give no time to first token",
+  metrics: "from /metrics, which show the first token only if its median may be beyond the bound",
 };
 const VERDICTS = { within: "Within its bound", beyond: "Beyond its bound", unclear: "No verdict yet" };
 
