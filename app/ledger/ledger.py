@@ -35,7 +35,7 @@ from app.infra.db import NOW, Database, now
 from app.infra.services import Services
 from app.ledger import bulk, segments, suspects
 from app.ledger.intake import claimable, may_work, ramp_limit
-from app.ledger.leases import Lease, LeaseLost, hold, return_claims
+from app.ledger.leases import Lease, hold, return_claims
 from app.ledger.lifecycle import CLOSING, ENDED, BatchStatus
 from app.ledger.models import (
     DEADLINE,
@@ -328,13 +328,13 @@ def commit(
     returns: defaultdict[str, list[Returned]] = defaultdict(list)
     for back in returned:
         returns[back.claim.batch_id].append(back)
-    for batch_id, group in results.items():
-        segments.store(services, batch_id, group, label(lease.backend))
 
     batch_ids = {*results, *returns}
     changed = select(Batch).where(Batch.id.in_(batch_ids)).order_by(Batch.number)
     served: defaultdict[tuple[usage.Account, str | None], Counter[str]] = defaultdict(Counter)
     try:
+        for batch_id, group in results.items():
+            segments.store(services, batch_id, group, label(lease.backend))
         with services.db.write() as session:
             hold(session, lease)
             batches = session.scalars(changed.with_for_update(key_share=True)).all()
@@ -346,8 +346,9 @@ def commit(
                 # `+=` drops the zeros, so that a commit without results writes no usage.
                 served[account, lease.backend.name] += figures
             usage.add(session, served)
-    except LeaseLost:
-        for batch_id in batch_ids:
+    except Exception:
+        # A process that wakes without its lease may meet a timeout first, and never try again.
+        for batch_id in results:
             segments.discard_late_writes(services, batch_id)
         raise
     for batch in batches:

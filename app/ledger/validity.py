@@ -60,17 +60,29 @@ def reject(services: Services, batch: Batch, reasons: Mapping[int, str]) -> None
         for row in page:
             refused = replace(answers[row.position], fault=Unanswered(INVALID, reasons[row.index]))
             results[row.result_number] = segments.NewResult.of(row, refused)
-        segments.store(services, batch.id, list(results.values()))
-        # Another client may have reported the same answers meanwhile.
-        standing = select(Request.position).where(Request.batch_number == batch.number, _ANSWERED)
-        with services.db.write() as session:
-            locked = session.get_one(Batch, batch.number, with_for_update=True)
-            if not locked.results_deleted:
-                left = set(session.scalars(standing.where(Request.position.in_(answers))))
-                for position in left:
-                    locked.add_to_totals({name: -n for name, n in tally(answers[position]).items()})
-                # An empty answer that was reused had not been counted.
-                locked.empty = max(0, locked.empty)
-                results = {n: result for n, result in results.items() if result.position in left}
-                segments.write_rows(session, locked, results)
-        segments.discard_late_writes(services, batch.id)
+        try:
+            _replace(services, batch, answers, results)
+        finally:
+            segments.discard_late_writes(services, batch.id)
+
+
+def _replace(
+    services: Services,
+    batch: Batch,
+    answers: Mapping[int, Answer],
+    results: Mapping[int, segments.NewResult],
+) -> None:
+    """`answers` are by position, and the `results` that replace them are by number."""
+    segments.store(services, batch.id, list(results.values()))
+    # Another client may have reported the same answers meanwhile.
+    standing = select(Request.position).where(Request.batch_number == batch.number, _ANSWERED)
+    with services.db.write() as session:
+        locked = session.get_one(Batch, batch.number, with_for_update=True)
+        if not locked.results_deleted:
+            left = set(session.scalars(standing.where(Request.position.in_(answers))))
+            for position in left:
+                locked.add_to_totals({name: -n for name, n in tally(answers[position]).items()})
+            # An empty answer that was reused had not been counted.
+            locked.empty = max(0, locked.empty)
+            results = {n: result for n, result in results.items() if result.position in left}
+            segments.write_rows(session, locked, results)

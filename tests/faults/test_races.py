@@ -47,6 +47,23 @@ def test_a_dispatcher_that_wakes_after_the_deletion_leaves_no_answers(rig, servi
     assert rig.stored() == {}
 
 
+def test_a_late_write_that_arrives_and_yet_times_out_is_discarded(rig, services, monkeypatch):
+    def times_out(*arguments):
+        store(*arguments)
+        raise TimeoutError
+
+    batch_id, store = rig.start(chat_lines(2)), segments.store
+    claims = rig.claim()
+    leases.renew(services.db, rig.lease, seconds=-1)
+    end_and_delete(rig, batch_id)
+    monkeypatch.setattr(segments, "store", times_out)
+
+    with pytest.raises(TimeoutError):
+        rig.answer(claims)
+
+    assert rig.stored() == {}
+
+
 def test_a_finalize_that_wakes_after_the_deletion_leaves_no_lines(rig, services, monkeypatch):
     def frozen(*arguments, **named):
         monkeypatch.setattr(segments, "store", store)
