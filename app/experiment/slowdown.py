@@ -101,15 +101,15 @@ class BlockComparison:
             slowdown, ttft_s, tpot_s = table.bounds
             found.chats = max(found.chats, round(table.batch_chats))
             found.control_chats = max(found.control_chats, round(table.control_chats))
-            for percent in PERCENTILES:
+            median_only = latency == "ttft" and not self._sees_all_ttft
+            for percent in (50,) if median_only else PERCENTILES:
                 most_s = (ttft_s if latency == "ttft" else tpot_s) if percent == 95 else None
                 ratio = table.compare(percent, tail, slowdown, most_s)
                 setattr(found, f"{latency}_p{percent}", ratio)
-        if not self._sees_all_ttft:
-            # `/metrics` misses the chats that wait longest, so it can accuse and never acquit.
-            median = found.ttft_p50
-            is_accused = median and median.low > 1 and median.high > median.most
-            found.ttft_p50, found.ttft_p95 = median if is_accused else None, None
+        if (median := found.ttft_p50) and not self._sees_all_ttft:
+            # `/metrics` misses the chats that wait longest, so it cannot rule a breach out.
+            may_be_beyond = median.low > 1 and median.high > median.most
+            found.ttft_p50 = median if may_be_beyond else None
         return found
 
 

@@ -23,6 +23,7 @@ from tests.governor.watching import SMALL_GPU, Limited, watch
 pytestmark = [pytest.mark.slow, pytest.mark.simulation]
 
 BOUND = 1.25
+QUICK_CPU = replace(CPU, step_seconds=0.0216, prefill_token_seconds=0.0004)
 
 
 @pytest.fixture(scope="module")
@@ -181,8 +182,8 @@ def test_short_requests_in_transit_do_not_hide_the_chats_that_end_a_lull(seed):
 
 @pytest.mark.parametrize("sequence_s", [0.009, 0.013])
 def test_where_one_request_is_too_many_few_chats_meet_one(sequence_s):
-    costs = {"prefill_token_seconds": 0.0004, "decode_sequence_seconds": sequence_s}
-    profile, chats = replace(CPU, step_seconds=0.0216, **costs), chat_workload("light", 900, 0, 0.5)
+    profile = replace(QUICK_CPU, decode_sequence_seconds=sequence_s)
+    chats = chat_workload("light", 900, 0, 0.5)
     run, slowdown = slowed(profile, chats, Limited(SMALL_BATCH), 900)
     assert slowdown <= BOUND
     assert run.batch_rate / full_rate(profile, SMALL_BATCH, 60) > 0.03
@@ -190,8 +191,8 @@ def test_where_one_request_is_too_many_few_chats_meet_one(sequence_s):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_few_chats_wait_behind_prompts_that_outlast_their_own(seed):
-    costs = {"prefill_token_seconds": 0.0004, "decode_sequence_seconds": 0.003}
-    profile, batch = replace(CPU, step_seconds=0.0216, **costs), BatchShape(lambda _: (256, 5))
+    profile = replace(QUICK_CPU, decode_sequence_seconds=0.003)
+    batch = BatchShape(lambda _: (256, 5))
     run, slowdown = slowed(profile, chat_workload("light", 1800, seed, 0.5), Limited(batch), 1800)
     assert slowdown <= BOUND
     assert run.batch_rate / full_rate(profile, batch, 60) > 0.02

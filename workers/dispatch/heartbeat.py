@@ -60,8 +60,9 @@ class Heartbeat(Stage):
                     self._saved_debts = debts
                 # Flex callers may leave the engine idle, which says nothing about the contract.
                 has_batches = any(not queue.batch.flex for queue in self.backlog.queues.values())
-                figures = self.recorder.contract_figures(tokens / (now - began_at))
-                if figures and has_batches and self.monitor.usable:
+                if not (has_batches and self.monitor.usable):
+                    continue
+                if figures := self.recorder.contract_figures(tokens / (now - began_at)):
                     await asyncio.to_thread(self._measure, now - began_at, figures)
             except LeaseLost:
                 raise
