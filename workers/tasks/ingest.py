@@ -36,6 +36,8 @@ def ingest(services: Services, batch_id: str, stopping: Callable[[], bool]) -> N
 
 def _ingest(lease: BatchLease) -> None:
     services, catalogue = lease.services, Catalogue(lease.services, lease.batch)
+    # The batch may have been accepted under a contract that this process has yet to poll.
+    live_contract(services).refresh()
     # Even with no model known, a bad line is worth reporting at once.
     with closing(Index(lease)) if catalogue.names else nullcontext() as index:
         problems, extra_bytes = _read(lease, catalogue, index)
